@@ -1,0 +1,1 @@
+"""Back ends: the only code that calls a driver. `base.Backend` is the whole interface."""

@@ -1,0 +1,129 @@
+"""What the rest of aimdo asks of a device.
+
+Four verbs manage memory: `reserve` and `release` take and return addresses; `map` and `unmap` put memory
+under them and take it away. Addresses, streams and events are plain integers. Any thread may call any
+method. A call that fails raises `DriverError` (`NoRoom` for lack of memory) and leaves nothing behind.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from aimdo.errors import DriverError, NoRoom
+
+
+class Memory(NamedTuple):
+    free: int
+    total: int
+
+
+class Backend(ABC):
+    name: str
+    """The device as torch writes it: "cpu" or "cuda:0"."""
+
+    granularity: int
+    """Every address and size that is reserved or mapped is a multiple of this."""
+
+    poll_seconds: float
+    """How often `memory` can be read without slowing a model down."""
+
+    @abstractmethod
+    def memory(self) -> Memory:
+        """Bytes on the device, with every process counted."""
+
+    @abstractmethod
+    def reserve(self, nbytes: int) -> int:
+        """Return the start of `nbytes` addresses with no memory under them."""
+
+    @abstractmethod
+    def release(self, address: int, nbytes: int) -> None:
+        """Return one whole reservation, in which nothing is mapped."""
+
+    @abstractmethod
+    def map(self, address: int, nbytes: int) -> None:
+        """Put readable, writable memory under reserved addresses. Its contents are undefined."""
+
+    @abstractmethod
+    def unmap(self, address: int, nbytes: int) -> None:
+        """Undo exactly one `map`. This does not wait for queued work: `synchronize` first."""
+
+    @abstractmethod
+    def lock_host(self, address: int, nbytes: int) -> None:
+        """Page-lock host memory where it is, so that uploads from it are fast and do not block."""
+
+    @abstractmethod
+    def unlock_host(self, address: int) -> None:
+        """Undo one `lock_host`. No copy may be reading the memory."""
+
+    @abstractmethod
+    def upload(self, address: int, source: int, nbytes: int, stream: int) -> None:
+        """Queue a copy from the host."""
+
+    @abstractmethod
+    def download(self, target: int, address: int, nbytes: int, stream: int) -> None:
+        """Copy to the host after the work queued on `stream`, and wait for it."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all queued work, on every stream."""
+
+    @abstractmethod
+    def current_stream(self) -> int:
+        """The stream on which torch queues this thread's work."""
+
+    @abstractmethod
+    def is_capturing(self, stream: int) -> bool:
+        """Whether `stream` records a graph. Nothing may wait for the device while it does."""
+
+    @abstractmethod
+    def create_stream(self) -> int:
+        """A stream that waits for no other unless it is told to."""
+
+    @abstractmethod
+    def destroy_stream(self, stream: int) -> None: ...
+
+    @abstractmethod
+    def create_event(self) -> int: ...
+
+    @abstractmethod
+    def destroy_event(self, event: int) -> None: ...
+
+    @abstractmethod
+    def record(self, event: int, stream: int) -> None:
+        """Make `event` stand for the work queued on `stream` so far."""
+
+    @abstractmethod
+    def wait(self, stream: int, event: int) -> None:
+        """Hold back later work on `stream` until the work that `event` now stands for is done."""
+
+    @abstractmethod
+    def is_done(self, event: int) -> bool: ...
+
+    def self_test(self) -> None:
+        """Reserve, map, write, read and unmap, twice over: a driver can start and still refuse any one."""
+        nbytes, stream = self.granularity, 0
+        try:
+            address = self.reserve(nbytes)
+            try:
+                for pattern in b"first mapping...", b"second mapping..":
+                    sent, received = ctypes.create_string_buffer(pattern), ctypes.create_string_buffer(17)
+                    last = address + nbytes - len(sent)
+                    self.map(address, nbytes)
+                    try:
+                        self.upload(last, ctypes.addressof(sent), len(sent), stream)
+                        self.download(ctypes.addressof(received), last, len(sent), stream)
+                    finally:
+                        self.unmap(address, nbytes)
+                    if received.raw != sent.raw:
+                        raise DriverError("a mapped page did not keep what was written to it")
+            finally:
+                self.release(address, nbytes)
+        except NoRoom as error:
+            raise NoRoom(f"{self.name} has no room for one page ({error}). Free some memory.") from error
+        except DriverError as error:
+            raise DriverError(
+                f"virtual memory does not work on {self.name}: {error}. Update the driver, or pass "
+                "device='cpu'."
+            ) from error

@@ -1,0 +1,147 @@
+"""The NVIDIA back end: the driver's virtual memory API, through cuda-python."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from aimdo.backends.base import Backend, Memory
+from aimdo.errors import DriverError, NoRoom
+
+_OUT_OF_MEMORY = 2
+_NOT_READY = 600
+_STREAM_NON_BLOCKING = 1
+_EVENT_DISABLE_TIMING = 2
+_HOST_REGISTER_PORTABLE = 1
+
+
+def load_driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DriverError(
+            "an NVIDIA GPU needs cuda-python. Run `pip install cuda-bindings`, or pass device='cpu'."
+        ) from error
+    return driver
+
+
+class CudaBackend(Backend):
+    poll_seconds = 0.002
+
+    def __init__(self, index: int, driver: Any = None) -> None:
+        """`driver` stands in for `cuda.bindings.driver`."""
+        self.name = f"cuda:{index}"
+        self._index = index
+        self._cu = cu = driver or load_driver()
+        self._check(cu.cuInit, cu.cuInit(0))
+        device = self._check(cu.cuDeviceGet, cu.cuDeviceGet(index))
+        # The primary context is the one that torch uses. Like torch, keep it for the life of the process.
+        self._context = self._check(cu.cuDevicePrimaryCtxRetain, cu.cuDevicePrimaryCtxRetain(device))
+
+        self._kind = cu.CUmemAllocationProp()
+        self._kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._kind.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        self._kind.location.id = index
+        self._access = cu.CUmemAccessDesc()
+        self._access.location = self._kind.location
+        self._access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        minimum = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        self.granularity = self._call(cu.cuMemGetAllocationGranularity, self._kind, minimum)
+
+    def _check(self, function: Callable[..., Any], result: tuple[Any, ...]) -> Any:
+        """Turn a driver status into an exception, and return what came with it."""
+        status = result[0]
+        if status:
+            kind = NoRoom if status == _OUT_OF_MEMORY else DriverError
+            raise kind(f"{function.__name__} failed on {self.name}: {status.name}")
+        return result[1] if len(result) == 2 else result[1:]
+
+    def _in_context(self, function: Callable[..., Any], *args: Any) -> Any:
+        """A new thread has no context, and an old one may have another device's."""
+        self._cu.cuCtxPushCurrent(self._context)
+        try:
+            return function(*args)
+        finally:
+            self._cu.cuCtxPopCurrent()
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self._check(function, self._in_context(function, *args))
+
+    def memory(self) -> Memory:
+        return Memory(*self._call(self._cu.cuMemGetInfo))
+
+    def reserve(self, nbytes: int) -> int:
+        return int(self._call(self._cu.cuMemAddressReserve, nbytes, 0, 0, 0))
+
+    def release(self, address: int, nbytes: int) -> None:
+        self._call(self._cu.cuMemAddressFree, address, nbytes)
+
+    def map(self, address: int, nbytes: int) -> None:
+        cu = self._cu
+        handle = self._call(cu.cuMemCreate, nbytes, self._kind, 0)
+        try:
+            self._call(cu.cuMemMap, address, nbytes, 0, handle, 0)
+        finally:
+            self._call(cu.cuMemRelease, handle)  # the mapping keeps the memory, and unmapping frees it
+        try:
+            self._call(cu.cuMemSetAccess, address, nbytes, [self._access], 1)
+        except BaseException:
+            self.unmap(address, nbytes)
+            raise
+
+    def unmap(self, address: int, nbytes: int) -> None:
+        self._call(self._cu.cuMemUnmap, address, nbytes)
+
+    def lock_host(self, address: int, nbytes: int) -> None:
+        self._call(self._cu.cuMemHostRegister, address, nbytes, _HOST_REGISTER_PORTABLE)
+
+    def unlock_host(self, address: int) -> None:
+        self._call(self._cu.cuMemHostUnregister, address)
+
+    def upload(self, address: int, source: int, nbytes: int, stream: int) -> None:
+        self._call(self._cu.cuMemcpyHtoDAsync, address, source, nbytes, stream)
+
+    def download(self, target: int, address: int, nbytes: int, stream: int) -> None:
+        self._call(self._cu.cuMemcpyDtoHAsync, target, address, nbytes, stream)
+        self._call(self._cu.cuStreamSynchronize, stream)
+
+    def synchronize(self) -> None:
+        self._call(self._cu.cuCtxSynchronize)
+
+    def current_stream(self) -> int:
+        # Every use of a weight asks, and the public `torch.cuda.current_stream` takes sixty times as long.
+        # So the first call puts torch's raw getter in this method's place.
+        import torch
+
+        getter = functools.partial(torch._C._cuda_getCurrentRawStream, self._index)
+        self.current_stream = getter  # type: ignore[method-assign]
+        return getter()
+
+    def is_capturing(self, stream: int) -> bool:
+        return stream != 0 and bool(self._call(self._cu.cuStreamIsCapturing, stream))
+
+    def create_stream(self) -> int:
+        return int(self._call(self._cu.cuStreamCreate, _STREAM_NON_BLOCKING))
+
+    def destroy_stream(self, stream: int) -> None:
+        self._call(self._cu.cuStreamDestroy, stream)
+
+    def create_event(self) -> int:
+        return int(self._call(self._cu.cuEventCreate, _EVENT_DISABLE_TIMING))
+
+    def destroy_event(self, event: int) -> None:
+        self._call(self._cu.cuEventDestroy, event)
+
+    def record(self, event: int, stream: int) -> None:
+        self._call(self._cu.cuEventRecord, event, stream)
+
+    def wait(self, stream: int, event: int) -> None:
+        self._call(self._cu.cuStreamWaitEvent, stream, event, 0)
+
+    def is_done(self, event: int) -> bool:
+        result = self._in_context(self._cu.cuEventQuery, event)
+        if result[0] == _NOT_READY:
+            return False
+        self._check(self._cu.cuEventQuery, result)
+        return True

@@ -1,0 +1,32 @@
+"""Tensors over addresses that torch did not allocate."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+
+def tensor_at(
+    device: str | torch.device,
+    address: int,
+    nbytes: int,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int] = (),
+    owner: object = None,
+) -> torch.Tensor:
+    """View `nbytes` at `address`, which need not be mapped yet. The view keeps `owner` alive.
+
+    The public ways (DLPack, `__cuda_array_interface__`) ask the driver about the address, which fails
+    while it is unmapped. The view is never an inference tensor, so it can be used in any mode.
+    """
+    import torch
+
+    storage = torch._C._construct_storage_from_data_pointer(address, torch.device(device), nbytes)
+    if owner is not None:
+        storage._aimdo_owner = owner  # type: ignore[attr-defined]
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)  # type: ignore

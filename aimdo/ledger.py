@@ -1,0 +1,165 @@
+"""How much room there is on a device, and how much of it to leave for torch."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import NamedTuple, Protocol
+
+from aimdo.addresses import AddressRange
+from aimdo.backends.base import Backend
+from aimdo.sizes import MiB, format_size
+
+RECENT_STEPS = 3
+"""For this many steps, what torch needed in a step is kept for it."""
+
+LAG_SECONDS = 0.5
+"""For this long, a reading of free memory that ignores our own maps and unmaps is taken to be late."""
+
+
+class TorchUsage(NamedTuple):
+    held: int = 0
+    """Bytes that torch has taken from the device."""
+    idle: int = 0
+    """The part of `held` that is under no tensor."""
+    traffic: int = 0
+    """Bytes of all the tensors ever allocated."""
+
+
+class Tenant(Protocol):
+    """torch's allocator on one device, as the pager sees it."""
+
+    asks_first: bool
+    """Whether it calls the pager before it takes memory."""
+    reserve: int
+    """Bytes to leave free for it at all times."""
+
+    def usage(self) -> TorchUsage: ...
+
+    def trim(self) -> None:
+        """Give idle memory back to the device."""
+
+
+class Ledger:
+    """The figures are those of the last `measure`, with our own maps and unmaps since then counted."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.budget: int | None = None
+        self.headroom = 0
+        self.ranges: set[AddressRange] = set()
+        self.tenant: Tenant | None = None
+        self.torch = TorchUsage()
+        self.peak = 0
+        self.step = 0
+        self.callers: set[int] = set()  # the threads that are inside a step
+
+        self._free, self.total = backend.memory()
+        self._capacity = self._free  # what we would hold if we took all that is free
+        self._last_used = 0
+        self._changed_at = 0.0
+
+        self._held_in_step = 0
+        self._held_in_steps: deque[int] = deque(maxlen=RECENT_STEPS)
+        self._expected = 0  # what torch is expected to hold in this step
+        self._traffic_in_steps: deque[int] = deque(maxlen=RECENT_STEPS)
+        self._traffic_of_growth = 0  # the most traffic in any step that made torch's cache grow
+        self._at_step_start = TorchUsage()
+        self._trimmed_in = -RECENT_STEPS - 1
+
+    @property
+    def used(self) -> int:
+        return sum(addresses.mapped_bytes for addresses in self.ranges) + self.torch.held
+
+    @property
+    def room(self) -> int:
+        """Bytes that can be taken within the budget and the headroom. Negative when either is broken."""
+        limit = self._capacity - self.headroom - (self.tenant.reserve if self.tenant else 0)
+        return (limit if self.budget is None else min(limit, self.budget)) - self.used
+
+    @property
+    def room_for_weights(self) -> int:
+        """Between steps all of torch's memory looks idle, but it will be back for it."""
+        return self.room - max(0, self._expected - self.torch.held)
+
+    def within_budget(self, nbytes: int) -> bool:
+        return self.budget is None or self.used + nbytes <= self.budget
+
+    def measure(self) -> None:
+        if self.tenant:
+            self.torch = self.tenant.usage()
+        self.note_taken()
+        used, now = self.used, time.monotonic()
+        if used != self._last_used:
+            self._last_used, self._changed_at = used, now
+        free = self.backend.memory().free
+        if free != self._free or now > self._changed_at + LAG_SECONDS:
+            self._free, self._capacity = free, free + used
+
+    def may_be_short(self) -> bool:
+        """A glance that is cheap enough for the hit path: is a `measure` called for?"""
+        if self.tenant and not self.tenant.asks_first:
+            return True
+        return self.backend.memory().free < self.headroom or self.room < 0
+
+    def note_refusal(self, nbytes: int) -> None:
+        """The driver had no `nbytes` to give, whatever the last reading said."""
+        self._capacity = min(self._capacity, self.used + nbytes - 1)
+        self._changed_at = time.monotonic()
+
+    def note_taken(self, by_torch: int = 0) -> None:
+        """Memory has been taken. torch's own figures show its part only when its allocator has returned."""
+        self.torch = self.torch._replace(held=self.torch.held + by_torch)
+        self.peak = max(self.peak, self.used)
+        if self.callers:
+            self._held_in_step = max(self._held_in_step, self.torch.held)
+
+    def begin_call(self, thread: int) -> None:
+        self.callers.add(thread)
+        self.note_taken()
+
+    def trim(self) -> None:
+        """Take torch's idle memory back."""
+        if self.tenant and self.torch.idle:
+            self.tenant.trim()
+            self._trimmed_in = self.step
+            self._held_in_step = 0
+            self.measure()
+
+    def trim_unless_looping(self) -> None:
+        """Trim, unless an earlier step just did: then torch needs its whole cache, and weights must go."""
+        if not (self.callers and 0 < self.step - self._trimmed_in <= RECENT_STEPS):
+            self.trim()
+
+    def trim_for_weights(self) -> None:
+        if self.torch.held > self._expected:
+            self.trim_unless_looping()
+
+    def next_step(self, weights_want_room: bool) -> None:
+        """Close the books of a step, and trim what a past spike left in torch's cache.
+
+        Reading torch's peak for one step would reset the user's own peak figures. Traffic tells as much:
+        once steps allocate far less than the one that grew the cache, they no longer need all of it.
+        """
+        self._held_in_steps.append(self._held_in_step)
+        self._expected = max(self._held_in_steps)
+        self.step += 1
+        self.measure()
+        traffic = self.torch.traffic - self._at_step_start.traffic
+        self._traffic_in_steps.append(traffic)
+        if self.torch.held > self._at_step_start.held:
+            self._traffic_of_growth = max(self._traffic_of_growth, traffic)
+        decline = self._traffic_of_growth - max(self._traffic_in_steps)
+        if weights_want_room and decline > self.torch.idle // 4 > MiB:
+            self.trim()
+            self._traffic_of_growth = 0
+            self._held_in_steps.clear()  # `_expected` stands for one more step, which shows the true need
+        self._at_step_start = self.torch
+        self._held_in_step = 0
+
+    def describe(self) -> str:
+        budget = "no budget" if self.budget is None else f"budget {format_size(self.budget)}"
+        return (
+            f"{budget}, {format_size(self._free)} of {format_size(self.total)} free, "
+            f"torch holds {format_size(self.torch.held)}"
+        )

@@ -1,0 +1,414 @@
+"""The pager: the books of one device.
+
+It owns the pages, the pins and the budget. Three things ask it for memory:
+
+- a fault, which is refused if the policy finds no room (`_fault`);
+- torch, a buffer or the ring, which get room at the cost of any weight (`_make_room`);
+- another program, which just takes it, and is noticed at the next fault (`_settle`).
+
+One lock guards everything. It is taken before torch's allocator mutex, never after.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import TYPE_CHECKING, TypeVar
+
+from aimdo.addresses import AddressRange
+from aimdo.backends.base import Backend
+from aimdo.errors import DriverError, NoRoom, PolicyError
+from aimdo.interrupts import Uninterrupted
+from aimdo.ledger import Ledger
+from aimdo.policy import Policy
+from aimdo.referee import Referee
+from aimdo.settings import Settings, check_page_size
+from aimdo.sizes import Size, format_size, parse_size, round_up
+from aimdo.stats import Counters, Stats
+from aimdo.vbar import VBAR, Region
+from aimdo.vrambuf import Buffer, Staging
+
+if TYPE_CHECKING:
+    from aimdo.models.streamer import Streamer
+
+T = TypeVar("T")
+log = logging.getLogger("aimdo")
+
+
+class Pager:
+    """The books of one device. Made by `aimdo.init`."""
+
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self.device = backend.name
+        self._backend = backend
+        self._ledger = Ledger(backend)
+        self._counters = Counters()
+        self._staging = Staging(self)
+        self._streamer: Streamer | None = None  # put here by the first model, and closed with the pager
+        self._vbars: list[weakref.ref[VBAR]] = []
+        self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._signatures = itertools.count(1)
+        self._faults = 0
+        self._calm_until = 0.0  # until then, a hit does not look at free memory
+        self._chores: deque[Callable[[], object]] = deque()
+        self._lock = threading.RLock()
+        self._process = os.getpid()
+        self._busy = False
+        self._device_idle = False
+        self._closed = False
+        self._configure(settings)
+
+    # What users call
+
+    @property
+    def budget(self) -> int | None:
+        """The most that this process holds on the device. `None` follows free memory."""
+        return self._settings.budget
+
+    @budget.setter
+    def budget(self, budget: Size | None) -> None:
+        with self._lock:
+            self._configure(self._settings.updated(budget=budget))
+
+    @property
+    def policy(self) -> Policy:
+        return self._settings.policy
+
+    @policy.setter
+    def policy(self, policy: str | Policy | type[Policy]) -> None:
+        with self._lock:
+            self._configure(self._settings.updated(policy=policy))
+
+    @property
+    def vbars(self) -> list[VBAR]:
+        """The open VBARs, from the highest priority to the lowest."""
+        return [vbar for vbar in self._all_vbars() if not vbar._closed]
+
+    def vbar(self, size: Size, name: str | None = None, page_size: Size | None = None) -> VBAR:
+        """Reserve addresses for a model, with the highest priority."""
+        nbytes = parse_size(size, "a VBAR's size")
+        page_size = self._page_size(page_size)
+        with self._changing():
+            self._check_open()
+            vbar = VBAR(self, nbytes, name or f"vbar {len(self._vbars)}", page_size)
+            self._rank(vbar, top=True)
+            return vbar
+
+    def buffer(self, max_size: Size, page_size: Size | None = None) -> Buffer:
+        """Reserve addresses for memory that grows, a page at a time, up to `max_size`."""
+        nbytes = parse_size(max_size, "a buffer's max_size")
+        page_size = self._page_size(page_size)
+        with self._changing():
+            self._check_open()
+            buffer = Buffer(self, nbytes, page_size)
+            self._buffers.add(buffer)
+            return buffer
+
+    def reset_watermark_limits(self) -> None:
+        with self._changing():
+            self._check_open()
+            for vbar in self.vbars:
+                vbar._limit = 0
+
+    def stats(self) -> Stats:
+        with self._changing():
+            self._ledger.measure()
+            return Stats._of(self)
+
+    def check(self) -> None:
+        """Raise `AssertionError` if the books contradict themselves."""
+        with self._changing():
+            for vbar in self._all_vbars():
+                vbar._check()
+            mapped = self._resident_bytes() + self._buffer_bytes() + self._staging.size
+            assert mapped == self._ledger.used - self._ledger.torch.held, "mapped memory has no owner"
+
+    def close(self) -> None:
+        """Close every VBAR and buffer. Offloaded models keep their weights, and can be restored."""
+        if self._streamer:
+            self._streamer.close()
+        with self._lock:
+            owners: list[VBAR | Buffer] = [*self.vbars, *self._buffers]
+            for owner in owners:
+                owner.close()
+            with self._changing():
+                self._staging.drop()
+                self._closed = True
+
+    def __enter__(self) -> Pager:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    # Faults
+
+    def _is_calm(self) -> bool:
+        """Called by a hit every few milliseconds: can it go ahead with no more ado?"""
+        if self._referee.observes or self._chores or self._ledger.may_be_short():
+            return False
+        self._calm_until = monotonic() + self._backend.poll_seconds
+        return True
+
+    def _fault(self, region: Region) -> int | None:
+        """Every fault but a plain hit."""
+        ledger = self._ledger
+        region._vbar._check_open()
+        lapped = region._refused_in == ledger.step and not ledger.callers
+        if region._above_watermark() and not lapped and (monotonic() < self._calm_until or self._is_calm()):
+            region._refused_in = ledger.step
+            return None
+
+        pins = region._pins
+        try:
+            with self._changing():
+                if self._referee.observes:
+                    self._referee.on_use(region)
+                if lapped:  # nobody announces steps, but the loop has come round
+                    self._next_step(region._vbar)
+                self._settle()
+                if region._above_watermark() or not self._map(region):
+                    region._refused_in = ledger.step
+                    return None
+                region._signature = region._signature or next(self._signatures)
+                region._resident = True
+                region._pins += 1
+                return region._signature
+        except BaseException:  # a postponed Ctrl-C arrives with the pin taken, and the caller cannot know
+            if region._pins > pins:
+                region.unpin()
+            raise
+
+    def _map(self, region: Region) -> bool:
+        """Map the pages that the region lacks, if the policy finds room for them."""
+        ledger, referee, addresses = self._ledger, self._referee, region._vbar._addresses
+        missing = addresses.absent_bytes(region._pages)
+        if not missing:
+            return True
+        if ledger.room_for_weights < addresses.absent_bytes(range(region._pages.stop)):
+            ledger.trim_for_weights()
+        if not referee.admit(region):
+            return False
+        for last_try in False, True:
+            referee.evict(lambda: referee.room_wanted(region) - ledger.room_for_weights)
+            missing = addresses.absent_bytes(region._pages)
+            if region._above_watermark() or ledger.room_for_weights < missing:
+                return False
+            try:
+                addresses.map(region._pages)
+            except NoRoom:
+                ledger.note_refusal(missing)
+            except DriverError as error:
+                if last_try:
+                    log.warning("%r is refused, because its pages cannot be mapped: %s", region.name, error)
+            else:
+                ledger.note_taken()
+                return True
+        return False
+
+    # Room
+
+    def _settle(self) -> None:
+        """Get back within the budget and the headroom."""
+        ledger = self._ledger
+        ledger.measure()
+        if ledger.room < 0 and self._resident_bytes() and not self._is_capturing():
+            ledger.trim_unless_looping()
+            self._evict(lambda: -ledger.room)
+
+    def _make_room(self, nbytes: int, take: Callable[[], T], *, for_torch: bool = False) -> T:
+        """Free `nbytes`, and call `take`, which allocates them or raises `NoRoom`.
+
+        torch's idle cache goes first, then weights, then the headroom, and last the ring.
+        """
+        with self._lock:
+            if self._busy or self._closed:  # a policy or a signal handler allocates: the books are in use
+                return take()
+            with self._changing():
+                for _ in self._ever_more_room(nbytes):
+                    if self._ledger.within_budget(nbytes):
+                        try:
+                            taken = take()
+                        except NoRoom:
+                            self._ledger.note_refusal(nbytes)
+                        else:
+                            self._ledger.note_taken(nbytes if for_torch else 0)
+                            return taken
+                raise NoRoom(
+                    f"cannot make room for {format_size(nbytes)} on {self.device}: {self._ledger.describe()}, "
+                    f"buffers {format_size(self._buffer_bytes())}, weights "
+                    f"{format_size(self._resident_bytes() + self._staging.size)}. Lower the batch size, "
+                    f"or {'free some memory' if self.budget is None else 'raise `budget`'}."
+                )
+
+    def _ever_more_room(self, nbytes: int) -> Iterator[None]:
+        """Yield each time that an allocation of `nbytes` is worth trying."""
+        ledger = self._ledger
+        ledger.measure()
+        if self._is_capturing():  # evicting means waiting for the device, which would spoil the graph
+            yield
+            return
+        if nbytes > (self.budget or ledger.total):  # hopeless: spare the weights
+            return
+        if ledger.room < nbytes:
+            ledger.trim_unless_looping()
+        self._evict(lambda: nbytes - ledger.room)
+        yield
+        ledger.trim()
+        yield
+        # The driver has less than it reported. Evict more and more, whatever the figures say.
+        extra = nbytes
+        while before := self._resident_bytes():
+            self._evict(lambda goal=before - extra: self._resident_bytes() - goal)  # type: ignore[misc]
+            if self._resident_bytes() == before:
+                break
+            yield
+            extra *= 2
+        self._staging.drop()
+        yield
+
+    def _evict(self, shortfall: Callable[[], int]) -> None:
+        """Evict for a need that no policy may refuse: its victims first, then any page that can go."""
+        try:
+            self._referee.evict(shortfall)
+        except PolicyError as error:
+            log.error("%s. Evicting without it.", error)
+        for vbar in reversed(self.vbars):
+            if shortfall() > 0:
+                for page in vbar._evictable_pages():
+                    if shortfall() > 0:
+                        vbar._unmap(page)
+
+    def _wait_for_device(self) -> None:
+        """Unmapping does not wait for queued kernels. Once is enough, for nothing can be pinned meanwhile."""
+        if not self._device_idle:
+            self._backend.synchronize()
+            self._device_idle = True
+
+    def _is_capturing(self) -> bool:
+        return self._backend.is_capturing(self._backend.current_stream())
+
+    # Steps
+
+    def _begin_step(self, vbar: VBAR) -> None:
+        """This thread calls the model in `vbar`. It leaves `_ledger.callers` when the call ends."""
+        if self.vbars[:1] != [vbar]:
+            vbar.prioritize()
+        with self._changing():
+            self._next_step(vbar)
+            self._ledger.begin_call(threading.get_ident())
+
+    def _next_step(self, vbar: VBAR) -> None:
+        """Between two steps, residency may grow back."""
+        absent = vbar._addresses.absent_bytes(range(vbar._extent))
+        self._ledger.next_step(weights_want_room=absent > 0)
+        if vbar._watermark < vbar._ceiling:
+            wanted = self._referee.regrow(vbar) // vbar.page_size
+            vbar._watermark = max(vbar._watermark, min(wanted, vbar._ceiling))
+        if absent and self._staging.size and vbar._watermark >= vbar._extent:
+            others = sum(other._view.evictable_bytes for other in self.vbars if other is not vbar)
+            if 0 < absent - others - self._ledger.room_for_weights <= self._staging.size:
+                self._staging.drop()  # the ring is all that keeps the model from fitting
+
+    # Housekeeping
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """The context of every change to the books."""
+        with self._lock, Uninterrupted():
+            if self._busy:
+                raise RuntimeError("the pager is waiting for its policy. A policy may only read its view.")
+            try:
+                self._busy, self._device_idle = True, False
+                while self._chores and not self._is_capturing():
+                    self._chores.popleft()()
+                yield
+            finally:
+                self._busy = False
+
+    def _after_death(self, owner: object, chore: Callable[[], object]) -> Callable[[], None]:
+        """Do `chore` when `owner` is collected, or earlier when the function returned here is called."""
+        finalizer = weakref.finalize(owner, self._enqueue, chore)
+        finalizer.atexit = False
+
+        def now() -> None:
+            if finalizer.alive:
+                chore()
+                finalizer.detach()
+
+        return now
+
+    def _enqueue(self, chore: Callable[[], object]) -> None:
+        """A finaliser can run anywhere, so it never waits. If the books are in use, the next change does it."""
+        self._chores.append(chore)
+        if self._process == os.getpid() and self._lock.acquire(blocking=False):
+            try:
+                if not self._busy:
+                    with self._changing():
+                        pass
+            finally:
+                self._lock.release()
+
+    def _reserve(self, owner: object, nbytes: int, page_size: int) -> tuple[AddressRange, Callable[[], None]]:
+        """Addresses that last as long as `owner`, and the function that releases them sooner."""
+        addresses = AddressRange(self._backend, nbytes, page_size)
+        self._ledger.ranges.add(addresses)
+        return addresses, self._after_death(owner, lambda: self._unreserve(addresses))
+
+    def _unreserve(self, addresses: AddressRange) -> None:
+        addresses.release()
+        self._ledger.ranges.remove(addresses)
+
+    def _rank(self, vbar: VBAR, *, top: bool) -> None:
+        others = [other for other in self._all_vbars() if other is not vbar]
+        others = [other for other in others if other.resident_bytes or not other._closed]
+        self._vbars = [weakref.ref(each) for each in ([vbar, *others] if top else [*others, vbar])]
+
+    def _all_vbars(self) -> list[VBAR]:
+        return [vbar for reference in self._vbars if (vbar := reference())]
+
+    def _resident_bytes(self) -> int:
+        return sum(vbar.resident_bytes for vbar in self._all_vbars())
+
+    def _buffer_bytes(self) -> int:
+        return sum(buffer.size for buffer in self._buffers)
+
+    def _page_size(self, page_size: Size | None) -> int:
+        return check_page_size(self._settings.page_size if page_size is None else page_size, self._backend)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError(f"the pager of {self.device} is closed. Make a new one with aimdo.init().")
+
+    def _validate(self, settings: Settings, weight_bytes: int = 0) -> None:
+        """Refuse settings under which the buffers, and one weight at a time, do not fit."""
+        self._check_open()
+        check_page_size(settings.page_size, self._backend)
+        weight_bytes = max([weight_bytes, *(vbar._least_budget for vbar in self.vbars)])
+        weight_bytes = round_up(weight_bytes, self._backend.granularity)
+        buffers = self._buffer_bytes()
+        if settings.budget is not None and settings.budget < weight_bytes + buffers:
+            raise ValueError(
+                f"a budget of {format_size(settings.budget)} is too small for {self.device}: the largest "
+                f"layer needs {format_size(weight_bytes)}, and buffers hold {format_size(buffers)}. Raise "
+                f"`budget` to at least {weight_bytes + buffers} bytes, plus room for activations on a GPU."
+            )
+
+    def _configure(self, settings: Settings) -> None:
+        with self._changing():
+            self._validate(settings)
+            self._settings = settings
+            self._referee = Referee(self, settings.policy)
+            self._ledger.budget, self._ledger.headroom = settings.budget, settings.headroom
+            self._calm_until = 0.0
+            self._settle()
+            if not self._ledger.within_budget(0):
+                self._ledger.trim()
+                self._staging.drop()

@@ -1,0 +1,46 @@
+"""The interface of a policy."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from aimdo.policy.view import ModelView, Page, RegionView, View, Watermark, WeightInfo
+
+Victim = RegionView | Page | Watermark
+
+
+class Policy(ABC):
+    """Decides what stays on the device. Only `victims` is required.
+
+    The pager calls these methods with its lock held, from whichever thread needs room. They read the view
+    and answer; they must not call the pager or use torch.
+    """
+
+    @abstractmethod
+    def victims(self, view: View, nbytes: int) -> Iterable[Victim]:
+        """Name what goes, first things first, to free `nbytes`.
+
+        The pager takes victims until there is room, so it is fine to name too many. A generator sees the
+        effect of each victim before it gives the next. Naming too few refuses the fault that asked.
+        """
+
+    def admit(self, view: View, region: RegionView) -> bool:
+        """Whether a region with pages missing gets them. If not, its weight is streamed."""
+        missing = region.absent_bytes
+        return missing <= view.room or missing <= view.room + sum(m.evictable_bytes for m in view.models)
+
+    def room_wanted(self, view: View, region: RegionView) -> int:
+        """The room to make for an admitted region, in bytes. Asked again after each victim."""
+        return region.absent_bytes
+
+    def regrow(self, view: View, model: ModelView) -> int:
+        """The watermark with which `model` starts a step, in bytes. This can only raise it."""
+        return model.size
+
+    def on_use(self, view: View, region: RegionView) -> None:  # noqa: B027
+        """Hear of every fault, before it is granted or refused."""
+
+    def layout(self, weights: Sequence[WeightInfo]) -> Iterable[WeightInfo]:
+        """Order a model's weights in its VBAR, lowest address first. They come in declaration order."""
+        return weights

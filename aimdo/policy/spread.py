@@ -1,0 +1,43 @@
+"""The watermark rule with two changes.
+
+Weights are laid out so that every prefix of the VBAR is spread evenly over the step. Whatever the watermark
+cuts off is then spread evenly too, and is copied while the layers in between compute. Ranking weight `i` by
+the fractional part of `i` times the golden ratio does this for all prefixes at once.
+
+Residency grows back when room returns: before each step, the watermark rises as far as room allows.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+
+from aimdo.policy.view import ModelView, RegionView, View, WeightInfo
+from aimdo.policy.watermark import WatermarkPolicy, holes_below
+
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class SpreadPolicy(WatermarkPolicy):
+    name = "spread"
+
+    def layout(self, weights: Sequence[WeightInfo]) -> list[WeightInfo]:
+        return [weights[i] for i in sorted(range(len(weights)), key=lambda i: i * _GOLDEN % 1)]
+
+    def regrow(self, view: View, model: ModelView) -> int:
+        models = view.models
+        room = view.room + sum(lower.evictable_bytes for lower in models[models.index(model) + 1 :])
+        if model.absent_bytes(0, model.extent) <= room + view.staging_bytes:
+            return model.size  # with nothing left to stream, the ring's memory can hold weights
+        stops = range(model.page_size, model.extent + 1, model.page_size)
+        return bisect_right(stops, room, key=lambda stop: model.absent_bytes(0, stop)) * model.page_size
+
+    def room_wanted(self, view: View, region: RegionView) -> int:
+        """Count the request once. The plain rule counts it twice, which would undo each regrowth."""
+        return holes_below(region)
+
+
+class AutoPolicy(SpreadPolicy):
+    """The default: the best policy there is. Unlike the named ones, it may change between releases."""
+
+    name = "auto"

@@ -1,0 +1,181 @@
+"""What a policy sees: a live, read-only picture of the pager's books.
+
+A model or region has one view for life, so views serve as dictionary keys. They keep nothing alive: when
+the model is gone, only names and sizes can still be read.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
+    from aimdo.vbar import VBAR, Region
+
+
+@dataclass(frozen=True, eq=False)
+class WeightInfo:
+    """A weight that has no place in a VBAR yet."""
+
+    name: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Page:
+    """As a victim: unmap this page of this model."""
+
+    model: ModelView
+    index: int
+
+
+@dataclass(frozen=True)
+class Watermark:
+    """As a victim: lower this model's watermark to `nbytes`, and unmap the pages above it."""
+
+    model: ModelView
+    nbytes: int
+
+
+class View:
+    """One device."""
+
+    __slots__ = ("_pager",)
+
+    def __init__(self, pager: Pager) -> None:
+        self._pager = pager
+
+    @property
+    def models(self) -> list[ModelView]:
+        """Every VBAR, from the highest priority to the lowest."""
+        return [vbar._view for vbar in self._pager.vbars]
+
+    @property
+    def room(self) -> int:
+        """Bytes that weights can take without evicting anything."""
+        return self._pager._ledger.room_for_weights
+
+    @property
+    def staging_bytes(self) -> int:
+        """The size of the ring that refused weights go through. It is returned when none is refused."""
+        return self._pager._staging.size
+
+    def evictable(self) -> Iterator[RegionView]:
+        """The regions that may be named as victims, lowest priority first."""
+        for vbar in reversed(self._pager.vbars):
+            yield from [region._view for region in vbar._regions if region._evictable()]
+
+
+class ModelView:
+    """One VBAR. Sizes are in bytes."""
+
+    __slots__ = ("_name", "_reference")
+
+    def __init__(self, vbar: VBAR) -> None:
+        self._name = vbar.name
+        self._reference = weakref.ref(vbar)
+
+    def __repr__(self) -> str:
+        return f"<model {self._name!r}>"
+
+    @property
+    def _vbar(self) -> VBAR:
+        vbar = self._reference()
+        if vbar is None:
+            raise ReferenceError(f"model {self._name!r} is gone")
+        return vbar
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def size(self) -> int:
+        return self._vbar._addresses.size
+
+    @property
+    def page_size(self) -> int:
+        return self._vbar.page_size
+
+    @property
+    def extent(self) -> int:
+        """The end of the last page that has a region on it."""
+        return self._vbar._extent * self.page_size
+
+    @property
+    def watermark(self) -> int:
+        return self._vbar._watermark * self.page_size
+
+    @property
+    def limit(self) -> int:
+        """Nothing below this may be evicted."""
+        return self._vbar._limit * self.page_size
+
+    @property
+    def evictable_bytes(self) -> int:
+        return len(self._vbar._evictable_pages()) * self.page_size
+
+    @property
+    def regions(self) -> list[RegionView]:
+        return [region._view for region in self._vbar._regions]
+
+    def evictable_pages(self) -> list[Page]:
+        """The pages that may be named as victims, highest address first."""
+        return [Page(self, index) for index in self._vbar._evictable_pages()]
+
+    def absent_bytes(self, start: int, stop: int) -> int:
+        """The size of the unmapped pages among those that the bytes from `start` to `stop` touch."""
+        addresses = self._vbar._addresses
+        return addresses.absent_bytes(addresses.pages(start, stop))
+
+
+class RegionView:
+    """One region, which is one weight. As a victim: let it go. A page goes when its last region does."""
+
+    __slots__ = ("_index", "_model", "_name", "_nbytes", "_offset")
+
+    def __init__(self, model: ModelView, index: int, name: str, offset: int, nbytes: int) -> None:
+        self._model, self._index, self._name, self._offset, self._nbytes = model, index, name, offset, nbytes
+
+    def __repr__(self) -> str:
+        return f"<region {self._name!r} of {self._model.name!r}>"
+
+    @property
+    def _region(self) -> Region:
+        return self._model._vbar._regions[self._index]
+
+    @property
+    def model(self) -> ModelView:
+        return self._model
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def offset(self) -> int:
+        return self._offset
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    @property
+    def absent_bytes(self) -> int:
+        return self._model.absent_bytes(self._offset, self._offset + self._nbytes)
+
+    @property
+    def resident(self) -> bool:
+        return self._region._resident
+
+    @property
+    def pinned(self) -> bool:
+        return self._region._pins > 0
+
+    @property
+    def last_used(self) -> int:
+        """The number of faults on the device up to this region's latest; 0 if it has had none."""
+        return self._region._last_used

@@ -1,0 +1,46 @@
+"""The watermark rule, the design of comfy-aimdo.
+
+A model calls its layers in a loop, which is the worst case for LRU: each weight is evicted just before it
+is needed. So keep a fixed part of the model and refuse the rest. The watermark is the border. Lack of room
+pushes it down, lowest priority first, and only `prioritize` or `set_watermark` brings it back up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from aimdo.policy.base import Policy
+from aimdo.policy.view import ModelView, RegionView, View, Watermark
+from aimdo.sizes import round_up
+
+
+class WatermarkPolicy(Policy):
+    name = "watermark"
+
+    def victims(self, view: View, nbytes: int) -> Iterator[Watermark]:
+        """The sweep: from the lowest model up, lower each watermark a page at a time, down to its limit."""
+        for model in reversed(view.models):
+            while model.watermark > model.limit:
+                top = min(model.watermark, model.extent)
+                yield Watermark(model, max(top - model.page_size, model.limit))
+
+    def admit(self, view: View, region: RegionView) -> bool:
+        """Always: it is the sweep that refuses a region, by taking the watermark below its end."""
+        model, page_size = region.model, region.model.page_size
+        start, end = region.offset - region.offset % page_size, region.offset + region.nbytes
+        while not model.absent_bytes(start, start + page_size):
+            start += page_size
+        self._request = round_up(end, page_size) - start
+        return True
+
+    def room_wanted(self, view: View, region: RegionView) -> int:
+        """The request from the first page that it lacked on admission, and all the holes below its end."""
+        return self._request + holes_below(region)
+
+    def regrow(self, view: View, model: ModelView) -> int:
+        return model.watermark
+
+
+def holes_below(region: RegionView) -> int:
+    """The absent pages below both the region's end and the watermark. They have first claim on any room."""
+    return region.model.absent_bytes(0, min(region.offset + region.nbytes, region.model.watermark))

@@ -1,0 +1,56 @@
+"""The figures that a pager reports."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
+
+
+@dataclass
+class Counters:
+    """The figures that the layers above the pager keep. `Stats` says what each means."""
+
+    uploaded_bytes: int = 0
+    host_bytes: int = 0
+    locked_bytes: int = 0
+    read_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    used_bytes: int
+    """All that counts against the budget: the next four together."""
+    resident_bytes: int
+    """Mapped pages of VBARs."""
+    buffer_bytes: int
+    staging_bytes: int
+    """The ring that refused weights go through."""
+    torch_bytes: int
+    """What torch's allocator holds, on a GPU."""
+    peak_bytes: int
+    """The highest `used_bytes` so far."""
+    pinned_pages: int
+    uploaded_bytes: int
+    """Bytes of weights copied to the device so far, whether to stay or to be streamed."""
+    host_bytes: int
+    """The host copies of offloaded weights."""
+    locked_bytes: int
+    """The part of `host_bytes` that is page-locked."""
+    read_bytes: int
+    """Bytes read from files so far. Weights that are offloaded from RAM add nothing."""
+
+    @classmethod
+    def _of(cls, pager: Pager) -> Stats:
+        return cls(
+            used_bytes=pager._ledger.used,
+            resident_bytes=pager._resident_bytes(),
+            buffer_bytes=pager._buffer_bytes(),
+            staging_bytes=pager._staging.size,
+            torch_bytes=pager._ledger.torch.held,
+            peak_bytes=pager._ledger.peak,
+            pinned_pages=sum(len(vbar._pinned_pages()) for vbar in pager._all_vbars()),
+            **asdict(pager._counters),
+        )

@@ -1,0 +1,299 @@
+"""VBARs and their regions.
+
+A VBAR is a range of device addresses for one model. It costs no memory until a region in it is faulted,
+and then only the pages under that region. Pins are counted on regions, so a hit takes the same time
+whatever the size; a page is pinned while any region on it is.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from aimdo.backends.tensors import tensor_at
+from aimdo.policy import ModelView, RegionView
+from aimdo.sizes import Size, format_size, parse_size, round_up
+
+if TYPE_CHECKING:
+    import torch
+
+    from aimdo.pager import Pager
+
+ALIGNMENT = 512
+
+
+class Residency(enum.IntFlag):
+    """The state of a page."""
+
+    RESIDENT = 1
+    PINNED = 2
+
+
+class Region:
+    """A range in a VBAR that holds one weight. Made by `VBAR.alloc`."""
+
+    def __init__(self, vbar: VBAR, offset: int, nbytes: int, name: str) -> None:
+        self.name = name
+        self.nbytes = nbytes
+        self.address = vbar._addresses.address + offset
+        self._vbar = vbar
+        self._pager = vbar._pager
+        self._pages = vbar._addresses.pages(offset, offset + nbytes)
+        self._view = RegionView(vbar._view, len(vbar._regions), name, offset, nbytes)
+        self._resident = False  # granted, and not evicted since: the next fault is a hit
+        self._signature: int | None = None  # None once any of its pages has been unmapped
+        self._pins = 0
+        self._last_used = 0
+        self._refused_in = -1  # the step of its latest refusal
+
+    def fault(self) -> int | None:
+        """Ask for the region. If granted, it is mapped and pinned, and its signature comes back.
+
+        A signature equal to an earlier one means that the contents are still there. `None` means refused:
+        nothing is pinned, and the weight must be streamed.
+        """
+        pager = self._pager
+        with pager._lock:
+            self._last_used = pager._faults = pager._faults + 1
+            if self._resident and (monotonic() < pager._calm_until or pager._is_calm()):
+                self._pins += 1
+                return self._signature
+            return pager._fault(self)
+
+    def unpin(self) -> None:
+        """End one granted fault. Work that is already queued on the device may still read the region."""
+        with self._pager._lock:
+            if not self._pins:
+                self._vbar._check_open()
+                raise RuntimeError(
+                    f"region {self.name!r} is not pinned. Call unpin() once for each fault() that did not "
+                    "return None."
+                )
+            self._pins -= 1
+            if not (self._resident or self._pins):
+                self._vbar._after_last_unpin(self)
+
+    @contextmanager
+    def pinned(self) -> Iterator[int | None]:
+        """`fault` on entry, and `unpin` on exit if it was granted."""
+        signature = self.fault()
+        try:
+            yield signature
+        finally:
+            if signature is not None:
+                self.unpin()
+
+    def tensor(self, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+        """A view of the region. It can be kept, but may be read or written only while the region is pinned."""
+        self._vbar._check_open()
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes > self.nbytes or min(shape, default=0) < 0:
+            raise ValueError(
+                f"a {dtype} tensor of shape {tuple(shape)} does not fit the {self.nbytes} bytes of region "
+                f"{self.name!r}. Give a smaller shape, or allocate a larger region."
+            )
+        return tensor_at(self._pager.device, self.address, nbytes, dtype, shape, owner=self)
+
+    def _above_watermark(self) -> bool:
+        return self._pages.stop > self._vbar._watermark
+
+    def _evictable(self) -> bool:
+        if self._pins or self._pages.stop <= self._vbar._limit:
+            return False
+        return self._resident or bool(self._orphaned_pages())
+
+    def _orphaned_pages(self) -> list[int]:
+        """Its mapped pages that are under no resident or pinned region."""
+        vbar = self._vbar
+        return [
+            page
+            for page in self._pages
+            if vbar._addresses.mapped[page]
+            and page >= vbar._limit
+            and not any(region._resident or region._pins for region in vbar._regions_on(page))
+        ]
+
+    def _let_go(self) -> None:
+        self._resident = False
+        for page in self._orphaned_pages():
+            self._vbar._unmap(page)
+
+
+class VBAR:
+    """A reserved range of device addresses, which may be far larger than the card. Made by `Pager.vbar`."""
+
+    def __init__(self, pager: Pager, nbytes: int, name: str, page_size: int) -> None:
+        self.name = name
+        self.size = nbytes
+        self.page_size = page_size
+        self._pager = pager
+        self._addresses, self._release = pager._reserve(self, nbytes, page_size)
+        self._view = ModelView(self)
+        self._regions: list[Region] = []
+        self._allocated = 0
+        self._closed = False
+        self._least_budget = 0  # what its largest weight needs to be streamed
+        # These count pages.
+        self._extent = 0  # the pages that have a region on them
+        self._watermark = self._ceiling = len(self._addresses.mapped)  # regrowth stops at the ceiling
+        self._limit = 0
+
+    def __repr__(self) -> str:
+        return f"<VBAR {self.name!r}: {format_size(self.resident_bytes)} of {format_size(self.size)} resident>"
+
+    def alloc(self, nbytes: Size, name: str | None = None) -> Region:
+        """The next `nbytes` of addresses, aligned to 512. A region lasts as long as its VBAR."""
+        nbytes = parse_size(nbytes, "a region's size")
+        with self._changing():
+            offset = round_up(self._allocated, ALIGNMENT)
+            if offset + nbytes > self.size:
+                raise ValueError(
+                    f"cannot allocate {format_size(nbytes)} past the end of VBAR {self.name!r}: "
+                    f"{format_size(max(0, self.size - offset))} of its {format_size(self.size)} is left. "
+                    "Make the VBAR larger; addresses cost no memory."
+                )
+            region = Region(self, offset, nbytes, name or f"region {len(self._regions)}")
+            self._regions.append(region)
+            self._allocated, self._extent = offset + nbytes, region._pages.stop
+            return region
+
+    @property
+    def watermark(self) -> int:
+        """The offset, in bytes, past which faults are refused."""
+        return self._watermark * self.page_size
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._addresses.mapped_bytes
+
+    def residency(self) -> list[Residency]:
+        """The state of each page."""
+        with self._pager._lock:
+            self._check_open()
+            states = [Residency(mapped) for mapped in self._addresses.mapped]
+            for page in self._pinned_pages():
+                states[page] |= Residency.PINNED
+            return states
+
+    def prioritize(self) -> None:
+        """Go above every other VBAR, with the watermark at the end."""
+        with self._changing():
+            self._pager._rank(self, top=True)
+            self._watermark = self._ceiling = len(self._addresses.mapped)
+
+    def deprioritize(self) -> None:
+        """Go below every other VBAR."""
+        with self._changing():
+            self._pager._rank(self, top=False)
+
+    def set_watermark(self, nbytes: Size) -> None:
+        """Move the watermark, and unmap what is above it. It grows no higher until `prioritize`."""
+        page = self._to_pages(nbytes, "the watermark")
+        with self._changing():
+            self._lower_watermark(page)
+            self._watermark = self._ceiling = page
+
+    def set_watermark_limit(self, nbytes: Size) -> None:
+        """Protect the first `nbytes` from eviction."""
+        page = self._to_pages(nbytes, "the watermark limit")
+        with self._changing():
+            self._limit = page
+
+    def evict(self, nbytes: Size) -> int:
+        """Lower the watermark until `nbytes` are freed or the limit is reached. Return the bytes freed."""
+        nbytes = parse_size(nbytes, "the size to evict", allow_zero=True)
+        with self._changing():
+            before = self.resident_bytes
+            while before - self.resident_bytes < nbytes and self._watermark > self._limit:
+                self._lower_watermark(max(min(self._watermark, self._extent) - 1, self._limit))
+            return before - self.resident_bytes
+
+    def close(self) -> None:
+        """Give back the pages and the addresses. A pinned page stays until its last unpin."""
+        with self._pager._changing():
+            if not self._closed:
+                self._lower_watermark(0)
+                self._closed = True
+                self._release_if_empty()
+
+    def __enter__(self) -> VBAR:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError(f"VBAR {self.name!r} is closed. Make a new one with pager.vbar().")
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._pager._changing():
+            self._check_open()
+            yield
+
+    def _to_pages(self, nbytes: Size, what: str) -> int:
+        pages = self._addresses.pages(0, parse_size(nbytes, what, allow_zero=True)).stop
+        return min(pages, len(self._addresses.mapped))
+
+    def _regions_on(self, page: int) -> list[Region]:
+        first = bisect_right(self._regions, page, key=lambda region: region._pages.stop)
+        stop = bisect_left(self._regions, page + 1, key=lambda region: region._pages.start)
+        return self._regions[first:stop]
+
+    def _is_pinned(self, page: int) -> bool:
+        return any(region._pins for region in self._regions_on(page))
+
+    def _pinned_pages(self) -> set[int]:
+        return {page for region in self._regions if region._pins for page in region._pages}
+
+    def _evictable_pages(self) -> list[int]:
+        pinned = self._pinned_pages()
+        return [page for page in reversed(self._addresses.mapped_pages(self._limit)) if page not in pinned]
+
+    def _lower_watermark(self, to: int) -> None:
+        """Unmap the pages that the watermark passes. Those that are pinned go at their last unpin."""
+        for page in reversed(range(to, min(self._watermark, self._extent))):
+            if self._addresses.mapped[page]:
+                for region in self._regions_on(page):
+                    region._resident = False
+                if not self._is_pinned(page):
+                    self._unmap(page)
+        self._watermark = min(self._watermark, to)
+
+    def _after_last_unpin(self, region: Region) -> None:
+        with self._pager._changing():
+            for page in region._pages:
+                if page >= self._watermark and not self._is_pinned(page):
+                    self._unmap(page)
+            self._release_if_empty()
+
+    def _release_if_empty(self) -> None:
+        if self._closed and not self.resident_bytes:
+            self._release()
+
+    def _unmap(self, page: int) -> None:
+        if self._addresses.mapped[page]:
+            self._pager._wait_for_device()
+            for region in self._regions_on(page):
+                region._resident, region._signature = False, None
+            self._addresses.unmap(page)
+
+    def _check(self) -> None:
+        mapped = self._addresses.mapped
+        assert self.resident_bytes == mapped.count(1) * self.page_size, "the count of mapped bytes is wrong"
+        assert self._watermark <= self._ceiling, "the watermark is above its ceiling"
+        above = set(self._addresses.mapped_pages(self._watermark))
+        assert above <= self._pinned_pages(), "an unpinned page is mapped above the watermark"
+        for region in self._regions:
+            assert region._pins >= 0, f"{region.name} has a negative count of pins"
+            if region._pins or region._resident:
+                assert region._signature is not None, f"{region.name} was granted and has no signature"
+            if region._signature is not None:
+                assert not self._addresses.absent_bytes(region._pages), f"{region.name} has lost a page"
+            assert not (region._resident and region._above_watermark()), f"{region.name} is above the watermark"

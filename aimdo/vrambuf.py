@@ -1,0 +1,106 @@
+"""Memory that is not paged: buffers, and the memory of the ring that refused weights go through."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from aimdo.addresses import AddressRange
+from aimdo.backends.tensors import tensor_at
+from aimdo.errors import NoRoom
+from aimdo.sizes import Size, format_size, parse_size, round_up
+
+if TYPE_CHECKING:
+    import torch
+
+    from aimdo.pager import Pager
+
+
+class Buffer:
+    """A range that grows in place, evicts weights to do so, and is never evicted. Made by `Pager.buffer`."""
+
+    def __init__(self, pager: Pager, max_size: int, page_size: int) -> None:
+        self.max_size = max_size
+        self._pager = pager
+        self._addresses, self._release = pager._reserve(self, max_size, page_size)
+        self.address = self._addresses.address
+        self._closed = False
+
+    @property
+    def size(self) -> int:
+        """The bytes that are mapped."""
+        return self._addresses.mapped_bytes
+
+    def get(self, nbytes: Size) -> torch.Tensor:
+        """Grow to at least `nbytes`, and return them as a uint8 tensor. What was there stays in place."""
+        import torch
+
+        nbytes = parse_size(nbytes, "a buffer's size")
+        addresses = self._addresses
+        with self._pager._lock:
+            if self._closed:
+                raise RuntimeError("the buffer is closed. Make a new one with pager.buffer().")
+            if nbytes > self.max_size:
+                raise ValueError(
+                    f"cannot grow a buffer to {format_size(nbytes)}, past its max_size of "
+                    f"{format_size(self.max_size)}. Make it larger; addresses cost no memory."
+                )
+            if nbytes > self.size:
+                pages = addresses.pages(self.size, nbytes)
+                try:
+                    self._pager._make_room(addresses.absent_bytes(pages), lambda: addresses.map(pages))
+                except NoRoom as error:
+                    raise error.for_user() from None
+        return tensor_at(self._pager.device, self.address, nbytes, torch.uint8, [nbytes], owner=self)
+
+    def close(self) -> None:
+        """Give back the memory. Tensors from `get` must not be used afterwards."""
+        with self._pager._changing():
+            self._closed = True
+            self._release()
+
+    def __enter__(self) -> Buffer:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class Staging:
+    """The ring's memory: one mapping, which the pager takes back as a last resort unless it is pinned."""
+
+    def __init__(self, pager: Pager) -> None:
+        self._pager = pager
+        self.addresses: AddressRange | None = None  # a new object whenever the contents are lost
+        self.pinned = False
+
+    @property
+    def size(self) -> int:
+        return self.addresses.size if self.addresses else 0
+
+    def resize(self, nbytes: int) -> None:
+        """Replace the memory, pinned or not, with at least `nbytes`."""
+        pager = self._pager
+        nbytes = round_up(nbytes, pager._backend.granularity)
+
+        def take() -> None:
+            addresses = AddressRange(pager._backend, nbytes, page_size=nbytes)
+            try:
+                addresses.map(range(1))
+            except BaseException:
+                addresses.release()
+                raise
+            self.addresses = addresses
+            pager._ledger.ranges.add(addresses)
+
+        with pager._changing():
+            self._release()
+        pager._make_room(nbytes, take)
+
+    def drop(self) -> None:
+        if not self.pinned:
+            self._release()
+
+    def _release(self) -> None:
+        if self.addresses:
+            self._pager._unreserve(self.addresses)
+            self.addresses = None
