@@ -1,0 +1,62 @@
+"""How torch's allocations reach the pager: one trampoline, and two ways to attach it.
+
+Both end in `Pager._make_room`. There is one attachment for the process, and it is never taken off.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING, Protocol
+
+from aimdo.allocator import options
+
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
+
+KINDS = ("native", "pluggable", "off")
+
+
+class Attachment(Protocol):
+    kind: str
+
+    def serve(self, index: int, pager: Pager) -> None:
+        """From now on, make room with `pager` for what torch allocates on device `index`."""
+
+
+_attachment: Attachment | None = None
+
+
+def check(kind: str | None, *, on_gpu: bool) -> None:
+    """Raise if `kind` cannot be attached. `None` stands for the one in use, or else the default."""
+    if kind is not None and kind not in KINDS:
+        raise ValueError(f"unknown allocator {kind!r}. Choose one of {', '.join(map(repr, KINDS))}.")
+    if not on_gpu or kind is None or (_attachment and _attachment.kind == kind):
+        return
+    if _attachment and _attachment.kind != "off":
+        raise RuntimeError(
+            f"allocator {_attachment.kind!r} is attached to this process, and cannot be changed to {kind!r}. "
+            "Leave `allocator` out, or start a new process."
+        )
+    if kind == "pluggable" and sys.modules["torch"].cuda.is_initialized():
+        raise RuntimeError(
+            "allocator='pluggable' must be attached before torch starts CUDA, and CUDA is already up. Call "
+            "aimdo.init(allocator='pluggable') before the first CUDA call, or use allocator='native'."
+        )
+
+
+def before_torch(kind: str | None) -> None:
+    """torch picks its allocator from the environment when it is imported."""
+    if kind in (None, "native") and "torch" not in sys.modules:
+        options.drop_async_backend(os.environ)
+
+
+def attach(kind: str | None) -> Attachment:
+    """Return the attachment, made now if need be. `check` has passed."""
+    global _attachment
+    from aimdo.allocator.native import Native, Unattached
+    from aimdo.allocator.pluggable import Pluggable
+
+    if _attachment is None or kind not in (None, _attachment.kind):
+        _attachment = Pluggable() if kind == "pluggable" else Unattached() if kind == "off" else Native()
+    return _attachment

@@ -1,0 +1,125 @@
+"""allocator="native": torch keeps its own allocator, and its calls to `cudaMalloc` come here first.
+
+A tensor that is served from torch's cache costs nothing extra, and every feature of the allocator works.
+"""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING
+
+import torch
+
+from aimdo.allocator import cxx, elf, options, trampoline
+from aimdo.backends.cuda_runtime import LIBRARY, MALLOC, OUT_OF_MEMORY, Runtime
+from aimdo.errors import DriverError, NoRoom
+from aimdo.ledger import TorchUsage
+from aimdo.sizes import format_size
+
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
+
+log = logging.getLogger("aimdo")
+
+_RESERVE_SHARE = 8  # where allocations cannot be heard, leave them one part in this many of the card
+
+
+class CachingAllocator:
+    """torch's own allocator on one device, as a `Tenant`."""
+
+    def __init__(self, index: int, *, asks_first: bool, reserve: int = 0) -> None:
+        self._index = index
+        self.asks_first = asks_first
+        self.reserve = reserve
+
+    def usage(self) -> TorchUsage:
+        stats = torch.cuda.memory_stats_as_nested_dict(self._index)  # `memory_stats` takes 100 us to flatten it
+        if not stats:
+            return TorchUsage()
+        held, allocated = stats["reserved_bytes"]["all"]["current"], stats["allocated_bytes"]["all"]
+        return TorchUsage(held, held - allocated["current"], allocated["allocated"])
+
+    def trim(self) -> None:
+        torch.cuda.empty_cache()
+
+
+class Unattached:
+    """allocator="off": torch's memory is counted, but only after it has been taken."""
+
+    kind = "off"
+
+    def serve(self, index: int, pager: Pager) -> None:
+        pager._ledger.tenant = CachingAllocator(index, asks_first=False)
+
+
+class Hook:
+    """What stands in for `cudaMalloc`. The real call is made under the pager's lock, so no fault gets between."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.pagers: dict[int, Pager] = {}
+        self.gate = trampoline.Gate(self._malloc, "KK", fallback=runtime.malloc_address)
+
+    def _malloc(self, out: int, nbytes: int) -> int:
+        runtime, status = self._runtime, -1
+
+        def take() -> None:
+            nonlocal status
+            status = runtime.malloc(out, nbytes)
+            if status == OUT_OF_MEMORY:
+                raise NoRoom
+
+        try:
+            pager = self.pagers.get(runtime.current_device())
+            if pager:
+                pager._make_room(nbytes, take, for_torch=True)
+            else:
+                take()
+            return status
+        except NoRoom as error:
+            # torch's own report is the better one, except that it knows nothing of the budget.
+            return trampoline.throwing(str(error)) if pager and pager.budget else OUT_OF_MEMORY
+        except BaseException:
+            if status == 0:
+                runtime.free(out)
+            raise
+
+
+class Native:
+    kind = "native"
+
+    def __init__(self) -> None:
+        torch.cuda.init()
+        self._hook: Hook | None = None
+        self._obstacle = f"torch uses its {torch.cuda.get_allocator_backend()} allocator"
+        if torch.cuda.get_allocator_backend() == "native":
+            trampoline.check_platform()
+            try:
+                self._hook = self._attach()
+            except DriverError as error:
+                self._obstacle = str(error)
+
+    def _attach(self) -> Hook:
+        path = cxx.torch_library(LIBRARY)
+        hook = Hook(Runtime(path))
+        # torch has no public getter for its options, and its setter moved in version 2.9.
+        current = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+        setter = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+        (setter or torch.cuda.memory._set_allocator_settings)(options.for_hook(current))
+        elf.redirect(path, MALLOC, hook.gate.address)
+        return hook
+
+    def serve(self, index: int, pager: Pager) -> None:
+        if self._hook:
+            pager._ledger.tenant = CachingAllocator(index, asks_first=True)
+            self._hook.pagers[index] = pager
+            return
+        reserve = pager._ledger.total // _RESERVE_SHARE
+        pager._ledger.tenant = CachingAllocator(index, asks_first=False, reserve=reserve)
+        log.warning(
+            "torch's allocations cannot evict weights, because %s. %s of %s is kept free for them. To avoid "
+            "this, call aimdo.init() before torch is imported, or take `backend` out of PYTORCH_ALLOC_CONF.",
+            self._obstacle,
+            format_size(reserve),
+            pager.device,
+        )

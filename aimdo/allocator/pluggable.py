@@ -1,0 +1,81 @@
+"""allocator="pluggable": aimdo is torch's allocator. This file plugs the heap into torch."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from aimdo.allocator import cxx, elf, figures, trampoline
+from aimdo.allocator.heap import Heap
+from aimdo.backends.cuda import CudaBackend
+from aimdo.backends.cuda_runtime import LIBRARY, Runtime
+from aimdo.errors import DriverError
+
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
+
+_CLASS = "N5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator"
+_MOST_METHODS = 64
+
+
+def allocating(heap: Heap) -> Callable[[int, int, int], int]:
+    """`heap.allocate` as a gate's callback."""
+    allocate = heap.allocate
+
+    def callback(nbytes: int, device: int, stream: int) -> int:
+        try:
+            return allocate(nbytes, device, stream)
+        except DriverError as error:
+            return trampoline.throwing(str(error))
+
+    return callback
+
+
+class Pluggable:
+    kind = "pluggable"
+
+    def __init__(self) -> None:
+        trampoline.check_platform()
+        frees = trampoline.Recorder()
+        self._heap = heap = Heap(CudaBackend, frees)
+        without_python = trampoline.plain_allocator(Runtime(cxx.torch_library(LIBRARY)).malloc_address)
+        allocate = trampoline.Gate(allocating(heap), "KiK", fallback=without_python)
+
+        # The public `CUDAPluggableAllocator` takes a library and names in it, and these are addresses.
+        allocator = trampoline.forever(torch._C._cuda_customAllocator(allocate.address, frees.address))
+        for setter, callback, signature in (
+            ("set_reset_fn", heap.empty_cache, ""),
+            ("set_record_stream_fn", heap.record_stream, "KK"),
+            ("set_begin_allocate_to_pool", heap.begin_pool, "iKK"),
+            ("set_end_allocate_to_pool_fn", heap.end_pool, "iKK"),
+            ("set_release_pool", heap.release_pool, "iKK"),
+        ):
+            getattr(allocator, setter)(trampoline.Gate(callback, signature).address)
+        torch._C._cuda_changeCurrentAllocator(allocator)
+        figures.install(heap)
+        self._answer_cache_info()
+
+    def serve(self, index: int, pager: Pager) -> None:
+        account = self._heap.account(index)
+        pager._ledger.tenant, account.pager = account, pager
+
+    def _answer_cache_info(self) -> None:
+        """`cudnn.benchmark` calls a virtual method that throws and has no setter: replace it in the vtable."""
+
+        def cache_info(this: int, device: int, largest_block: int) -> int:
+            account = self._heap.account(device & 0xFF)
+            free = account.backend.memory().free
+            ctypes.c_size_t.from_address(largest_block).value = max(free, account.usage().idle)
+            return 0
+
+        library = ctypes.CDLL(cxx.torch_library("libtorch_cuda.so"))
+        try:
+            method = cxx.address_of(library, f"_Z{_CLASS}9cacheInfoEaPm")
+            vtable = cxx.address_of(library, f"_ZTV{_CLASS}E")
+            index = list((ctypes.c_uint64 * _MOST_METHODS).from_address(vtable)).index(method)
+        except (AttributeError, ValueError):
+            return  # a torch that is laid out otherwise keeps its own error
+        elf.write_slot(vtable + 8 * index, trampoline.Gate(cache_info, "KiK", fallback=method).address)

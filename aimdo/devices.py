@@ -1,0 +1,110 @@
+"""The table of pagers, and `init`, which fills it."""
+
+from __future__ import annotations
+
+import re
+import threading
+from typing import TYPE_CHECKING, Any
+
+from aimdo import allocator as attachment
+from aimdo.backends.base import Backend
+from aimdo.backends.cuda import CudaBackend
+from aimdo.backends.host import HostBackend
+from aimdo.errors import NoRoom
+from aimdo.pager import Pager
+from aimdo.policy import Policy
+from aimdo.settings import Settings
+from aimdo.sizes import Size
+
+if TYPE_CHECKING:
+    import torch
+
+_pagers: dict[str, Pager] = {}
+_lock = threading.RLock()
+
+_KEYWORDS = ("device", "budget", "headroom", "policy", "allocator", "page_size", "host_budget")
+_KEEP: Any = ...
+
+
+def init(
+    device: str | int | torch.device | None = None,
+    budget: Size | None = _KEEP,
+    headroom: Size = _KEEP,
+    policy: str | Policy | type[Policy] = _KEEP,
+    allocator: str = _KEEP,
+    page_size: Size = _KEEP,
+    host_budget: Size | None = _KEEP,
+) -> Pager:
+    """Return the pager of a device, made now if it has none. Keywords that are left out keep their value.
+
+    Args:
+        device: "cuda", "cuda:1" or "cpu". `None` is the current GPU, or "cpu" where there is none.
+        budget: The most that this process holds on the device, torch's own memory included on a GPU.
+            At first `None`: whatever is free.
+        headroom: What to leave free for other programs. At first "256MiB".
+        policy: "auto" (at first), "spread", "watermark", or a `Policy`.
+        allocator: "native" (at first), "pluggable" or "off". One for the whole process.
+        page_size: For new VBARs and buffers. At first "32MiB".
+        host_budget: The most host memory to page-lock. At first `None`: all of the weights.
+    """
+    values = (device, budget, headroom, policy, allocator, page_size, host_budget)
+    return open_pager({name: value for name, value in zip(_KEYWORDS, values, strict=True) if value is not _KEEP})
+
+
+def open_pager(keywords: dict[str, Any], weight_bytes: int = 0) -> Pager:
+    """`init`, for a weight of `weight_bytes`. Everything is checked before anything changes."""
+    for name in keywords:
+        if name not in _KEYWORDS:
+            raise TypeError(f"unknown keyword {name!r}. The keywords are {', '.join(_KEYWORDS)}.")
+    given = dict(keywords)
+    device, kind = given.pop("device", None), given.pop("allocator", None)
+    with _lock:
+        if str(device) != "cpu":
+            attachment.before_torch(kind)
+        index = _gpu_index(device)
+        attachment.check(kind, on_gpu=index is not None)
+        name = "cpu" if index is None else f"cuda:{index}"
+        pager = _pagers.get(name)
+        if pager is None or pager._closed:
+            settings = Settings().updated(**given)
+            pager = Pager(_start_backend(index), settings)
+        else:
+            settings = pager._settings.updated(**given)
+        pager._validate(settings, weight_bytes)
+        if index is not None and (kind or not pager._ledger.tenant):
+            attachment.attach(kind).serve(index, pager)
+        pager._configure(settings)
+        _pagers[name] = pager
+        return pager
+
+
+def _start_backend(index: int | None) -> Backend:
+    backend = HostBackend() if index is None else CudaBackend(index)
+    try:
+        backend.self_test()
+    except NoRoom as error:
+        raise error.for_user() from None
+    return backend
+
+
+def _gpu_index(device: object) -> int | None:
+    """The index of the GPU that `device` names, or `None` for the host. This does not start CUDA."""
+    text = f"cuda:{device}" if type(device) is int else str(device).strip().lower()
+    if text in ("cpu", "cpu:0"):
+        return None
+    match = re.fullmatch(r"cuda(?::(\d{1,4}))?", text)
+    if device is not None and not match:
+        raise ValueError(f"unknown device {device!r}. Give 'cuda', 'cuda:N' or 'cpu'.")
+
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device is None and not count:
+        return None
+    if count and torch.version.hip:
+        raise ValueError("aimdo has no back end for AMD GPUs. Pass device='cpu'.")
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    index = int(match[1]) if match and match[1] else current
+    if index >= count:
+        raise ValueError(f"there is no device {device!r}: torch sees {count} GPUs. Choose one, or pass 'cpu'.")
+    return index
