@@ -306,9 +306,12 @@ class Pager:
             self._ledger.begin_call(threading.get_ident())
 
     def _next_step(self, vbar: VBAR) -> None:
-        """Between two steps, residency may grow back."""
-        absent = vbar._addresses.absent_bytes(range(vbar._extent))
-        self._ledger.next_step(weights_want_room=absent > 0)
+        self._ledger.next_step(weights_want_room=vbar._absent_bytes() > 0)
+        self._regrow(vbar)
+
+    def _regrow(self, vbar: VBAR) -> None:
+        """Between two steps of a model, its residency may grow back."""
+        absent = vbar._absent_bytes()
         if vbar._watermark < vbar._ceiling:
             wanted = self._referee.regrow(vbar) // vbar.page_size
             vbar._watermark = max(vbar._watermark, min(wanted, vbar._ceiling))

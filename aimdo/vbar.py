@@ -241,6 +241,9 @@ class VBAR:
         pages = self._addresses.pages(0, parse_size(nbytes, what, allow_zero=True)).stop
         return min(pages, len(self._addresses.mapped))
 
+    def _absent_bytes(self) -> int:
+        return self._addresses.absent_bytes(range(self._extent))
+
     def _regions_on(self, page: int) -> list[Region]:
         first = bisect_right(self._regions, page, key=lambda region: region._pages.stop)
         stop = bisect_left(self._regions, page + 1, key=lambda region: region._pages.start)

@@ -124,6 +124,5 @@ class Backend(ABC):
             raise NoRoom(f"{self.name} has no room for one page ({error}). Free some memory.") from error
         except DriverError as error:
             raise DriverError(
-                f"virtual memory does not work on {self.name}: {error}. Update the driver, or pass "
-                "device='cpu'."
+                f"virtual memory does not work on {self.name}: {error}. Update the driver, or pass device='cpu'."
             ) from error

@@ -11,6 +11,7 @@ import ctypes
 import errno
 import mmap
 import os
+from typing import Any
 
 import psutil
 
@@ -31,7 +32,7 @@ class HostBackend(Backend):
         if os.name != "posix":
             raise DriverError("the host back end needs POSIX virtual memory. Run aimdo on Linux.")
         self._libc = libc = ctypes.CDLL(None, use_errno=True)
-        span = [ctypes.c_void_p, ctypes.c_size_t]
+        span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
         libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
         libc.mmap.restype = ctypes.c_void_p
         libc.mprotect.argtypes = [*span, ctypes.c_int]

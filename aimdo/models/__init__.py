@@ -1,0 +1,6 @@
+"""From nn.Module to regions.
+
+`install` takes a model over. Its large parameters become `WeightTensor`s (`tensor.py`), which ask the
+device's `Streamer` for real memory for the length of one operation. `layers.py` is a shorter way to the same
+place for common layers. `plan.py` learns the order of uses, so that the `Ring` can copy ahead.
+"""

@@ -1,0 +1,170 @@
+"""An offloaded model: its weights, their VBAR, and the calls in progress."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from aimdo.models.plan import Plan
+from aimdo.models.weight import Weight, on_host
+from aimdo.policy import Policy, WeightInfo
+from aimdo.sizes import round_up
+from aimdo.vbar import ALIGNMENT, VBAR, Region
+
+if TYPE_CHECKING:
+    import torch
+
+    from aimdo.models.streamer import Streamer
+
+_FEWEST_PAGES = 16
+
+
+class PagedModel:
+    """All of it is guarded by the streamer's lock."""
+
+    def __init__(self, streamer: Streamer, name: str) -> None:
+        self.streamer = streamer
+        self.pager = streamer.pager
+        self.name = name
+        self.plan = Plan()
+        self.vbar: VBAR | None = None
+        self.closed = False
+        self.callers: set[int] = set()
+        # Weights whose address has been given out, until the last call ends: a pinned region, or a copy.
+        self.held: dict[Weight, tuple[int, Region | torch.Tensor]] = {}
+        # Each weight, in order, with the function that frees its host copy. Tensors keep a weight alive.
+        self._weights: weakref.WeakKeyDictionary[Weight, Callable[[], None]] = weakref.WeakKeyDictionary()
+        self._layout: list[object] = []
+        self._laid_out_by: Policy | None = None
+        streamer.models.add(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PagedModel:
+        """It starts empty: each parameter that is copied with it adds its own weight."""
+        with self.streamer.lock:
+            self.check_open()
+            return PagedModel(self.streamer, self.name)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an offloaded model cannot be pickled. Save its state_dict(), or aimdo.restore() it.")
+
+    def adopt(self, name: str, tensors: Sequence[torch.Tensor]) -> tuple[Weight, list[torch.Tensor]]:
+        """Make one weight of overlapping `tensors`. Return it, and their views of its host copy."""
+        self.check_open()
+        hosts, ram = on_host(tensors), self.streamer.ram
+        # `.to(device)` aligns a tensor that it moves, and leaves one that is already there as it is.
+        in_place = str(tensors[0].device) == self.pager.device
+        weight = Weight(self, name, hosts, skew=min(t.data_ptr() for t in tensors) if in_place else 0)
+        copy = weight.copy
+        self._weights[weight] = self.pager._after_death(weight, lambda: ram.remove(copy))
+        ram.add(copy)
+        return weight, hosts
+
+    def lay_out(self) -> VBAR:
+        """Give every weight a region, in the policy's order. A new order means a new VBAR."""
+        self.check_open()
+        pager = self.pager
+        weights = {WeightInfo(weight.name, weight.nbytes): weight for weight in self._weights}
+        with pager._changing():
+            policy = pager.policy
+            order = [weights[info] for info in pager._referee.layout(list(weights))]
+        layout = [weight.identity for weight in order]
+        if self.vbar is None or self.vbar._closed or layout != self._layout:
+            self._give_up_vbar()
+            size = sum(round_up(weight.nbytes, ALIGNMENT) for weight in order) or ALIGNMENT
+            vbar = pager.vbar(size, self.name, self._page_size(size))
+            vbar._least_budget = max((weight.nbytes for weight in order), default=0)
+            for weight in order:
+                region = vbar.alloc(weight.nbytes, weight.name)
+                weight.region, weight.address = region, region.address + weight.skew
+            self.vbar, self._layout = vbar, layout
+        self._laid_out_by = policy
+        return self.vbar
+
+    def _page_size(self, nbytes: int) -> int:
+        """A small model gets smaller pages, so that it can be partly resident."""
+        page_size, granularity = self.pager._settings.page_size, self.pager._backend.granularity
+        while page_size * _FEWEST_PAGES > nbytes and page_size % (2 * granularity) == 0:
+            page_size //= 2
+        return page_size
+
+    def _give_up_vbar(self) -> None:
+        vbar, self.vbar = self.vbar, None
+        for weight in self._weights:
+            weight.region = None
+        if vbar:
+            vbar.close()
+
+    def call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one step. Within another model's step it raises no priority, or the two would take turns."""
+        thread = threading.get_ident()
+        if thread in self.callers:
+            return forward(*args, **kwargs)
+        outermost = thread not in self.pager._ledger.callers
+        try:
+            self._begin(thread, outermost)
+            result = forward(*args, **kwargs)
+            self._end(thread, outermost, completed=True)
+            return result
+        except BaseException:  # not `finally`, which would be cut short by a Ctrl-C in `_end` itself
+            self._end(thread, outermost, completed=False)
+            raise
+
+    def take_priority(self) -> bool:
+        """A layer that runs outside any step, as in `vae.decode`, counts as a call. Did the model rise?"""
+        if self.pager._ledger.callers or not self.vbar or self.pager.vbars[0] is self.vbar:
+            return False
+        self.vbar.prioritize()
+        return True
+
+    def _begin(self, thread: int, outermost: bool) -> None:
+        pager = self.pager
+        with self.streamer.lock:
+            vbar = self.vbar
+            if vbar is None or vbar._closed or self._laid_out_by is not pager.policy:
+                vbar = self.lay_out()
+            if pager._is_capturing():
+                raise RuntimeError(
+                    f"{self.name} is offloaded, and cannot be captured in a CUDA graph: its weights may be "
+                    "evicted before a replay. Call it outside the capture."
+                )
+            if outermost:
+                self.streamer.ring.next_step()
+                pager._begin_step(vbar)
+            else:
+                with pager._changing():
+                    pager._regrow(vbar)
+            self.callers.add(thread)
+            self.plan.begin()
+
+    def _end(self, thread: int, outermost: bool, *, completed: bool) -> None:
+        with self.streamer.lock:
+            if outermost:
+                self.pager._ledger.callers.discard(thread)
+            self.callers.discard(thread)
+            self.plan.end(completed=completed)
+            while self.held and not self.callers:
+                _, (_, holder) = self.held.popitem()
+                if isinstance(holder, Region):
+                    holder.unpin()
+
+    def close(self) -> None:
+        """Free the device memory and unlock the host copies, which the tensors keep."""
+        with self.streamer.lock:
+            self.closed = True
+            self._give_up_vbar()
+            with self.pager._changing():
+                for free_host_copy in list(self._weights.values()):
+                    free_host_copy()
+
+    def check_open(self) -> None:
+        if self.pager._closed:
+            raise RuntimeError(
+                f"the pager of {self.name} is closed. Call aimdo.offload() or aimdo.restore() on the model."
+            )
+        if self.closed:
+            raise RuntimeError(
+                f"this tensor is a view of a weight of {self.name}, from before aimdo.restore(). Take it from "
+                "the model again."
+            )

@@ -1,0 +1,142 @@
+"""Run any of torch's operations on `WeightTensor`s.
+
+A view is worked out on the host copy, and needs no device memory. Anything else runs on real tensors, and
+what it writes to a weight is copied back to the host. No real tensor leaves this file.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+
+import torch
+
+from aimdo.models.plan import Use
+from aimdo.models.weight import Weight
+
+if TYPE_CHECKING:
+    from aimdo.models.tensor import WeightTensor
+
+aten = torch.ops.aten
+_Key = torch._C.DispatchKey
+
+
+class _Traits(NamedTuple):
+    is_view: bool
+    is_composite: bool
+    reshapes_in_place: bool
+    writes: tuple[tuple[int, str], ...]  # the position and the name of each argument that is written to
+
+
+@functools.cache
+def _traits(func: Any) -> _Traits:
+    arguments = enumerate(func._schema.arguments)
+    return _Traits(
+        is_view=func.is_view and func.namespace == "aten",
+        is_composite=func.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd),
+        reshapes_in_place=torch.Tag.inplace_view in func.tags,
+        writes=tuple((i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write),
+    )
+
+
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_map(function, item) for item in value])
+    return function(value)
+
+
+class Operation:
+    """One call that has reached `kind.__torch_dispatch__`."""
+
+    def __init__(self, kind: type[WeightTensor], func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._kind, self._func, self._args, self._kwargs = kind, func, args, kwargs
+
+    def _is_weight(self, value: object) -> TypeGuard[WeightTensor]:
+        return type(value) is self._kind
+
+    def _weights_in(self, value: Any) -> list[WeightTensor]:
+        if type(value) in (list, tuple):
+            return [tensor for item in value for tensor in self._weights_in(item)]
+        return [value] if self._is_weight(value) else []
+
+    def run(self) -> Any:
+        func, args, kwargs, traits = self._func, self._args, self._kwargs, _traits(self._func)
+        if traits.is_view:
+            if traits.is_composite:  # such as `reshape` or `to`, which may view or copy: let torch decide
+                return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+            if self._is_weight(args[0]):
+                return _map(lambda host: self._view(args[0], host), func(args[0]._host, *args[1:], **kwargs))
+        if func is aten.record_stream.default:
+            return None  # eviction waits for every stream
+        if traits.reshapes_in_place:
+            raise RuntimeError(
+                f"{func} would change the shape or the memory of a tensor in place, and "
+                f"{self._weights_in(args)[0]._use.weight.name!r} is offloaded. Assign to its .data instead."
+            )
+        if func is aten.copy_.default and self._is_weight(args[0]):
+            return self._copy_into(args[0], args[1])
+        if func is aten._to_copy.default and str(kwargs.get("device")) == "cpu" and not args[0].is_cpu:
+            return func(args[0]._host, **kwargs)
+        return self._run_on_device(traits)
+
+    def _view(self, base: WeightTensor, host: torch.Tensor) -> torch.Tensor:
+        if host.is_conj() or host.is_neg():  # flags that a stand-in does not carry
+            return host.resolve_conj().resolve_neg().to(base.device)
+        return self._kind(base._use.weight, host)
+
+    def _copy_into(self, target: WeightTensor, source: Any) -> WeightTensor:
+        """`load_state_dict` comes this way, and needs no device memory."""
+        weight = target._use.weight
+        with weight.model.streamer.lock:
+            weight.model.check_open()
+            weight.model.streamer.before_edit(weight)
+            target._host.copy_(source._host if self._is_weight(source) else source)
+        return target
+
+    def _run_on_device(self, traits: _Traits) -> Any:
+        args, kwargs = self._args, self._kwargs
+        tensors = self._weights_in([args, list(kwargs.values())])
+        streamer = tensors[0]._use.weight.model.streamer
+        uses: dict[Weight, Use] = {}  # one for each weight, which covers all of its views here
+        for tensor in tensors:
+            weight, start, stop = tensor._use
+            if weight.model.streamer is not streamer:
+                for each in tensors:
+                    each._use.weight.model.check_open()
+                raise RuntimeError(f"{self._func} got offloaded weights from two devices. Move one with .to().")
+            _, first, last = uses.get(weight, tensor._use)
+            uses[weight] = Use(weight, min(start, first), max(stop, last))
+        targets = [args[index] if index < len(args) else kwargs.get(name) for index, name in traits.writes]
+        written = {tensor._use.weight for tensor in self._weights_in(targets)}
+
+        def work(addresses: list[int]) -> Any:
+            origins = {
+                use.weight: address - use.start for use, address in zip(uses.values(), addresses, strict=True)
+            }
+            reals = {id(each): each._at(origins[each._use.weight] + each._use.start) for each in tensors}
+
+            def real(value: Any) -> Any:
+                return reals.get(id(value), value)
+
+            # As in ordinary code, a view of a weight must inherit `requires_grad`: matmul looks at it.
+            with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, not traits.is_composite):
+                result = self._func(*_map(real, args), **{name: _map(real, v) for name, v in kwargs.items()})
+            return _map(lambda output: self._without_aliases(output, tensors, reals), result)
+
+        return streamer.run(list(uses.values()), work, written)
+
+    def _without_aliases(self, output: Any, tensors: list[WeightTensor], reals: dict[int, torch.Tensor]) -> Any:
+        """Some operations return their argument, or a view of it, though their schema does not say so."""
+        if type(output) is not torch.Tensor or output.layout is not torch.strided:
+            return output
+        for tensor in tensors:
+            real, host = reals[id(tensor)], tensor._host
+            if output is real:
+                return tensor
+            if torch._C._is_alias_of(output, real):  # type: ignore[attr-defined]
+                if output.dtype != real.dtype or output.is_conj() or output.is_neg() or output.is_nested:
+                    return output.clone()
+                offset = host.storage_offset() + output.storage_offset()
+                return self._view(tensor, host.as_strided(output.shape, output.stride(), offset))
+        return output

@@ -1,0 +1,50 @@
+"""The order in which a model uses its weights, learned from its last call."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from aimdo.models.weight import Weight
+
+_LONGEST = 1 << 16
+
+
+class Use(NamedTuple):
+    """One operation's need for some bytes of a weight."""
+
+    weight: Weight
+    start: int
+    stop: int
+
+
+class Plan:
+    """A wrong prediction costs a wasted copy. It cannot change a result."""
+
+    def __init__(self) -> None:
+        self.seen: deque[Use] = deque(maxlen=0)  # outside a call, it keeps nothing
+        self._order: list[Use] = []
+        self._position = 0
+
+    def begin(self) -> None:
+        self.seen = deque(maxlen=_LONGEST)
+        self._position = 0
+
+    def end(self, *, completed: bool) -> None:
+        if completed and self.seen:
+            self._order = list(self.seen)
+        self.seen = deque(maxlen=0)
+
+    def streamed_after(self, use: Use) -> Iterator[Use]:
+        """The uses that will be streamed next, for one lap: past the end of this call, into the next."""
+        order = self._order
+        for start in self._position, 0:
+            try:
+                self._position = order.index(use, start) + 1
+            except ValueError:
+                continue
+            lap = (order[i % len(order)] for i in range(self._position, self._position + len(order)))
+            return (later for later in lap if later.weight.will_be_streamed())
+        return iter(())

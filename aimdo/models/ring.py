@@ -1,0 +1,204 @@
+"""The ring: a bounded piece of device memory that refused weights pass through, first in, first out.
+
+Copies run on a stream of their own. A slot has one event, which stands first for its copy, so that the
+kernel can wait for that, and then for the kernel, so that the copy that overwrites the slot can wait for it.
+The host waits for neither.
+
+A slot's position counts bytes from the beginning of time; its place in memory is that modulo the size.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple
+
+from aimdo.errors import NoRoom
+from aimdo.ledger import RECENT_STEPS
+from aimdo.models.plan import Use
+from aimdo.sizes import MiB, round_up
+from aimdo.vbar import ALIGNMENT
+
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
+    from aimdo.storage.ram import Ram
+
+ENOUGH = 384 * MiB
+"""This covers the gaps between streamed layers. A larger ring only pushes more weights out."""
+
+_MOST_AHEAD = 32
+
+
+class Slot(NamedTuple):
+    contents: object
+    position: int
+    address: int
+    event: int
+
+
+def _contents(use: Use) -> object:
+    """Names the bytes of a use, as they are now, without keeping the model alive."""
+    return use.weight.identity, use.start, use.stop, use.weight.host._version
+
+
+def _lead(use: Use) -> int:
+    """Kernels are chosen by alignment, so a streamed weight is aligned as it would be if it were resident."""
+    return (use.weight.skew + use.start) % ALIGNMENT
+
+
+def _footprint(use: Use) -> int:
+    return round_up(_lead(use) + use.stop - use.start, ALIGNMENT)
+
+
+class Ring:
+    def __init__(self, pager: Pager, ram: Ram) -> None:
+        self._pager, self._backend, self._staging, self._ram = pager, pager._backend, pager._staging, ram
+        self.stream = self._backend.create_stream()
+        self._memory = self._staging.addresses  # what the slots lie in
+        self._end = 0
+        self._slots: deque[Slot] = deque()  # all that have not been overwritten
+        self._ahead: deque[Slot] = deque()  # those that await their use
+        self._in_use: list[Slot] = []
+        self._events: list[int] = []
+        self._spare_events: list[int] = []
+        self._largest = deque([0], maxlen=RECENT_STEPS + 1)  # the largest need in each step
+        self._asked = 0
+        self._expected: object = None
+        self._depth = _MOST_AHEAD
+
+    @property
+    def is_busy(self) -> bool:
+        return self._staging.pinned
+
+    def claim(self, uses: Sequence[Use], stream: int) -> list[int]:
+        """Return the addresses at which work on `stream` will find `uses`. `finish` must follow."""
+        self._pin(sum(map(_footprint, uses)))
+        wanted = [_contents(use) for use in uses]
+
+        # Copy further ahead while predictions come true, and soon not at all when they do not.
+        if wanted[0] == self._expected or any(slot.contents == wanted[0] for slot in self._ahead):
+            self._depth = min(2 * self._depth + 1, _MOST_AHEAD)
+        elif self._expected is not None:
+            self._depth //= 8
+
+        slot: Slot | None
+        for use, contents in zip(uses, wanted, strict=True):
+            while self._ahead and self._ahead[0].contents != contents:
+                self._ahead.popleft()
+            slot = self._ahead.popleft() if self._ahead else self._push(use)
+            if slot is None:  # they fit together only from the start of the memory
+                self._in_use.clear()
+                self._end = round_up(self._end, self._staging.size)
+                return self.claim(uses, stream)
+            self._in_use.append(slot)
+        for slot in self._in_use:
+            self._backend.wait(stream, slot.event)
+        return [slot.address for slot in self._in_use]
+
+    def finish(self, stream: int, upcoming: Iterable[Use]) -> None:
+        """The work is queued. Copy as many of the `upcoming` uses as there is room for."""
+        for slot in self._in_use:
+            self._backend.record(slot.event, stream)
+        self._in_use.clear()
+        self._expected = None
+        for index, use in enumerate(islice(upcoming, self._depth or 1)):
+            contents = _contents(use)
+            if index == 0:
+                self._expected = contents
+            if index < len(self._ahead) and self._ahead[index].contents == contents:
+                continue
+            while len(self._ahead) > index:
+                self._ahead.pop()
+            slot = self._push(use) if self._depth else None
+            if slot is None:
+                break
+            self._ahead.append(slot)
+        self._staging.pinned = False
+
+    def forget_copies(self) -> None:
+        """A weight has changed on the host."""
+        self._ahead.clear()
+
+    def abandon(self) -> None:
+        """Start afresh, from whatever state an exception has left."""
+        try:
+            self._backend.synchronize()
+            self._clear()
+        finally:
+            self._staging.pinned = False
+
+    def next_step(self) -> None:
+        """Give the memory back if recent steps have needed far less."""
+        self._largest.append(0)
+        self._asked = 0
+        if self._staging.size and self._staging.size > 2 * self._best_size():
+            with self._pager._changing():
+                self._staging.drop()
+
+    def close(self) -> None:
+        self.abandon()
+        while self._events:
+            self._backend.destroy_event(self._events.pop())
+        self._backend.destroy_stream(self.stream)
+
+    def _clear(self) -> None:
+        """No work that uses a slot is queued."""
+        self._slots.clear()
+        self._ahead.clear()
+        self._in_use.clear()
+        self._spare_events = list(self._events)
+        self._end = 0
+        self._memory = self._staging.addresses
+
+    def _best_size(self) -> int:
+        """Four of the largest uses, where that is a small part of what weights can have; at least one."""
+        largest = max(self._largest)
+        share = self._pager._ledger.room_for_weights + self._pager._resident_bytes() + self._staging.size
+        affordable = max(share // 8, min(2 * largest, share // 3))
+        return round_up(max(largest, min(4 * largest, ENOUGH, affordable)), self._backend.granularity)
+
+    def _pin(self, need: int) -> None:
+        staging = self._staging
+        with self._pager._lock:
+            staging.pinned = True
+            if need > self._largest[-1] or need > staging.size:
+                self._largest[-1] = max(self._largest[-1], need)
+                best = self._best_size()
+                if need > staging.size or best > max(staging.size * 5 // 4, self._asked):
+                    self._asked = best
+                    self._resize(best, at_least=need)
+        if self._memory is not staging.addresses:
+            self._clear()
+
+    def _resize(self, nbytes: int, at_least: int) -> None:
+        try:
+            self._staging.resize(nbytes)
+        except NoRoom as error:
+            if nbytes <= at_least:
+                raise error.for_user() from None
+            self._resize(at_least, at_least)
+
+    def _push(self, use: Use) -> Slot | None:
+        """Start the copy of `use`, unless it would overwrite a slot that is still wanted."""
+        assert self._memory is not None
+        size, nbytes, backend = self._memory.size, _footprint(use), self._backend
+        position = self._end if self._end % size + nbytes <= size else round_up(self._end, size)
+        overwritten = position + nbytes - size  # slots that begin before this
+        wanted = self._in_use or self._ahead
+        if nbytes > size or (wanted and wanted[0].position < overwritten):
+            return None
+        while self._slots and self._slots[0].position < overwritten:
+            event = self._slots.popleft().event
+            backend.wait(self.stream, event)
+            self._spare_events.append(event)
+        if not self._spare_events:
+            self._events.append(backend.create_event())
+            self._spare_events.append(self._events[-1])
+        address = self._memory.address + position % size + _lead(use)
+        slot = Slot(_contents(use), position, address, self._spare_events.pop())
+        self._ram.upload(use.weight.copy, use.start, use.stop - use.start, address, self.stream)
+        backend.record(slot.event, self.stream)
+        self._slots.append(slot)
+        self._end = position + nbytes
+        return slot

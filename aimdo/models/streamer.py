@@ -1,0 +1,177 @@
+"""Put weights on the device for one operation: in their regions if they are granted, else in the ring."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+
+from aimdo.models.plan import Use
+from aimdo.models.ring import Ring
+from aimdo.models.weight import Weight
+from aimdo.storage.ram import Ram
+from aimdo.vbar import ALIGNMENT
+
+if TYPE_CHECKING:
+    from aimdo.models.model import PagedModel
+    from aimdo.pager import Pager
+
+T = TypeVar("T")
+
+
+class Streamer:
+    """One for each pager, shared by its models.
+
+    The lock is held while an operation is queued, so that only one operation's weights are pinned at a
+    time. It is taken before the pager's lock. torch's allocations never take it.
+    """
+
+    def __init__(self, pager: Pager) -> None:
+        self.pager = pager
+        self.lock = threading.RLock()
+        self.models: weakref.WeakSet[PagedModel] = weakref.WeakSet()
+        self.ram = Ram(pager)
+        self.ring = Ring(pager, self.ram)
+        self._backend = pager._backend
+        self._filled = self._backend.create_event()  # the latest upload into a region
+        self._closed = False
+
+    @classmethod
+    def of(cls, pager: Pager) -> Streamer:
+        with pager._changing():
+            pager._streamer = pager._streamer or cls(pager)
+            return pager._streamer
+
+    def pin(self, use: Use) -> bool:
+        """Fault a weight. If it is granted, the current stream will find its bytes at `weight.address`."""
+        weight = use.weight
+        if weight.region is None:
+            weight.model.lay_out()
+        weight.model.plan.seen.append(use)
+        signature = weight.region.fault()  # type: ignore[union-attr]
+        if signature is None:
+            weight.streamed = True
+            return False
+        stream = self._backend.current_stream()
+        if signature != weight.signature or stream != weight.stream or weight.host._version != weight.version:
+            self._fill(weight, signature, stream)
+        return True
+
+    def _fill(self, weight: Weight, signature: int, stream: int) -> None:
+        backend, version = self._backend, weight.host._version
+        if signature != weight.signature or version != weight.version:
+            if signature == weight.signature:
+                backend.synchronize()  # queued kernels may still read the old values
+            self.ram.upload(weight.copy, 0, weight.copy.nbytes, weight.address, self.ring.stream)
+            backend.record(self._filled, self.ring.stream)
+            weight.stream, weight.streamed = None, False
+            weight.signature, weight.version = signature, version
+        backend.wait(stream, self._filled)
+        weight.stream = stream
+
+    def stream(self, uses: Sequence[Use], work: Callable[[list[int]], T]) -> T:
+        """Call `work` with the addresses of refused `uses`. After an exception, call `recover`."""
+        if self.ring.is_busy:  # an operation within an operation
+            copies = [self.private_copy(use) for use in uses]
+            return work([copy.data_ptr() for copy in copies])
+        stream = self._backend.current_stream()
+        result = work(self.ring.claim(uses, stream))
+        self.ring.finish(stream, uses[-1].weight.model.plan.streamed_after(uses[-1]))
+        return result
+
+    def private_copy(self, use: Use) -> torch.Tensor:
+        """The bytes of `use` in memory of torch's own."""
+        nbytes, lead = use.stop - use.start, (use.weight.skew + use.start) % ALIGNMENT
+        copy = torch.empty(lead + nbytes, dtype=torch.uint8, device=self.pager.device)[lead:]
+        self.ram.upload(use.weight.copy, use.start, nbytes, copy.data_ptr(), self._backend.current_stream())
+        return copy
+
+    def run(self, uses: Sequence[Use], work: Callable[[list[int]], T], written: Collection[Weight] = ()) -> T:
+        """Call `work` with the device address of each use, and copy the `written` weights back to the host.
+
+        No weight may be in `uses` twice.
+        """
+        with self.lock:
+            addresses: dict[Use, int] = {}
+
+            def work_and_write_back(streamed: list[int]) -> T:
+                addresses.update(zip(refused, streamed, strict=True))
+                for weight in written:
+                    self.before_edit(weight)
+                result = work([addresses[use] for use in uses])
+                for (weight, start, stop), address in addresses.items():
+                    if weight in written:
+                        stream = self._backend.current_stream()
+                        self._backend.download(weight.copy.address + start, address, stop - start, stream)
+                return result
+
+            try:
+                for use in uses:  # before any pin, as laying out may replace a VBAR
+                    if use.weight.region is None:
+                        use.weight.model.lay_out()
+                granted = [use for use in uses if self.pin(use)]
+                addresses.update((use, use.weight.address + use.start) for use in granted)
+                refused = [use for use in uses if use not in addresses]
+                result = self.stream(refused, work_and_write_back) if refused else work_and_write_back([])
+                for use in granted:
+                    use.weight.region.unpin()  # type: ignore[union-attr]
+                return result
+            except BaseException:
+                self.recover(uses)
+                raise
+
+    def recover(self, uses: Sequence[Use]) -> None:
+        """Clean up after an exception, wherever it struck.
+
+        Ctrl-C can come between a fault and the line that would remember it. So do not try to remember: with
+        the lock held, any pin on these weights is the failed operation's, or is on record in `held`.
+        """
+        for weight, _, _ in uses:
+            region = weight.region
+            kept = weight in weight.model.held and weight.model.held[weight][1] is region
+            while region and region._pins > kept:
+                region.unpin()
+        if self.ring.is_busy:
+            self.ring.abandon()
+
+    def before_edit(self, weight: Weight) -> None:
+        """The host copy is about to change: wait for whatever reads it, and forget its copies on the device."""
+        with self.lock:
+            if not self._closed:
+                self._backend.synchronize()
+                self.ring.forget_copies()
+            weight.signature = None
+
+    def hold(self, weight: Weight) -> int:
+        """Keep a weight at one address until its model's call ends, and return that address."""
+        model, use = weight.model, Use(weight, 0, weight.copy.nbytes)
+        with self.lock:
+            if threading.get_ident() not in model.callers:
+                raise RuntimeError(
+                    f"{weight.name!r} is offloaded, and has an address only during a call of {model.name}. "
+                    "Use torch operations on it, clone it, or aimdo.restore() the model."
+                )
+            if weight not in model.held:
+                try:
+                    if self.pin(use) and weight.region:
+                        model.held[weight] = weight.address, weight.region
+                    else:
+                        copy = self.private_copy(use)
+                        model.held[weight] = copy.data_ptr(), copy
+                except BaseException:
+                    self.recover([use])
+                    raise
+            return model.held[weight][0]
+
+    def close(self) -> None:
+        with self.lock:
+            if not self._closed:
+                for model in list(self.models):
+                    model.close()
+                self.ram.close()
+                self.ring.close()
+                self._backend.destroy_event(self._filled)
+                self._closed = True

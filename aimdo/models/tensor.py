@@ -1,0 +1,169 @@
+"""`WeightTensor`: what stands in a module for an offloaded parameter.
+
+It has a shape, strides and a device, and no memory. Every operation on it arrives at `__torch_dispatch__`,
+below autograd, where it gets real memory for just that long. So it is safe to touch at any time, from any
+code, and what autograd saves for the backward pass is the stand-in, not memory that will be reused.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from aimdo.backends.tensors import tensor_at
+from aimdo.models.operations import Operation
+from aimdo.models.plan import Use
+from aimdo.models.weight import Weight, span
+from aimdo.sizes import KiB
+
+_SMALL_MATRIX, _SMALL_VECTOR = 16 * KiB, 256 * KiB
+
+
+def worth_paging(tensor: torch.Tensor) -> bool:
+    """Biases and norms take next to no room, and paging them would double the number of faults."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and tensor.nbytes >= (_SMALL_MATRIX if tensor.ndim > 1 else _SMALL_VECTOR)
+    )
+
+
+def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
+    """Turn `parameter` into `other`, in place, so that ties and references to it survive.
+
+    `torch.utils.swap_tensors` does this too, but refuses while any view, graph or weak reference to the
+    parameter exists. Those are common, and go on using the old tensor.
+    """
+    grad, hooks = parameter.grad, parameter._backward_hooks
+    users = {name: value for name, value in vars(parameter).items() if name not in WeightTensor._ATTRIBUTES}
+    if other.is_floating_point() or other.is_complex():
+        other.requires_grad_(parameter.requires_grad)
+    torch._C._swap_tensor_impl(parameter, other)  # type: ignore[attr-defined]
+    parameter.__class__, other.__class__ = other.__class__, parameter.__class__
+    parameter.__dict__, other.__dict__ = users | other.__dict__, parameter.__dict__
+    if grad is not None and (grad.shape, grad.dtype) == (parameter.shape, parameter.dtype):
+        parameter.grad = grad.to(parameter.device)
+    if hooks:
+        parameter._backward_hooks = hooks
+
+
+class WeightTensor(torch.Tensor):
+    _ATTRIBUTES = ("_use", "_host", "_real", "_real_at", "_is_param")
+
+    _use: Use
+    _host: torch.Tensor  # the same view of the host copy
+    _real: torch.Tensor  # the latest view of device memory
+    _real_at = 0
+
+    # With a `__torch_function__`, torch's own modules would leave their fused paths and give other bits.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type[WeightTensor], weight: Weight, host: torch.Tensor) -> WeightTensor:
+        use = weight.use_by(host)
+        with torch.inference_mode(False):
+            tensor: WeightTensor = torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+                cls,
+                host.shape,
+                strides=host.stride(),
+                storage_offset=host.storage_offset(),
+                dtype=host.dtype,
+                device=torch.device(weight.model.pager.device),
+            )
+        torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+        tensor._use, tensor._host = use, host
+        return tensor
+
+    @classmethod
+    def _parameter(cls, weight: Weight, host: torch.Tensor) -> WeightTensor:
+        tensor = cls(weight, host)
+        tensor._is_param = True  # type: ignore[attr-defined]  # how `isinstance(x, nn.Parameter)` decides
+        return tensor
+
+    def _at(self, address: int) -> torch.Tensor:
+        """The real tensor, if the bytes of this one are at `address`."""
+        if address != self._real_at or self._real.requires_grad != self.requires_grad:
+            nbytes = self._use.stop - self._use.start
+            real = tensor_at(self.device, address, nbytes, self.dtype, self.shape, self.stride())
+            real.requires_grad = self.requires_grad  # matmul chooses its kernels by this, even under no_grad
+            self._real, self._real_at = real, address
+        return self._real
+
+    def _exported(self) -> torch.Tensor:
+        """The host copy, for a user to read or edit."""
+        weight = self._use.weight
+        weight.model.streamer.before_edit(weight)
+        with torch.inference_mode(False):
+            alias = weight.host.detach()  # shares its version counter
+            alias.data = self._host
+        return alias
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return Operation(cls, func, args, kwargs or {}).run()
+
+    # What follows does not pass through the dispatcher.
+
+    @property
+    def data(self) -> torch.Tensor:
+        data: torch.Tensor = torch.Tensor.data.__get__(self)  # type: ignore[attr-defined]
+        return data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        weight = self._use.weight
+        if isinstance(value, WeightTensor):
+            if _same_view(self._host, value._host):
+                return
+            other: torch.Tensor = WeightTensor(value._use.weight, value._host)
+        elif value.device == self.device and worth_paging(value):
+            with weight.model.streamer.lock:
+                new, (host,) = weight.model.adopt(weight.name, [value])
+            other = WeightTensor(new, host)
+        else:
+            other = value.detach()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        become(self, torch.nn.Parameter(other, requires_grad=False) if is_parameter else other)
+
+    def data_ptr(self) -> int:
+        weight, start, _ = self._use
+        return weight.model.streamer.hold(weight) + start
+
+    def tolist(self) -> Any:
+        return self._host.tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A read-only array: an edit through it would go unnoticed."""
+        if not force and (self.requires_grad or not self.is_cpu):
+            raise TypeError("call .detach().cpu() on an offloaded weight before .numpy()")
+        array = self._host.numpy()
+        array.flags.writeable = False
+        return array
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"offloaded to {self.device}: {self._host!r}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if not isinstance(self, torch.nn.Parameter):
+            return self.detach().clone()
+        weight = self._use.weight
+        model = copy.deepcopy(weight.model, memo)
+        with model.streamer.lock:
+            new, (host,) = model.adopt(weight.name, [self._host.clone()])
+        return WeightTensor._parameter(new, host).requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Saved, it is an ordinary CPU tensor."""
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(self._host, self.requires_grad).__reduce_ex__(protocol)
+        return self._host.__reduce_ex__(protocol)
+
+
+def _same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return (span(a), a.shape, a.stride(), a.dtype) == (span(b), b.shape, b.stride(), b.dtype)

@@ -1,0 +1,82 @@
+"""A weight: bytes that wait on the host, and have a region on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from aimdo.models.plan import Use
+from aimdo.storage.ram import HostCopy
+from aimdo.vbar import ALIGNMENT, Region
+
+if TYPE_CHECKING:
+    from aimdo.models.model import PagedModel
+
+
+def span(tensor: torch.Tensor) -> range:
+    """The addresses from a tensor's first byte to its last."""
+    if not tensor.numel():
+        return range(tensor.data_ptr(), tensor.data_ptr())
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
+
+
+def joint_span(tensors: Iterable[torch.Tensor]) -> range:
+    spans = [span(tensor) for tensor in tensors]
+    return range(min(each.start for each in spans), max(each.stop for each in spans))
+
+
+def on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """CPU tensors that overlap as `tensors` do, with the same strides. CPU memory is shared, not copied."""
+    first = tensors[0]
+    with torch.inference_mode(False):
+        if first.is_cpu and not any(tensor.is_inference() for tensor in tensors):
+            return [tensor.detach() for tensor in tensors]
+        storage, whole = first.untyped_storage(), joint_span(tensors)
+        start = storage.data_ptr()
+        if not first.is_cpu:
+            offset = (whole.start - start) // 16 * 16  # aligned for every dtype
+            storage, start = storage[offset : whole.stop - start].cpu(), start + offset  # type: ignore
+        return [
+            torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
+                storage, (tensor.data_ptr() - start) // tensor.itemsize, tensor.shape, tensor.stride()
+            )
+            for tensor in tensors
+        ]
+
+
+class Weight:
+    """The bytes under one parameter, or under several that overlap. The host copy is the authoritative one."""
+
+    def __init__(self, model: PagedModel, name: str, hosts: Sequence[torch.Tensor], skew: int) -> None:
+        whole = joint_span(hosts)
+        self.model = model
+        self.name = name
+        self.identity = object()
+        self.host = hosts[0]  # its version counter shows edits through aliases, such as a state dict
+        self.copy = HostCopy(whole.start, len(whole), hosts[0].untyped_storage())
+        self.skew = skew % ALIGNMENT  # where it begins in its region
+        self.nbytes = self.skew + len(whole)
+        self.region: Region | None = None
+        self.address = 0
+        self.streamed = False  # at its latest use
+        # What the region holds: it is right while the signature and the version are these.
+        self.signature: int | None = None
+        self.version = 0
+        self.stream: int | None = None  # the stream that has waited for the upload
+
+    def use_by(self, host: torch.Tensor) -> Use:
+        """The use of the bytes under `host`, which is a view of the host copy."""
+        addresses = span(host)
+        if not addresses:
+            return Use(self, 0, 0)
+        start, stop = addresses.start - self.copy.address, addresses.stop - self.copy.address
+        if start < 0 or stop > self.copy.nbytes:
+            raise RuntimeError(f"this view reaches outside the offloaded weight {self.name!r}. Clone it first.")
+        return Use(self, start, stop)
+
+    def will_be_streamed(self) -> bool:
+        region = self.region
+        return region is not None and not region._resident and (self.streamed or region._above_watermark())

@@ -1,0 +1,1 @@
+"""Where weights wait while they are not on the device."""
