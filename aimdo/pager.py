@@ -222,6 +222,7 @@ class Pager:
         if ledger.room < 0 and self._resident_bytes() and not self._is_capturing():
             ledger.trim_unless_looping()
             self._evict(lambda: -ledger.room)
+            ledger.measure()
 
     def _make_room(self, nbytes: int, take: Callable[[], T], *, for_torch: bool = False) -> T:
         """Free `nbytes`, and call `take`, which allocates them or raises `NoRoom`.

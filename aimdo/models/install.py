@@ -16,8 +16,7 @@ from aimdo.models.layers import FastForward
 from aimdo.models.model import PagedModel
 from aimdo.models.streamer import Streamer
 from aimdo.models.tensor import WeightTensor, become, worth_paging
-from aimdo.models.weight import joint_span, span
-from aimdo.vbar import ALIGNMENT
+from aimdo.models.weight import joint_span, skew_of, span
 
 _Group = dict[str, nn.Parameter]
 
@@ -57,10 +56,9 @@ class GuardedApply:
 
 def _export_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
     """A state dict holds the host copies: ordinary tensors, which can be saved, and take no more memory."""
-    parameter: object
     for name, parameter in module._parameters.items():
         value = state.get(prefix + name)
-        if isinstance(value, WeightTensor) and value is not parameter:  # with `keep_vars`, it is the parameter
+        if isinstance(value, WeightTensor) and id(value) != id(parameter):  # which it is with `keep_vars`
             state[prefix + name] = value._exported()
 
 
@@ -128,8 +126,7 @@ def install(module: nn.Module, keywords: dict[str, Any]) -> None:
 
     needs = [weight._use.weight.nbytes for weight in _offloaded(module)]
     for group in _groups_to_page(module):
-        whole = joint_span(group.values())
-        needs.append(whole.start % ALIGNMENT + len(whole))
+        needs.append(skew_of(list(group.values())) + len(joint_span(group.values())))
     pager = open_pager(keywords, weight_bytes=max(needs, default=0))
     if pagers - {pager} or (step and step.model.pager is not pager):  # a closed pager, or another device
         uninstall(module)

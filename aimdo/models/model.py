@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from aimdo.models.plan import Plan
-from aimdo.models.weight import Weight, on_host
+from aimdo.models.weight import Weight, on_host, skew_of
 from aimdo.policy import Policy, WeightInfo
 from aimdo.sizes import round_up
 from aimdo.vbar import ALIGNMENT, VBAR, Region
@@ -55,7 +55,7 @@ class PagedModel:
         hosts, ram = on_host(tensors), self.streamer.ram
         # `.to(device)` aligns a tensor that it moves, and leaves one that is already there as it is.
         in_place = str(tensors[0].device) == self.pager.device
-        weight = Weight(self, name, hosts, skew=min(t.data_ptr() for t in tensors) if in_place else 0)
+        weight = Weight(self, name, hosts, skew=skew_of(tensors) if in_place else 0)
         copy = weight.copy
         self._weights[weight] = self.pager._after_death(weight, lambda: ram.remove(copy))
         ram.add(copy)

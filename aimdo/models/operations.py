@@ -82,7 +82,8 @@ class Operation:
 
     def _view(self, base: WeightTensor, host: torch.Tensor) -> torch.Tensor:
         if host.is_conj() or host.is_neg():  # flags that a stand-in does not carry
-            return host.resolve_conj().resolve_neg().to(base.device)
+            with torch.inference_mode(False):
+                return host.resolve_conj().resolve_neg().to(base.device)
         return self._kind(base._use.weight, host)
 
     def _copy_into(self, target: WeightTensor, source: Any) -> WeightTensor:

@@ -82,16 +82,15 @@ class Ring:
         elif self._expected is not None:
             self._depth //= 8
 
-        slot: Slot | None
         for use, contents in zip(uses, wanted, strict=True):
             while self._ahead and self._ahead[0].contents != contents:
                 self._ahead.popleft()
-            slot = self._ahead.popleft() if self._ahead else self._push(use)
-            if slot is None:  # they fit together only from the start of the memory
+            claimed = self._ahead.popleft() if self._ahead else self._push(use)
+            if claimed is None:  # they fit together only from the start of the memory
                 self._in_use.clear()
                 self._end = round_up(self._end, self._staging.size)
                 return self.claim(uses, stream)
-            self._in_use.append(slot)
+            self._in_use.append(claimed)
         for slot in self._in_use:
             self._backend.wait(stream, slot.event)
         return [slot.address for slot in self._in_use]

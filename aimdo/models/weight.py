@@ -14,6 +14,8 @@ from aimdo.vbar import ALIGNMENT, Region
 if TYPE_CHECKING:
     from aimdo.models.model import PagedModel
 
+_CPU_ALIGNMENT = 64
+
 
 def span(tensor: torch.Tensor) -> range:
     """The addresses from a tensor's first byte to its last."""
@@ -26,6 +28,11 @@ def span(tensor: torch.Tensor) -> range:
 def joint_span(tensors: Iterable[torch.Tensor]) -> range:
     spans = [span(tensor) for tensor in tensors]
     return range(min(each.start for each in spans), max(each.stop for each in spans))
+
+
+def skew_of(tensors: Sequence[torch.Tensor]) -> int:
+    """How far they begin past the boundary that torch allocates on. Kernels are chosen by that."""
+    return joint_span(tensors).start % (_CPU_ALIGNMENT if tensors[0].is_cpu else ALIGNMENT)
 
 
 def on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -57,7 +64,7 @@ class Weight:
         self.identity = object()
         self.host = hosts[0]  # its version counter shows edits through aliases, such as a state dict
         self.copy = HostCopy(whole.start, len(whole), hosts[0].untyped_storage())
-        self.skew = skew % ALIGNMENT  # where it begins in its region
+        self.skew = skew  # where it begins in its region
         self.nbytes = self.skew + len(whole)
         self.region: Region | None = None
         self.address = 0

@@ -1,0 +1,5 @@
+import sys
+
+from aimdo.cli import main
+
+sys.exit(main())

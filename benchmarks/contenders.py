@@ -1,0 +1,156 @@
+"""One contender, in a process of its own: `contenders.py NAME [SHARE ...]`. `run.py` starts these.
+
+It imports what it needs, waits for a line on its input, measures, and prints each result as a line of JSON.
+"""
+
+import gc
+import json
+import resource
+import statistics
+import sys
+import time
+import timeit
+
+NAME, SHARES = sys.argv[1], [float(share) for share in sys.argv[2:]]
+
+if NAME == "comfy-aimdo":  # it has to start before torch
+    from comfy_aimdo import control
+
+    control.init()
+
+import psutil  # noqa: E402
+import torch  # noqa: E402
+
+import aimdo  # noqa: E402
+
+if NAME == "pluggable":
+    aimdo.init(allocator=NAME)
+
+from hog import hog  # noqa: E402
+from workloads import Decoder, Flux, GiB, link_speed, timed  # noqa: E402
+
+MiB = 1 << 20
+
+
+def report(measure, **figures):
+    print("\nRESULT", json.dumps({"measure": measure, "contender": NAME, **figures}), flush=True)
+
+
+def squeeze(leave_free, flux, share):
+    """Leave `share` of the weights' size and 1 GiB, counting what this process's tensors hold."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    leave_free(int(share * flux.nbytes) + GiB - sum(p.nbytes for p in flux.model.parameters() if p.is_cuda))
+
+
+def microseconds(statement, **names):
+    return min(timeit.repeat(statement, globals=names, number=20_000, repeat=7)) / 20_000 * 1e6
+
+
+def plain(leave_free):
+    flux = Flux()
+    report("machine", gpu=torch.cuda.get_device_name(), torch=torch.__version__, link=link_speed())
+    report("plain", nbytes=flux.nbytes, **flux.steady(steps=16))
+
+
+def offloaded(leave_free):
+    flux = Flux()
+    before = psutil.Process().memory_info().rss
+    flux.model.cpu()
+    for share in SHARES:
+        squeeze(leave_free, flux, share)
+        first, _ = timed(lambda: (aimdo.offload(flux.model, allocator=NAME), flux.step()))
+        pager, steady = aimdo.init(), flux.steady(warm_up=3)
+        uploaded = pager.stats().uploaded_bytes
+        flux.step()
+        stats = pager.stats()
+        more = {"streamed": stats.uploaded_bytes - uploaded, "torch": stats.torch_bytes}
+        report("step", share=share, first_ms=first, **steady, **more)
+        aimdo.restore(flux.model)
+        pager.close()
+    report("host", ratio=(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / flux.nbytes)
+    leave_free(None)
+
+    region = aimdo.init().vbar("1GiB").alloc("100MiB")
+    saved = region.fault()
+    region.unpin()
+    report("hit", us=microseconds("region.fault() == saved; region.unpin()", region=region, saved=saved))
+
+    aimdo.offload(flux.model)
+    decoder = Decoder()
+    aimdo.offload(decoder.model)
+    take_turns(flux=flux, decoder=decoder)
+
+
+def baseline(leave_free):
+    take_turns(flux=Flux(), decoder=Decoder())
+
+
+def take_turns(**workloads):
+    """Time one step whenever `run.py` asks. It alternates between processes, so that drift cancels."""
+    print("\nREADY", flush=True)
+    for line in sys.stdin:
+        workload = workloads[line.strip()]
+        times = [timed(workload.step)[0] for _ in range(3)]
+        report("turn", ms=statistics.median(times))
+
+
+def comfy(leave_free):
+    from comfy_aimdo.model_vbar import ModelVBAR, vbar_fault, vbar_signature_compare, vbar_unpin
+    from comfy_driver import Driver, take_layers
+
+    from aimdo.policy.spread import SpreadPolicy
+
+    flux = Flux()
+    layers = take_layers(flux)
+    control.init_device(0)
+    for share in SHARES:
+        squeeze(leave_free, flux, share)
+        time.sleep(2.1)  # it reads free memory every two seconds
+        for layout, order, rings in (
+            ("call order", layers, (384, 1024, 2048)),
+            ("spread", SpreadPolicy().layout(layers), (384,)),
+        ):
+            for ring in rings:
+                driver = Driver(layers, order, ring * MiB)
+                report("step", share=share, layout=layout, ring_mib=ring, **flux.steady(warm_up=3, steps=4))
+                driver.close()
+                torch.cuda.empty_cache()
+    leave_free(None)
+    time.sleep(2.1)
+    names = {"fault": vbar_fault, "same": vbar_signature_compare, "unpin": vbar_unpin}
+    region = ModelVBAR(GiB, 0).alloc(100 * MiB)
+    saved = vbar_fault(region)
+    vbar_unpin(region)
+    assert saved is not None
+    report("hit", us=microseconds("same(fault(r), saved); unpin(r)", r=region, saved=saved, **names))
+
+
+def peer(leave_free):
+    flux, (share,) = Flux(), SHARES
+    model, fits = flux.model.cpu(), int(share * flux.nbytes)
+    squeeze(leave_free, flux, share)
+    if NAME == "accelerate":
+        import accelerate
+
+        blocks = ["FluxTransformerBlock", "FluxSingleTransformerBlock"]
+        memory = {0: fits, "cpu": 2 * flux.nbytes}
+        places = accelerate.infer_auto_device_map(model, max_memory=memory, no_split_module_classes=blocks)
+        accelerate.dispatch_model(model, places, main_device=0)
+    elif NAME == "diffusers":
+        how = {"offload_type": "block_level", "num_blocks_per_group": 1, "use_stream": True, "record_stream": True}
+        model.enable_group_offload(torch.device("cuda"), **how)
+    else:
+        from mmgp import offload
+
+        how = {"pinnedMemory": True, "quantizeTransformer": False, "asyncTransfers": True, "verboseLevel": 0}
+        offload.all({"transformer": model}, budgets={"transformer": fits // MiB}, **how)
+    report("step", share=share, **flux.steady(warm_up=1 if NAME == "accelerate" else 2, steps=3))
+
+
+if __name__ == "__main__":
+    measure = {"plain": plain, "baseline": baseline, "native": offloaded, "pluggable": offloaded}
+    with torch.no_grad(), hog() as leave_free:
+        print("\nREADY", flush=True)
+        sys.stdin.readline()
+        (measure | {"comfy-aimdo": comfy}).get(NAME, peer)(leave_free)

@@ -1,0 +1,92 @@
+"""The two models, with random weights, and how a step of each is timed."""
+
+import statistics
+import time
+
+import torch
+import transformers
+from diffusers import FluxTransformer2DModel
+
+GiB = 1 << 30
+
+
+def _on_gpu(make):
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        model = make().bfloat16()
+    model.to_empty(device="cuda").eval()
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.normal_(0, 0.02)
+    return model
+
+
+def timed(work):
+    """Milliseconds until the result is ready. Copies for the next step may go on, as they do in real use."""
+    stream = torch.cuda.current_stream()
+    stream.synchronize()
+    start = time.perf_counter()
+    result = work()
+    stream.synchronize()
+    return (time.perf_counter() - start) * 1e3, result
+
+
+class Flux:
+    """Half of FLUX's blocks: 12.3 GB of bfloat16, on 4,096 image and 512 text tokens."""
+
+    def __init__(self):
+        self.model = _on_gpu(lambda: FluxTransformer2DModel(num_layers=10, num_single_layers=19))
+        self.nbytes = sum(parameter.nbytes for parameter in self.model.parameters())
+        shapes = {
+            "hidden_states": (1, 4096, 64),
+            "encoder_hidden_states": (1, 512, 4096),
+            "pooled_projections": (1, 768),
+            "timestep": (1,),
+            "img_ids": (4096, 3),
+            "txt_ids": (512, 3),
+        }
+        self.inputs = {name: torch.randn(shape, device="cuda").bfloat16() for name, shape in shapes.items()}
+        self.expected = self.step().cpu()
+        assert self.expected.isfinite().all()
+
+    def step(self):
+        return self.model(**self.inputs, return_dict=False)[0]
+
+    def steady(self, warm_up=4, steps=8):
+        times, outputs = zip(*(timed(self.step) for _ in range(warm_up + steps)), strict=True)
+        return {
+            "ms": statistics.median(times[warm_up:]),
+            "same": all(torch.equal(output.cpu(), self.expected) for output in outputs),
+        }
+
+
+class Decoder:
+    """The shape of Llama 3.2 1B. A step is 32 tokens, one at a time, so it is bound by kernel launches."""
+
+    TOKENS = 32
+
+    def __init__(self):
+        config = transformers.LlamaConfig(
+            vocab_size=128256,
+            hidden_size=2048,
+            intermediate_size=8192,
+            num_hidden_layers=16,
+            num_attention_heads=32,
+            num_key_value_heads=8,
+        )
+        self.model = _on_gpu(lambda: transformers.LlamaForCausalLM(config))
+        self.model.lm_head.weight = self.model.model.embed_tokens.weight
+
+    def step(self):
+        token, cache = torch.ones(1, 1, dtype=torch.long, device="cuda"), None
+        for _ in range(self.TOKENS):
+            output = self.model(token, past_key_values=cache, use_cache=True)
+            token, cache = output.logits.argmax(-1), output.past_key_values
+        return output.logits
+
+
+def link_speed():
+    """Bytes a second from page-locked memory to the GPU."""
+    source = torch.empty(GiB // 4, dtype=torch.uint8, pin_memory=True).fill_(1)
+    target = source.cuda()
+    times = [timed(lambda: [target.copy_(source, non_blocking=True) for _ in range(4)])[0] for _ in range(7)]
+    return GiB / statistics.median(times) * 1e3

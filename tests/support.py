@@ -1,0 +1,141 @@
+"""Models and helpers that many tests share."""
+
+import copy
+import ctypes
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import aimdo
+from aimdo.allocator.heap import Heap
+from aimdo.allocator.trampoline import Recorder
+
+MiB, GiB = 1 << 20, 1 << 30
+PAGE = 2 * MiB
+WIDTH = 1024
+LAYER = 4 * WIDTH**2
+ROOT = Path(__file__).parent.parent
+
+
+class Chain(nn.Module):
+    """Layers of 4 MiB each, which run in the order given. `between(i)` is called before layer `i`."""
+
+    def __init__(self, layers=12, width=WIDTH):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
+
+    def forward(self, x, order=None, between=None):
+        for index in range(len(self.layers)) if order is None else order:
+            if between:
+                between(index)
+            x = x + torch.tanh(self.layers[index](x))
+        return x
+
+
+def inputs(pager, rows=4):
+    return torch.randn(rows, WIDTH, device=pager.device)
+
+
+def offloaded(pager, model, share=None):
+    """`model` offloaded, with at most `share` of it resident, and an ordinary copy on the same device."""
+    reference = copy.deepcopy(model).to(pager.device)
+    aimdo.offload(model, device=pager.device)
+    if share is not None:
+        pager.vbars[0].set_watermark(int(share * pager.vbars[0].size))
+    return model, reference
+
+
+def allow(pager, nbytes):
+    """Set a budget of `nbytes` on top of what torch holds now."""
+    if pager.device != "cpu":
+        gc.collect()
+        torch.cuda.empty_cache()
+    pager.budget = pager.stats().torch_bytes + nbytes
+
+
+def uploads(pager, action):
+    before = pager.stats().uploaded_bytes
+    action()
+    return pager.stats().uploaded_bytes - before
+
+
+def picture(vbar):
+    return "".join(str(int(page)) for page in vbar.residency())
+
+
+def touch(*regions):
+    """Fault and unpin each region. Return which were granted."""
+    granted = []
+    for region in regions:
+        with region.pinned() as signature:
+            granted.append(signature is not None)
+    return granted
+
+
+def paged(pager, pages, name=None):
+    """A VBAR with one region on each page."""
+    vbar = pager.vbar(pages * PAGE, name)
+    return vbar, [vbar.alloc(PAGE) for _ in range(pages)]
+
+
+@contextmanager
+def counting(thing, *names):
+    """Count the calls of some methods of an object."""
+    counts = Counter()
+
+    def counted(name, method):
+        def call(*args, **kwargs):
+            counts[name] += 1
+            return method(*args, **kwargs)
+
+        return call
+
+    for name in names:
+        setattr(thing, name, counted(name, getattr(thing, name)))
+    try:
+        yield counts
+    finally:
+        for name in names:
+            delattr(thing, name)
+
+
+class Activations:
+    """Plays torch's part on the fake driver, with the real heap."""
+
+    def __init__(self, pager, capacity=1 << 12):
+        frees = Recorder(capacity)
+        self.heap = Heap(lambda device: pager._backend, frees)
+        self.account = pager._ledger.tenant = self.heap.account(0)
+        self.account.pager = pager
+        self.free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(frees.address)
+
+    def allocate(self, nbytes, stream=0):
+        return self.heap.allocate(nbytes, 0, stream)
+
+    def spike(self, nbytes):
+        self.free(self.allocate(nbytes))
+
+
+def run_python(*arguments, timeout=120, **variables):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])} | variables
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment, cwd=ROOT)
+
+
+def run_child(code, *arguments, **options):
+    """Run code that may crash or hang, in a process of its own."""
+    return run_python("-c", textwrap.dedent(code), *arguments, **options)
+
+
+def assert_clean(child, output="", code=0):
+    assert (child.returncode, child.stderr, child.stdout.strip()) == (code, "", output), (
+        child.stdout + child.stderr
+    )

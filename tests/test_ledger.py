@@ -1,0 +1,93 @@
+"""How weights and torch's memory share a device. The real heap plays torch, on the fake driver."""
+
+import pytest
+import torch
+
+from aimdo.errors import NoRoom
+from tests.support import LAYER, Activations, Chain, MiB, counting, inputs, offloaded, paged, touch, uploads
+
+
+@pytest.fixture
+def activations(fake):
+    return Activations(fake)
+
+
+def test_idle_cache_goes_before_weights_do(fake, activations):
+    fake.budget = 128 * MiB
+    vbar, regions = paged(fake, 16)
+    touch(*regions)
+    activations.spike(96 * MiB)
+    activations.allocate(80 * MiB, stream=5)
+    assert vbar.resident_bytes == 32 * MiB
+
+
+def test_idle_cache_goes_before_a_fault_is_refused(fake, activations):
+    fake.budget = 128 * MiB
+    activations.spike(128 * MiB)
+    assert all(touch(*paged(fake, 16)[1]))
+
+
+def test_a_hopeless_request_spares_the_weights(fake, activations):
+    fake.budget = 64 * MiB
+    vbar, regions = paged(fake, 16)
+    touch(*regions)
+    with pytest.raises(NoRoom, match=r"room for 80.0 MiB on cpu: budget 64.0 MiB"):
+        activations.allocate(80 * MiB)
+    assert vbar.resident_bytes == 32 * MiB
+
+
+@pytest.mark.parametrize("streams", [[0], [0, 5]])
+def test_a_steady_loop_with_activations_neither_maps_nor_trims(fake, activations, streams):
+    model, _ = offloaded(fake, Chain(24))
+    fake.budget = 144 * MiB
+
+    def between(index):
+        activations.free(activations.allocate((5 + 2 * index) * MiB, streams[index % len(streams)]))
+
+    for _ in range(5):
+        model(inputs(fake), between=between)
+    with counting(fake._backend, "map", "unmap", "synchronize") as calls:
+        streamed = [uploads(fake, lambda: model(inputs(fake), between=between)) for _ in range(12)]
+    assert not calls and min(streamed) > 0
+    assert fake.stats().peak_bytes <= fake.budget
+
+
+def test_room_is_kept_for_activations_when_the_user_empties_the_cache_between_steps(fake, activations):
+    model, _ = offloaded(fake, Chain(16))
+    fake.budget = 96 * MiB
+    signatures = []
+    for _ in range(8):
+        model(inputs(fake), between=lambda index: activations.spike(48 * MiB) if index == 15 else None)
+        activations.heap.empty_cache()
+        signatures.append(next(fake._signatures))
+    assert signatures[-1] - signatures[3] == 4  # no weight got a new one in between
+
+
+@pytest.mark.parametrize("within_a_step", [True, False])
+def test_uploads_return_to_zero_after_a_spike(fake, activations, within_a_step):
+    model, _ = offloaded(fake, Chain(12))
+    fake.budget = 12 * LAYER + 16 * MiB
+
+    def step(nbytes=MiB * 8):
+        return uploads(fake, lambda: model(inputs(fake), between=lambda index: activations.spike(nbytes)))
+
+    assert [step() for _ in range(3)] == [12 * LAYER, 0, 0]
+    step(48 * MiB) if within_a_step else activations.spike(48 * MiB)
+    later = [step() for _ in range(10)]
+    assert later[0] > 0 and later[-3:] == [0, 0, 0]
+
+
+def test_one_layer_can_have_nearly_everything_and_the_model_survives_asking_for_more(fake, activations):
+    model, reference = offloaded(fake, Chain(24))
+    fake.budget, x = 64 * MiB, inputs(fake)
+    for _ in range(2):
+        model(x)
+    assert fake.stats().staging_bytes > 0
+
+    def asking(nbytes):
+        return lambda index: activations.spike(nbytes) if index == 12 else None
+
+    assert torch.equal(model(x, between=asking(64 * MiB)), reference(x))
+    with pytest.raises(NoRoom):
+        model(x, between=asking(65 * MiB))
+    assert torch.equal(model(x), reference(x))
