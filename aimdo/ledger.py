@@ -64,7 +64,7 @@ class Ledger:
         self._expected = 0  # what torch is expected to hold in this step
         self._traffic_in_steps: deque[int] = deque(maxlen=RECENT_STEPS)
         self._traffic_of_growth = 0  # the most traffic in any step that made torch's cache grow
-        self._at_step_start = TorchUsage()
+        self._at_last_look = TorchUsage()
         self._trimmed_in = -RECENT_STEPS - 1
 
     @property
@@ -143,19 +143,21 @@ class Ledger:
         """
         self._held_in_steps.append(self._held_in_step)
         self._expected = max(self._held_in_steps)
+        self._held_in_step = 0
         self.step += 1
+        if not weights_want_room:
+            return
         self.measure()
-        traffic = self.torch.traffic - self._at_step_start.traffic
+        traffic = self.torch.traffic - self._at_last_look.traffic
         self._traffic_in_steps.append(traffic)
-        if self.torch.held > self._at_step_start.held:
+        if self.torch.held > self._at_last_look.held:
             self._traffic_of_growth = max(self._traffic_of_growth, traffic)
         decline = self._traffic_of_growth - max(self._traffic_in_steps)
-        if weights_want_room and decline > self.torch.idle // 4 > MiB:
+        if decline > self.torch.idle // 4 > MiB:
             self.trim()
             self._traffic_of_growth = 0
             self._held_in_steps.clear()  # `_expected` stands for one more step, which shows the true need
-        self._at_step_start = self.torch
-        self._held_in_step = 0
+        self._at_last_look = self.torch
 
     def describe(self) -> str:
         budget = "no budget" if self.budget is None else f"budget {format_size(self.budget)}"

@@ -63,6 +63,7 @@ class Pager:
         self._busy = False
         self._device_idle = False
         self._closed = False
+        self._referee = Referee(self, settings.policy)
         self._configure(settings)
 
     # What users call
@@ -408,8 +409,9 @@ class Pager:
     def _configure(self, settings: Settings) -> None:
         with self._changing():
             self._validate(settings)
+            if settings.policy is not self._referee.policy:
+                self._referee = Referee(self, settings.policy)
             self._settings = settings
-            self._referee = Referee(self, settings.policy)
             self._ledger.budget, self._ledger.headroom = settings.budget, settings.headroom
             self._calm_until = 0.0
             self._settle()

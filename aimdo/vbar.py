@@ -237,6 +237,12 @@ class VBAR:
             self._check_open()
             yield
 
+    def _succeed(self, old: VBAR) -> None:
+        """Take over the limit and the ceiling of the VBAR that this one replaces."""
+        self.set_watermark_limit(old._limit * old.page_size)
+        if old._ceiling < len(old._addresses.mapped):
+            self.set_watermark(old._ceiling * old.page_size)
+
     def _to_pages(self, nbytes: Size, what: str) -> int:
         pages = self._addresses.pages(0, parse_size(nbytes, what, allow_zero=True)).stop
         return min(pages, len(self._addresses.mapped))

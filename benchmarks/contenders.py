@@ -6,7 +6,6 @@ It imports what it needs, waits for a line on its input, measures, and prints ea
 import gc
 import json
 import resource
-import statistics
 import sys
 import time
 import timeit
@@ -60,12 +59,13 @@ def offloaded(leave_free):
     for share in SHARES:
         squeeze(leave_free, flux, share)
         first, _ = timed(lambda: (aimdo.offload(flux.model, allocator=NAME), flux.step()))
-        pager, steady = aimdo.init(), flux.steady(warm_up=3)
+        second, _ = timed(flux.step)
+        pager, steady = aimdo.init(), flux.steady(warm_up=2)
         uploaded = pager.stats().uploaded_bytes
         flux.step()
         stats = pager.stats()
         more = {"streamed": stats.uploaded_bytes - uploaded, "torch": stats.torch_bytes}
-        report("step", share=share, first_ms=first, **steady, **more)
+        report("step", share=share, first_ms=first, second_ms=second, **steady, **more)
         aimdo.restore(flux.model)
         pager.close()
     report("host", ratio=(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / flux.nbytes)
@@ -91,8 +91,7 @@ def take_turns(**workloads):
     print("\nREADY", flush=True)
     for line in sys.stdin:
         workload = workloads[line.strip()]
-        times = [timed(workload.step)[0] for _ in range(3)]
-        report("turn", ms=statistics.median(times))
+        report("turn", ms=min(timed(workload.step)[0] for _ in range(2)))
 
 
 def comfy(leave_free):
@@ -108,7 +107,7 @@ def comfy(leave_free):
         squeeze(leave_free, flux, share)
         time.sleep(2.1)  # it reads free memory every two seconds
         for layout, order, rings in (
-            ("call order", layers, (384, 1024, 2048)),
+            ("call order", layers, (384, 768, 1024, 2048, 3072)),
             ("spread", SpreadPolicy().layout(layers), (384,)),
         ):
             for ring in rings:

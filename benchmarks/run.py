@@ -117,6 +117,7 @@ def show(results):
         ["The same for launch-bound decoding", *(over_plain(name, "decoder") for name in names)],
         ["fault + compare + unpin on a hit, us", *(worst("hit", name, "us") for name in names)],
         ["offload() and the first step, s", *(worst("step", name, "first_ms", 1e-3) for name in names)],
+        ["The second step, s", *(worst("step", name, "second_ms", 1e-3) for name in names)],
         ["Peak host memory, over the weights' size", *(worst("host", name, "ratio") for name in names)],
     )
     for failure in find("failure"):

@@ -60,9 +60,9 @@ class Flux:
 
 
 class Decoder:
-    """The shape of Llama 3.2 1B. A step is 32 tokens, one at a time, so it is bound by kernel launches."""
+    """The shape of Llama 3.2 1B. A step is 16 tokens, one at a time, so it is bound by kernel launches."""
 
-    TOKENS = 32
+    TOKENS = 16
 
     def __init__(self):
         config = transformers.LlamaConfig(

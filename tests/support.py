@@ -107,12 +107,16 @@ def counting(thing, *names):
             delattr(thing, name)
 
 
+def reraise(error):
+    raise error
+
+
 class Activations:
     """Plays torch's part on the fake driver, with the real heap."""
 
     def __init__(self, pager, capacity=1 << 12):
         frees = Recorder(capacity)
-        self.heap = Heap(lambda device: pager._backend, frees)
+        self.heap = Heap(lambda device: pager._backend, frees, on_error=reraise)
         self.account = pager._ledger.tenant = self.heap.account(0)
         self.account.pager = pager
         self.free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(frees.address)

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 from aimdo.allocator.arena import Arena
 from aimdo.allocator.trampoline import Recorder
 from aimdo.backends.base import Backend
-from aimdo.errors import NoRoom
+from aimdo.errors import DriverError, NoRoom
 from aimdo.interrupts import Uninterrupted
 from aimdo.ledger import TorchUsage
 from aimdo.sizes import MiB, format_size
@@ -87,8 +87,12 @@ class Block:
 
 
 class Heap:
-    def __init__(self, make_backend: Callable[[int], Backend], frees: Recorder) -> None:
+    def __init__(
+        self, make_backend: Callable[[int], Backend], frees: Recorder, on_error: Callable[[DriverError], int]
+    ) -> None:
+        """When an allocation fails, `allocate` returns what `on_error` makes of that."""
         self.lock = threading.RLock()
+        self._on_error = on_error
         self._make_backend = make_backend
         self.accounts: dict[int, Account] = {}
         self._frees, self._capacity, self._next_free = frees.slots, frees.capacity, 0
@@ -129,6 +133,8 @@ class Heap:
             with Uninterrupted():
                 block = self._allocate_slowly(nbytes, device, stream)
             return block.address
+        except DriverError as error:
+            return self._on_error(error)
         except BaseException:
             if block:
                 with self.lock:

@@ -28,6 +28,14 @@ def drop_async_backend(environment: MutableMapping[str, str]) -> None:
             log.warning("backend:cudaMallocAsync is switched off: its allocations cannot evict weights")
 
 
+def drop_any_backend(environment: MutableMapping[str, str]) -> None:
+    """torch fails an assertion if the environment names a backend while a pluggable allocator is in use."""
+    for variable in VARIABLES:
+        options = parse(environment.get(variable, ""))
+        if options.pop("backend", None):
+            environment[variable] = join(options)
+
+
 def for_hook(text: str) -> str:
     """The user's options, which setting any option would reset, and those that the hook needs.
 

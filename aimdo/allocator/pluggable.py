@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+import os
 from typing import TYPE_CHECKING
 
 import torch
 
-from aimdo.allocator import cxx, elf, figures, trampoline
+from aimdo.allocator import cxx, elf, figures, options, trampoline
 from aimdo.allocator.heap import Heap
 from aimdo.backends.cuda import CudaBackend
 from aimdo.backends.cuda_runtime import LIBRARY, Runtime
-from aimdo.errors import DriverError
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager
@@ -21,28 +20,16 @@ _CLASS = "N5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator"
 _MOST_METHODS = 64
 
 
-def allocating(heap: Heap) -> Callable[[int, int, int], int]:
-    """`heap.allocate` as a gate's callback."""
-    allocate = heap.allocate
-
-    def callback(nbytes: int, device: int, stream: int) -> int:
-        try:
-            return allocate(nbytes, device, stream)
-        except DriverError as error:
-            return trampoline.throwing(str(error))
-
-    return callback
-
-
 class Pluggable:
     kind = "pluggable"
 
     def __init__(self) -> None:
         trampoline.check_platform()
+        options.drop_any_backend(os.environ)
         frees = trampoline.Recorder()
-        self._heap = heap = Heap(CudaBackend, frees)
+        self._heap = heap = Heap(CudaBackend, frees, on_error=lambda error: trampoline.throwing(str(error)))
         without_python = trampoline.plain_allocator(Runtime(cxx.torch_library(LIBRARY)).malloc_address)
-        allocate = trampoline.Gate(allocating(heap), "KiK", fallback=without_python)
+        allocate = trampoline.Gate(heap.allocate, "KiK", fallback=without_python)
 
         # The public `CUDAPluggableAllocator` takes a library and names in it, and these are addresses.
         allocator = trampoline.forever(torch._C._cuda_customAllocator(allocate.address, frees.address))

@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
+
+
+def outside_inference_mode() -> AbstractContextManager[object]:
+    """Tensors made in this context can be used in any mode.
+
+    Ctrl-C can cut `torch.inference_mode(False)` short, which leaves the thread's grad mode wrong. The C++
+    guard under it has no such gap.
+    """
+    import torch
+
+    return torch._C._InferenceMode(False)
 
 
 def tensor_at(
@@ -21,12 +33,12 @@ def tensor_at(
     """View `nbytes` at `address`, which need not be mapped yet. The view keeps `owner` alive.
 
     The public ways (DLPack, `__cuda_array_interface__`) ask the driver about the address, which fails
-    while it is unmapped. The view is never an inference tensor, so it can be used in any mode.
+    while it is unmapped.
     """
     import torch
 
     storage = torch._C._construct_storage_from_data_pointer(address, torch.device(device), nbytes)
     if owner is not None:
         storage._aimdo_owner = owner  # type: ignore[attr-defined]
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)  # type: ignore

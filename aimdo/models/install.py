@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from aimdo.backends.tensors import outside_inference_mode
 from aimdo.devices import open_pager
 from aimdo.interrupts import Uninterrupted
 from aimdo.models.layers import FastForward
@@ -143,7 +144,7 @@ def install(module: nn.Module, keywords: dict[str, Any]) -> None:
                     for parameter, host in zip(group.values(), hosts, strict=True):
                         become(parameter, WeightTensor._parameter(weight, host))
             model.lay_out()
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             module.to(pager.device)  # the small parameters, and the buffers
         for each in module.modules():
             _patch(each)
@@ -172,7 +173,7 @@ def uninstall(module: nn.Module) -> None:
     weights = _offloaded(module)
     if not (models or weights):
         return
-    with Uninterrupted(), torch.inference_mode(False):
+    with Uninterrupted(), outside_inference_mode():
         for model in models:
             model.close()
         for weight in weights:

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch._C import _get_tracing_state
-from torch.nn import functional
+from torch.nn.functional import linear
 
 from aimdo.models.tensor import WeightTensor
 
 
 def _linear(layer: nn.Linear, input: Tensor, weight: Tensor) -> Tensor:
-    return functional.linear(input, weight, layer.bias)
+    parameters = layer._parameters  # `layer.bias` takes the slow way, through `Module.__getattr__`
+    return linear(input, weight, parameters["bias"] if "bias" in parameters else layer.bias)  # noqa: SIM401
 
 
 def _convolution(layer: nn.Conv2d, input: Tensor, weight: Tensor) -> Tensor:
@@ -30,12 +31,13 @@ def _embedding(layer: nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:
     return torch.embedding(weight, input)  # the other arguments are for gradients
 
 
-_FUNCTIONS: dict[type, Callable[[Any, Tensor, Tensor], Tensor]] = {
-    nn.Linear: _linear,
-    nn.Conv1d: _convolution,
-    nn.Conv2d: _convolution,
-    nn.Conv3d: _convolution,
-    nn.Embedding: _embedding,
+# Each layer's function and, if it is a product, the dimension of the output that has the channels.
+_KNOWN: dict[type, tuple[Callable[[Any, Tensor, Tensor], Tensor], int | None]] = {
+    nn.Linear: (_linear, -1),
+    nn.Conv1d: (_convolution, -2),
+    nn.Conv2d: (_convolution, -3),
+    nn.Conv3d: (_convolution, -4),
+    nn.Embedding: (_embedding, None),
 }
 
 
@@ -45,11 +47,11 @@ class FastForward:
     def __init__(self, layer: nn.Module) -> None:
         self._layer = layer
         self._kind = type(layer)
-        self._function = _FUNCTIONS[self._kind]
+        self._function, self._channels = _KNOWN[self._kind]
 
     @staticmethod
     def suits(layer: nn.Module) -> bool:
-        return type(layer) in _FUNCTIONS and "forward" not in vars(layer)
+        return type(layer) in _KNOWN and "forward" not in vars(layer)
 
     def __call__(self, input: Tensor) -> Any:
         layer = self._layer
@@ -74,8 +76,15 @@ class FastForward:
                 if streamer.pin(use) or (weight.model.take_priority() and streamer.pin(use)):
                     output = self._function(layer, input, tensor._at(weight.address + use.start))
                     weight.region.unpin()  # type: ignore[union-attr]
-                    return output
-                return streamer.stream([use], lambda at: self._function(layer, input, tensor._at(at[0])))
+                else:
+                    output = self._streamed(input, tensor)
             except BaseException:
                 streamer.recover([use])
                 raise
+        if weight.model.is_learning and self._channels is not None:
+            weight.note_product(output, self._channels)
+        return output
+
+    def _streamed(self, input: Tensor, tensor: WeightTensor) -> Tensor:
+        streamer = tensor._use.weight.model.streamer
+        return streamer.stream([tensor._use], lambda at: self._function(self._layer, input, tensor._at(at[0])))

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from aimdo.models.plan import Plan
 from aimdo.models.weight import Weight, on_host, skew_of
-from aimdo.policy import Policy, WeightInfo
+from aimdo.policy import WeightInfo
+from aimdo.referee import Referee
 from aimdo.sizes import round_up
 from aimdo.vbar import ALIGNMENT, VBAR, Region
 
@@ -31,13 +32,15 @@ class PagedModel:
         self.plan = Plan()
         self.vbar: VBAR | None = None
         self.closed = False
+        self.is_learning = True  # until the first call is over
+        self.has_streamed = False
         self.callers: set[int] = set()
         # Weights whose address has been given out, until the last call ends: a pinned region, or a copy.
         self.held: dict[Weight, tuple[int, Region | torch.Tensor]] = {}
         # Each weight, in order, with the function that frees its host copy. Tensors keep a weight alive.
         self._weights: weakref.WeakKeyDictionary[Weight, Callable[[], None]] = weakref.WeakKeyDictionary()
         self._layout: list[object] = []
-        self._laid_out_by: Policy | None = None
+        self._laid_out_for: tuple[Referee, bool] | None = None
         streamer.models.add(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PagedModel:
@@ -65,22 +68,29 @@ class PagedModel:
         """Give every weight a region, in the policy's order. A new order means a new VBAR."""
         self.check_open()
         pager = self.pager
-        weights = {WeightInfo(weight.name, weight.nbytes): weight for weight in self._weights}
+        weights = {WeightInfo(w.name, w.nbytes, w.first_use, w.reuse): w for w in self._weights}
         with pager._changing():
-            policy = pager.policy
+            occasion = self._occasion()
             order = [weights[info] for info in pager._referee.layout(list(weights))]
         layout = [weight.identity for weight in order]
         if self.vbar is None or self.vbar._closed or layout != self._layout:
-            self._give_up_vbar()
+            old = self.vbar if self.vbar and not self.vbar._closed else None
             size = sum(round_up(weight.nbytes, ALIGNMENT) for weight in order) or ALIGNMENT
             vbar = pager.vbar(size, self.name, self._page_size(size))
+            if old:
+                vbar._succeed(old)
+            self._give_up_vbar()
             vbar._least_budget = max((weight.nbytes for weight in order), default=0)
             for weight in order:
                 region = vbar.alloc(weight.nbytes, weight.name)
                 weight.region, weight.address = region, region.address + weight.skew
             self.vbar, self._layout = vbar, layout
-        self._laid_out_by = policy
+        self._laid_out_for = occasion
         return self.vbar
+
+    def _occasion(self) -> tuple[Referee, bool]:
+        """When this changes, the policy is asked for a layout again."""
+        return self.pager._referee, self.has_streamed and not self.is_learning
 
     def _page_size(self, nbytes: int) -> int:
         """A small model gets smaller pages, so that it can be partly resident."""
@@ -92,7 +102,7 @@ class PagedModel:
     def _give_up_vbar(self) -> None:
         vbar, self.vbar = self.vbar, None
         for weight in self._weights:
-            weight.region = None
+            weight.region, weight.streamed = None, False
         if vbar:
             vbar.close()
 
@@ -122,7 +132,7 @@ class PagedModel:
         pager = self.pager
         with self.streamer.lock:
             vbar = self.vbar
-            if vbar is None or vbar._closed or self._laid_out_by is not pager.policy:
+            if vbar is None or vbar._closed or self._laid_out_for != self._occasion():
                 vbar = self.lay_out()
             if pager._is_capturing():
                 raise RuntimeError(
@@ -144,6 +154,10 @@ class PagedModel:
                 self.pager._ledger.callers.discard(thread)
             self.callers.discard(thread)
             self.plan.end(completed=completed)
+            if completed and self.is_learning:
+                for index, use in reversed(list(enumerate(self.plan.order))):
+                    use.weight.first_use = index
+                self.is_learning = False
             while self.held and not self.callers:
                 _, (_, holder) = self.held.popitem()
                 if isinstance(holder, Region):

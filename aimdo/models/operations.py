@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 
+from aimdo.backends.tensors import outside_inference_mode
 from aimdo.models.plan import Use
 from aimdo.models.weight import Weight
 
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 _Key = torch._C.DispatchKey
+_PRODUCTS = {
+    **dict.fromkeys([aten.mm, aten.addmm, aten.bmm, aten.matmul, aten.linear], -1),
+    **dict.fromkeys([aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d], 1),
+}
 
 
 class _Traits(NamedTuple):
@@ -27,6 +32,7 @@ class _Traits(NamedTuple):
     is_composite: bool
     reshapes_in_place: bool
     writes: tuple[tuple[int, str], ...]  # the position and the name of each argument that is written to
+    channels: int | None  # for a product, the dimension of the output that the weight's rows make
 
 
 @functools.cache
@@ -37,6 +43,7 @@ def _traits(func: Any) -> _Traits:
         is_composite=func.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd),
         reshapes_in_place=torch.Tag.inplace_view in func.tags,
         writes=tuple((i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write),
+        channels=_PRODUCTS.get(func.overloadpacket),
     )
 
 
@@ -82,7 +89,7 @@ class Operation:
 
     def _view(self, base: WeightTensor, host: torch.Tensor) -> torch.Tensor:
         if host.is_conj() or host.is_neg():  # flags that a stand-in does not carry
-            with torch.inference_mode(False):
+            with outside_inference_mode():
                 return host.resolve_conj().resolve_neg().to(base.device)
         return self._kind(base._use.weight, host)
 
@@ -125,7 +132,11 @@ class Operation:
                 result = self._func(*_map(real, args), **{name: _map(real, v) for name, v in kwargs.items()})
             return _map(lambda output: self._without_aliases(output, tensors, reals), result)
 
-        return streamer.run(list(uses.values()), work, written)
+        result = streamer.run(list(uses.values()), work, written)
+        for weight in uses:
+            if weight.model.is_learning and traits.channels is not None:
+                weight.note_product(result, traits.channels)
+        return result
 
     def _without_aliases(self, output: Any, tensors: list[WeightTensor], reals: dict[int, torch.Tensor]) -> Any:
         """Some operations return their argument, or a view of it, though their schema does not say so."""

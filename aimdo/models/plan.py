@@ -25,7 +25,7 @@ class Plan:
 
     def __init__(self) -> None:
         self.seen: deque[Use] = deque(maxlen=0)  # outside a call, it keeps nothing
-        self._order: list[Use] = []
+        self.order: list[Use] = []
         self._position = 0
 
     def begin(self) -> None:
@@ -34,12 +34,12 @@ class Plan:
 
     def end(self, *, completed: bool) -> None:
         if completed and self.seen:
-            self._order = list(self.seen)
+            self.order = list(self.seen)
         self.seen = deque(maxlen=0)
 
     def streamed_after(self, use: Use) -> Iterator[Use]:
         """The uses that will be streamed next, for one lap: past the end of this call, into the next."""
-        order = self._order
+        order = self.order
         for start in self._position, 0:
             try:
                 self._position = order.index(use, start) + 1

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from aimdo.pager import Pager
     from aimdo.storage.ram import Ram
 
-ENOUGH = 384 * MiB
+ENOUGH = 288 * MiB
 """This covers the gaps between streamed layers. A larger ring only pushes more weights out."""
 
 _MOST_AHEAD = 32
@@ -109,10 +109,10 @@ class Ring:
                 continue
             while len(self._ahead) > index:
                 self._ahead.pop()
-            slot = self._push(use) if self._depth else None
-            if slot is None:
+            copied = self._push(use) if self._depth else None
+            if copied is None:
                 break
-            self._ahead.append(slot)
+            self._ahead.append(copied)
         self._staging.pinned = False
 
     def forget_copies(self) -> None:

@@ -53,7 +53,7 @@ class Streamer:
         weight.model.plan.seen.append(use)
         signature = weight.region.fault()  # type: ignore[union-attr]
         if signature is None:
-            weight.streamed = True
+            weight.streamed = weight.model.has_streamed = True
             return False
         stream = self._backend.current_stream()
         if signature != weight.signature or stream != weight.stream or weight.host._version != weight.version:

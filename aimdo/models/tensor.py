@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from aimdo.backends.tensors import tensor_at
+from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.models.operations import Operation
 from aimdo.models.plan import Use
 from aimdo.models.weight import Weight, span
@@ -65,7 +65,7 @@ class WeightTensor(torch.Tensor):
     @staticmethod
     def __new__(cls: type[WeightTensor], weight: Weight, host: torch.Tensor) -> WeightTensor:
         use = weight.use_by(host)
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             tensor: WeightTensor = torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
                 cls,
                 host.shape,
@@ -97,7 +97,7 @@ class WeightTensor(torch.Tensor):
         """The host copy, for a user to read or edit."""
         weight = self._use.weight
         weight.model.streamer.before_edit(weight)
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             alias = weight.host.detach()  # shares its version counter
             alias.data = self._host
         return alias

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from aimdo.backends.tensors import outside_inference_mode
 from aimdo.models.plan import Use
 from aimdo.storage.ram import HostCopy
 from aimdo.vbar import ALIGNMENT, Region
@@ -38,7 +39,7 @@ def skew_of(tensors: Sequence[torch.Tensor]) -> int:
 def on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """CPU tensors that overlap as `tensors` do, with the same strides. CPU memory is shared, not copied."""
     first = tensors[0]
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         if first.is_cpu and not any(tensor.is_inference() for tensor in tensors):
             return [tensor.detach() for tensor in tensors]
         storage, whole = first.untyped_storage(), joint_span(tensors)
@@ -68,6 +69,8 @@ class Weight:
         self.nbytes = self.skew + len(whole)
         self.region: Region | None = None
         self.address = 0
+        self.first_use: int | None = None  # these two are as in `WeightInfo`
+        self.reuse = 0.0
         self.streamed = False  # at its latest use
         # What the region holds: it is right while the signature and the version are these.
         self.signature: int | None = None
@@ -83,6 +86,11 @@ class Weight:
         if start < 0 or stop > self.copy.nbytes:
             raise RuntimeError(f"this view reaches outside the offloaded weight {self.name!r}. Clone it first.")
         return Use(self, start, stop)
+
+    def note_product(self, output: torch.Tensor, channels: int) -> None:
+        """It has been multiplied into `output`, which has its channels along that dimension."""
+        if output.ndim and not output.is_nested:
+            self.reuse += output.numel() / max(output.shape[channels], 1)
 
     def will_be_streamed(self) -> bool:
         region = self.region

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from aimdo.policy.auto import AutoPolicy
 from aimdo.policy.base import Policy, Victim
-from aimdo.policy.spread import AutoPolicy, SpreadPolicy
+from aimdo.policy.spread import SpreadPolicy
 from aimdo.policy.view import ModelView, Page, RegionView, View, Watermark, WeightInfo
 from aimdo.policy.watermark import WatermarkPolicy
 

@@ -42,5 +42,9 @@ class Policy(ABC):
         """Hear of every fault, before it is granted or refused."""
 
     def layout(self, weights: Sequence[WeightInfo]) -> Iterable[WeightInfo]:
-        """Order a model's weights in its VBAR, lowest address first. They come in declaration order."""
+        """Order a model's weights in its VBAR, lowest address first. They come in declaration order.
+
+        This is asked when the model is offloaded, and once more after the first call that has to stream,
+        when the weights say how they are used. A new order costs one upload of the resident weights.
+        """
         return weights

@@ -35,9 +35,3 @@ class SpreadPolicy(WatermarkPolicy):
     def room_wanted(self, view: View, region: RegionView) -> int:
         """Count the request once. The plain rule counts it twice, which would undo each regrowth."""
         return holes_below(region)
-
-
-class AutoPolicy(SpreadPolicy):
-    """The default: the best policy there is. Unlike the named ones, it may change between releases."""
-
-    name = "auto"

@@ -22,6 +22,10 @@ class WeightInfo:
 
     name: str
     nbytes: int
+    first_use: int | None = None
+    """Its place in the order of the model's first call. `None` before that call, or if it was not used."""
+    reuse: float = 0
+    """How often that call multiplied by each of its elements: for a Linear, the number of input rows."""
 
 
 @dataclass(frozen=True)

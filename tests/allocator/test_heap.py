@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from aimdo.allocator.figures import Figures
-from aimdo.allocator.pluggable import allocating
 from aimdo.allocator.trampoline import Gate
 from aimdo.errors import NoRoom
 from tests.support import Activations, MiB, counting
@@ -19,7 +18,7 @@ def torch_side(fake):
 
 
 def test_blocks_from_many_threads_never_overlap_and_all_memory_comes_back(torch_side, driver):
-    gate = Gate(allocating(torch_side.heap), "KiK")
+    gate = Gate(torch_side.heap.allocate, "KiK")
     allocate = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)(gate.address)
 
     def user(mark):

@@ -116,7 +116,7 @@ def test_idle_cache_is_given_back_before_weights_are(cuda, leave_free):
 
 
 def test_a_steady_loop_neither_maps_nor_empties_the_cache_and_recovers_from_a_spike(cuda):
-    model, _ = offloaded(cuda, Chain(48))
+    model = aimdo.offload(Chain(48))
     x = inputs(cuda, rows=2048)
     allow(cuda, 192 * MiB)
     for _ in range(5):
@@ -137,7 +137,7 @@ def test_a_steady_loop_neither_maps_nor_empties_the_cache_and_recovers_from_a_sp
 
 
 def test_torchs_memory_figures_work(cuda):
-    fill_with_weights(cuda, 64 * MiB)
+    vbar, _ = fill_with_weights(cuda, 64 * MiB)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.reset_accumulated_memory_stats()
@@ -146,7 +146,7 @@ def test_torchs_memory_figures_work(cuda):
     assert torch.cuda.memory_stats()["reserved_bytes.all.current"] == torch.cuda.memory_reserved() >= 64 * MiB
     assert sum(segment["total_size"] for segment in torch.cuda.memory_snapshot()) == torch.cuda.memory_reserved()
     assert "Allocated memory" in torch.cuda.memory_summary()
-    assert cuda.stats().used_bytes == torch.cuda.memory_reserved() + 64 * MiB
+    assert cuda.stats().used_bytes == torch.cuda.memory_reserved() + vbar.size
     held = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= held - 48 * MiB
@@ -237,17 +237,19 @@ THREADS = """
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert all(laps), laps
 
+    torch.set_grad_enabled(False)
     for lap in range(300):  # Ctrl-C at any moment
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         try:
             signal.setitimer(signal.ITIMER_REAL, 0.0002 + lap * 1e-5)
             for _ in range(1000):
                 allocate(lap)
-                with torch.no_grad():
-                    model(x)
+                model(x)
             print("an interrupt was lost")
         except KeyboardInterrupt:
             pass
+    assert not torch.is_grad_enabled()
+    torch.set_grad_enabled(True)
     pager.check(), backward(0)
     assert pager.stats().pinned_pages == 0 and not pager._ledger.callers
 """

@@ -16,3 +16,5 @@ def test_the_async_backend_is_dropped_and_nothing_else(caplog):
     options.drop_async_backend(environment)
     assert environment == {"PYTORCH_CUDA_ALLOC_CONF": "backend:native,max_split_size_mb:64", "HOME": "/"}
     assert len(caplog.records) == 1
+    options.drop_any_backend(environment)
+    assert environment == {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64", "HOME": "/"}

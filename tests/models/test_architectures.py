@@ -113,9 +113,9 @@ CASES = {
 @pytest.mark.parametrize(("make", "run"), CASES.values(), ids=CASES)
 def test_identical_when_evicted_half_resident_and_resident(pager, make, run):
     model, reference = offloaded(pager, make().eval())
-    (vbar,), x = pager.vbars, torch.randn(3, 16, D, device=pager.device)
+    x = torch.randn(3, 16, D, device=pager.device)
     for share in 0, 0.5, 1:
-        vbar.set_watermark(int(share * vbar.size))
+        pager.vbars[0].set_watermark(int(share * pager.vbars[0].size))
         for mode in torch.inference_mode, torch.no_grad, torch.enable_grad:
             with mode():
                 assert torch.equal(run(model, x), run(reference, x)), (share, mode)

@@ -94,6 +94,7 @@ def test_slow_copies_slow_kernels_changing_streams_and_changing_order_on_the_gpu
 def assert_sound(pager, model, x, expected):
     pager.check()
     assert pager.stats().pinned_pages == 0 and not pager._staging.pinned and not pager._ledger.callers
+    assert not torch.is_grad_enabled()
     assert torch.equal(model(x), expected)
 
 

@@ -1,0 +1,53 @@
+import pytest
+import torch
+from torch import nn
+
+from aimdo.policy import WeightInfo
+from aimdo.policy.auto import AutoPolicy
+from aimdo.policy.spread import SpreadPolicy
+from tests.support import Chain, counting, inputs, offloaded
+
+
+def test_streamed_bytes_are_even_over_time_and_unused_weights_go_first():
+    quick = [WeightInfo("quick", 1, index, reuse=1000) for index in range(300)]
+    slow = [WeightInfo("slow", 1, 300 + index, reuse=3000) for index in range(100)]
+    unused = WeightInfo("unused", 1)
+    *layout, last = AutoPolicy().layout([unused, *slow, *quick])
+    assert last is unused
+    for cut in 20, 60, 160:
+        assert abs(sum(weight.name == "slow" for weight in layout[-cut:]) - cut / 2) <= 1
+
+
+@pytest.mark.parametrize("known", [False, True])
+def test_an_even_model_keeps_the_layout_of_spread(known):
+    weights = [WeightInfo(str(index), 1 + index % 3, 49 - index if known else None, 4096) for index in range(50)]
+    assert AutoPolicy().layout(weights) == SpreadPolicy().layout(weights)
+
+
+class Uneven(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.quick, self.slow = Chain(12, width=128), Chain(4, width=128)
+
+    def forward(self, x):
+        return self.slow(x + self.quick(x[:1]))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_an_uneven_model_is_laid_out_anew_once(pager, mode):
+    model, reference = offloaded(pager, Uneven(), share=0)
+    x, vbars = torch.randn(4096, 128, device=pager.device), []
+    with mode():
+        for _ in range(4):
+            assert torch.equal(model(x), reference(x))
+            vbars += pager.vbars
+    assert vbars[0] is not vbars[1] is vbars[3] and vbars[3].watermark == 0
+    assert sum(region.name.startswith("slow") for region in vbars[3]._regions[-4:]) >= 3
+
+
+def test_an_even_model_is_not_laid_out_anew(pager):
+    model, _ = offloaded(pager, Chain(), share=0.5)
+    with counting(pager, "vbar") as calls:
+        for _ in range(3):
+            model(inputs(pager))
+    assert not calls
