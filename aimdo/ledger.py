@@ -64,7 +64,7 @@ class Ledger:
         self._expected = 0  # what torch is expected to hold in this step
         self._traffic_in_steps: deque[int] = deque(maxlen=RECENT_STEPS)
         self._traffic_of_growth = 0  # the most traffic in any step that made torch's cache grow
-        self._at_last_look = TorchUsage()
+        self._at_last_look: TorchUsage | None = None
         self._trimmed_in = -RECENT_STEPS - 1
 
     @property
@@ -148,9 +148,10 @@ class Ledger:
         if not weights_want_room:
             return
         self.measure()
-        traffic = self.torch.traffic - self._at_last_look.traffic
+        before = self._at_last_look or self.torch
+        traffic = self.torch.traffic - before.traffic
         self._traffic_in_steps.append(traffic)
-        if self.torch.held > self._at_last_look.held:
+        if self.torch.held > before.held:
             self._traffic_of_growth = max(self._traffic_of_growth, traffic)
         decline = self._traffic_of_growth - max(self._traffic_in_steps)
         if decline > self.torch.idle // 4 > MiB:

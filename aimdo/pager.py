@@ -56,7 +56,9 @@ class Pager:
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._signatures = itertools.count(1)
         self._faults = 0
-        self._calm_until = 0.0  # until then, a hit does not look at free memory
+        # A fault looks at free memory when it is time to, or when the program has paused since the last one.
+        self._next_look = self._faulted_at = 0.0
+        self._pause = backend.poll_seconds / 20
         self._chores: deque[Callable[[], object]] = deque()
         self._lock = threading.RLock()
         self._process = os.getpid()
@@ -151,19 +153,18 @@ class Pager:
 
     # Faults
 
-    def _is_calm(self) -> bool:
-        """Called by a hit every few milliseconds: can it go ahead with no more ado?"""
-        if self._referee.observes or self._chores or self._ledger.may_be_short():
-            return False
-        self._calm_until = monotonic() + self._backend.poll_seconds
-        return True
+    def _look(self) -> bool:
+        """Is all calm, so that a hit can go ahead with no more ado?"""
+        calm = not (self._referee.observes or self._chores or self._ledger.may_be_short())
+        self._next_look = monotonic() + self._backend.poll_seconds if calm else 0.0
+        return calm
 
-    def _fault(self, region: Region) -> int | None:
+    def _fault(self, region: Region, calm: bool) -> int | None:
         """Every fault but a plain hit."""
         ledger = self._ledger
         region._vbar._check_open()
         lapped = region._refused_in == ledger.step and not ledger.callers
-        if region._above_watermark() and not lapped and (monotonic() < self._calm_until or self._is_calm()):
+        if calm and region._above_watermark() and not lapped:
             region._refused_in = ledger.step
             return None
 
@@ -413,7 +414,7 @@ class Pager:
                 self._referee = Referee(self, settings.policy)
             self._settings = settings
             self._ledger.budget, self._ledger.headroom = settings.budget, settings.headroom
-            self._calm_until = 0.0
+            self._next_look = 0.0
             self._settle()
             if not self._ledger.within_budget(0):
                 self._ledger.trim()

@@ -60,10 +60,13 @@ class Region:
         pager = self._pager
         with pager._lock:
             self._last_used = pager._faults = pager._faults + 1
-            if self._resident and (monotonic() < pager._calm_until or pager._is_calm()):
+            now = monotonic()
+            calm = (now < pager._next_look and now - pager._faulted_at < pager._pause) or pager._look()
+            pager._faulted_at = now
+            if calm and self._resident:
                 self._pins += 1
                 return self._signature
-            return pager._fault(self)
+            return pager._fault(self, calm)
 
     def unpin(self) -> None:
         """End one granted fault. Work that is already queued on the device may still read the region."""

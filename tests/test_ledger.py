@@ -52,6 +52,18 @@ def test_a_steady_loop_with_activations_neither_maps_nor_trims(fake, activations
     assert fake.stats().peak_bytes <= fake.budget
 
 
+def test_what_torch_did_before_the_first_step_causes_no_trim_later(fake, activations):
+    for _ in range(20):
+        activations.spike(32 * MiB)
+    model, _ = offloaded(fake, Chain(24))
+    fake.budget = 96 * MiB
+    model(inputs(fake), between=lambda index: activations.spike(32 * MiB))
+    with counting(activations.account, "trim") as calls:
+        for _ in range(8):
+            model(inputs(fake), between=lambda index: activations.spike(32 * MiB))
+    assert not calls
+
+
 def test_room_is_kept_for_activations_when_the_user_empties_the_cache_between_steps(fake, activations):
     model, _ = offloaded(fake, Chain(16))
     fake.budget = 96 * MiB

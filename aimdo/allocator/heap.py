@@ -33,6 +33,7 @@ Pool = tuple[int, int]
 
 _SMALL = MiB  # blocks up to this size have arenas of their own, so that they do not split large holes
 _SMALL_PAGE, _LARGE_PAGE = 2 * MiB, 16 * MiB
+_SMALL_SLACK = 16 * MiB  # so much may idle in small bins, because emptying them makes the next allocations slow
 
 # By a size's bit length, the mask that rounds it up: to 512 bytes at least, a sixteenth of it, 1 MiB at most.
 _ROUNDING = [(1 << min(max(bits - 5, 9), 20)) - 1 for bits in range(65)]
@@ -199,7 +200,9 @@ class Heap:
             account.arenas[stream, pool, small], account.bins[arena] = arena, {}
         self._collect_shared()
         offset = arena.take(nbytes, mapped_only=True)
-        if offset is None or len(self._blocks) >= self._capacity:
+        roomy = not account.pager or account.pager._ledger.room > _SMALL_SLACK
+        may_grow = small and roomy and arena.addresses.mapped_bytes < _SMALL_SLACK
+        if (offset is None and not may_grow) or len(self._blocks) >= self._capacity:
             if offset is not None:
                 arena.give_back(offset, nbytes)
             self._empty_bins(account, arena)

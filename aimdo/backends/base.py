@@ -27,7 +27,7 @@ class Backend(ABC):
     """Every address and size that is reserved or mapped is a multiple of this."""
 
     poll_seconds: float
-    """How often `memory` can be read without slowing a model down."""
+    """How often `memory` can be read without slowing a launch-bound model down."""
 
     @abstractmethod
     def memory(self) -> Memory:

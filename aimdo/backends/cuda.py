@@ -27,7 +27,7 @@ def load_driver() -> Any:
 
 
 class CudaBackend(Backend):
-    poll_seconds = 0.002
+    poll_seconds = 0.025  # a reading takes 50 us on a busy GPU, and slows the launches after it
 
     def __init__(self, index: int, driver: Any = None) -> None:
         """`driver` stands in for `cuda.bindings.driver`."""

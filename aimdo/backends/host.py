@@ -26,7 +26,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 class HostBackend(Backend):
     name = "cpu"
     granularity = mmap.PAGESIZE
-    poll_seconds = 0.05
+    poll_seconds = 0.1
 
     def __init__(self) -> None:
         if os.name != "posix":

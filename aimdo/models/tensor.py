@@ -86,7 +86,7 @@ class WeightTensor(torch.Tensor):
 
     def _at(self, address: int) -> torch.Tensor:
         """The real tensor, if the bytes of this one are at `address`."""
-        if address != self._real_at or self._real.requires_grad != self.requires_grad:
+        if address != self._real_at:
             nbytes = self._use.stop - self._use.start
             real = tensor_at(self.device, address, nbytes, self.dtype, self.shape, self.stride())
             real.requires_grad = self.requires_grad  # matmul chooses its kernels by this, even under no_grad
@@ -109,6 +109,18 @@ class WeightTensor(torch.Tensor):
         return Operation(cls, func, args, kwargs or {}).run()
 
     # What follows does not pass through the dispatcher.
+
+    @property
+    def requires_grad(self) -> bool:
+        return bool(torch.Tensor.requires_grad.__get__(self))  # type: ignore[attr-defined]
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.requires_grad_(value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:  # type: ignore[override]
+        self._real_at = 0
+        return super().requires_grad_(requires_grad)
 
     @property
     def data(self) -> torch.Tensor:

@@ -20,7 +20,7 @@ from aimdo.policy.spread import SpreadPolicy
 from aimdo.policy.view import WeightInfo
 
 _MEMORY_BOUND = 256  # with less reuse than this, a product takes as long as reading the weight does
-_UNEVEN_SHARE = 0.15  # of the bytes, which must be far from the mean for a new layout to pay
+_UNEVEN_SHARE = 0.1  # of the bytes, which must be far from the mean for a new layout to pay
 
 
 class AutoPolicy(SpreadPolicy):

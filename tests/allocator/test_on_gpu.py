@@ -1,7 +1,6 @@
 """Both attachments under real torch. `--allocator` chooses one, and the last test runs the other."""
 
 import gc
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -99,7 +98,6 @@ def test_one_layer_can_have_nearly_the_whole_card(cuda, leave_free):
 def test_residency_follows_another_process(cuda, leave_free):
     vbar, regions = fill_with_weights(cuda, 2 * GiB)
     leave_free(64 * MiB)
-    time.sleep(cuda._backend.poll_seconds)
     touch(regions[0])
     assert 256 * MiB <= torch.cuda.mem_get_info()[0] < 320 * MiB
     leave_free(None)

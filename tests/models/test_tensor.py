@@ -110,6 +110,14 @@ def test_no_edit_is_lost(pager, pair, edit):
     assert torch.equal(aimdo.restore(model).layers[0].weight, reference.layers[0].weight.cpu())
 
 
+def test_the_real_tensor_follows_requires_grad(pager, pair):
+    layer = pair[0].layers[0]
+    for frozen in True, False:
+        layer.weight.requires_grad = not frozen
+        layer(inputs(pager))
+        assert layer.weight.requires_grad == layer.weight._real.requires_grad != frozen
+
+
 def test_an_edit_through_an_old_state_dict_is_seen(pager, pair):
     states, x = [each.state_dict() for each in pair], inputs(pager)
     for _ in range(2):

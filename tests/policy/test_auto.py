@@ -10,11 +10,11 @@ from tests.support import Chain, counting, inputs, offloaded
 
 def test_streamed_bytes_are_even_over_time_and_unused_weights_go_first():
     quick = [WeightInfo("quick", 1, index, reuse=1000) for index in range(300)]
-    slow = [WeightInfo("slow", 1, 300 + index, reuse=3000) for index in range(100)]
+    slow = [WeightInfo("slow", 1, 300 + index, reuse=6000) for index in range(50)]
     unused = WeightInfo("unused", 1)
     *layout, last = AutoPolicy().layout([unused, *slow, *quick])
     assert last is unused
-    for cut in 20, 60, 160:
+    for cut in 20, 60, 90:
         assert abs(sum(weight.name == "slow" for weight in layout[-cut:]) - cut / 2) <= 1
 
 
