@@ -25,7 +25,8 @@ class Uninterrupted:
                 self._handler = handler
                 _signal.signal(_signal.SIGINT, self._postpone)
         self._collecting = gc.isenabled()
-        gc.disable()
+        if self._collecting:  # if not, it may be another thread's doing, and that thread will undo it
+            gc.disable()
 
     def __exit__(self, *error: object) -> None:
         if self._collecting:

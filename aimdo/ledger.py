@@ -53,6 +53,7 @@ class Ledger:
         self.peak = 0
         self.step = 0
         self.callers: set[int] = set()  # the threads that are inside a step
+        self.is_lapping = False  # steps are not announced, so one is always under way
 
         self._free, self.total = backend.memory()
         self._capacity = self._free  # what we would hold if we took all that is free
@@ -111,11 +112,12 @@ class Ledger:
         """Memory has been taken. torch's own figures show its part only when its allocator has returned."""
         self.torch = self.torch._replace(held=self.torch.held + by_torch)
         self.peak = max(self.peak, self.used)
-        if self.callers:
+        if self.callers or self.is_lapping:
             self._held_in_step = max(self._held_in_step, self.torch.held)
 
     def begin_call(self, thread: int) -> None:
         self.callers.add(thread)
+        self.is_lapping = False
         self.note_taken()
 
     def trim(self) -> None:
@@ -128,7 +130,7 @@ class Ledger:
 
     def trim_unless_looping(self) -> None:
         """Trim, unless an earlier step just did: then torch needs its whole cache, and weights must go."""
-        if not (self.callers and 0 < self.step - self._trimmed_in <= RECENT_STEPS):
+        if not ((self.callers or self.is_lapping) and 0 < self.step - self._trimmed_in <= RECENT_STEPS):
             self.trim()
 
     def trim_for_weights(self) -> None:

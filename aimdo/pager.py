@@ -13,19 +13,16 @@ from __future__ import annotations
 
 import itertools
 import logging
-import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
 
 from aimdo.addresses import AddressRange
 from aimdo.backends.base import Backend
 from aimdo.errors import DriverError, NoRoom, PolicyError
-from aimdo.interrupts import Uninterrupted
+from aimdo.guard import Guard
 from aimdo.ledger import Ledger
 from aimdo.policy import Policy
 from aimdo.referee import Referee
@@ -59,11 +56,8 @@ class Pager:
         # A fault looks at free memory when it is time to, or when the program has paused since the last one.
         self._next_look = self._faulted_at = 0.0
         self._pause = backend.poll_seconds / 20
-        self._chores: deque[Callable[[], object]] = deque()
-        self._lock = threading.RLock()
-        self._process = os.getpid()
-        self._busy = False
-        self._device_idle = False
+        self._guard = Guard(backend)
+        self._lock = self._guard.lock
         self._closed = False
         self._referee = Referee(self, settings.policy)
         self._configure(settings)
@@ -98,7 +92,7 @@ class Pager:
         """Reserve addresses for a model, with the highest priority."""
         nbytes = parse_size(size, "a VBAR's size")
         page_size = self._page_size(page_size)
-        with self._changing():
+        with self._guard.changing():
             self._check_open()
             vbar = VBAR(self, nbytes, name or f"vbar {len(self._vbars)}", page_size)
             self._rank(vbar, top=True)
@@ -108,30 +102,32 @@ class Pager:
         """Reserve addresses for memory that grows, a page at a time, up to `max_size`."""
         nbytes = parse_size(max_size, "a buffer's max_size")
         page_size = self._page_size(page_size)
-        with self._changing():
+        with self._guard.changing():
             self._check_open()
             buffer = Buffer(self, nbytes, page_size)
             self._buffers.add(buffer)
             return buffer
 
     def reset_watermark_limits(self) -> None:
-        with self._changing():
+        with self._guard.changing():
             self._check_open()
             for vbar in self.vbars:
                 vbar._limit = 0
 
     def stats(self) -> Stats:
-        with self._changing():
+        with self._guard.changing():
             self._ledger.measure()
             return Stats._of(self)
 
     def check(self) -> None:
         """Raise `AssertionError` if the books contradict themselves."""
-        with self._changing():
+        with self._guard.changing():
             for vbar in self._all_vbars():
                 vbar._check()
-            mapped = self._resident_bytes() + self._buffer_bytes() + self._staging.size
-            assert mapped == self._ledger.used - self._ledger.torch.held, "mapped memory has no owner"
+            owners: list[VBAR | Buffer] = [*self._all_vbars(), *self._buffers]
+            for owner in owners:
+                counted = owner._addresses in self._ledger.ranges
+                assert counted or (owner._closed and not owner._addresses.mapped_bytes), "memory is not counted"
 
     def close(self) -> None:
         """Close every VBAR and buffer. Offloaded models keep their weights, and can be restored."""
@@ -141,7 +137,7 @@ class Pager:
             owners: list[VBAR | Buffer] = [*self.vbars, *self._buffers]
             for owner in owners:
                 owner.close()
-            with self._changing():
+            with self._guard.changing():
                 self._staging.drop()
                 self._closed = True
 
@@ -155,12 +151,12 @@ class Pager:
 
     def _look(self) -> bool:
         """Is all calm, so that a hit can go ahead with no more ado?"""
-        calm = not (self._referee.observes or self._chores or self._ledger.may_be_short())
+        calm = not (self._referee.observes or self._guard.chores or self._ledger.may_be_short())
         self._next_look = monotonic() + self._backend.poll_seconds if calm else 0.0
         return calm
 
     def _fault(self, region: Region, calm: bool) -> int | None:
-        """Every fault but a plain hit."""
+        """Every fault but a plain hit. The caller holds the lock, and takes the pin."""
         ledger = self._ledger
         region._vbar._check_open()
         lapped = region._refused_in == ledger.step and not ledger.callers
@@ -168,25 +164,19 @@ class Pager:
             region._refused_in = ledger.step
             return None
 
-        pins = region._pins
-        try:
-            with self._changing():
-                if self._referee.observes:
-                    self._referee.on_use(region)
-                if lapped:  # nobody announces steps, but the loop has come round
-                    self._next_step(region._vbar)
-                self._settle()
-                if region._above_watermark() or not self._map(region):
-                    region._refused_in = ledger.step
-                    return None
-                region._signature = region._signature or next(self._signatures)
-                region._resident = True
-                region._pins += 1
-                return region._signature
-        except BaseException:  # a postponed Ctrl-C arrives with the pin taken, and the caller cannot know
-            if region._pins > pins:
-                region.unpin()
-            raise
+        with self._guard.changing():
+            if self._referee.observes:
+                self._referee.on_use(region)
+            if lapped:  # nobody announces steps, but the loop has come round
+                self._next_step(region._vbar)
+                ledger.is_lapping = True
+            self._settle()
+            if region._above_watermark() or not self._map(region):
+                region._refused_in = ledger.step
+                return None
+            region._signature = region._signature or next(self._signatures)
+            region._resident = True
+            return region._signature
 
     def _map(self, region: Region) -> bool:
         """Map the pages that the region lacks, if the policy finds room for them."""
@@ -221,7 +211,7 @@ class Pager:
         """Get back within the budget and the headroom."""
         ledger = self._ledger
         ledger.measure()
-        if ledger.room < 0 and self._resident_bytes() and not self._is_capturing():
+        if ledger.room < 0 and self._resident_bytes() and self._backend.can_wait():
             ledger.trim_unless_looping()
             self._evict(lambda: -ledger.room)
             ledger.measure()
@@ -232,9 +222,11 @@ class Pager:
         torch's idle cache goes first, then weights, then the headroom, and last the ring.
         """
         with self._lock:
-            if self._busy or self._closed:  # a policy or a signal handler allocates: the books are in use
+            if (
+                self._guard.is_changing or self._closed
+            ):  # a policy or a signal handler allocates: the books are in use
                 return take()
-            with self._changing():
+            with self._guard.changing():
                 for _ in self._ever_more_room(nbytes):
                     if self._ledger.within_budget(nbytes):
                         try:
@@ -255,7 +247,7 @@ class Pager:
         """Yield each time that an allocation of `nbytes` is worth trying."""
         ledger = self._ledger
         ledger.measure()
-        if self._is_capturing():  # evicting means waiting for the device, which would spoil the graph
+        if not self._backend.can_wait():  # evicting would spoil the graph that is being captured
             yield
             return
         if nbytes > (self.budget or ledger.total):  # hopeless: spare the weights
@@ -289,22 +281,13 @@ class Pager:
                     if shortfall() > 0:
                         vbar._unmap(page)
 
-    def _wait_for_device(self) -> None:
-        """Unmapping does not wait for queued kernels. Once is enough, for nothing can be pinned meanwhile."""
-        if not self._device_idle:
-            self._backend.synchronize()
-            self._device_idle = True
-
-    def _is_capturing(self) -> bool:
-        return self._backend.is_capturing(self._backend.current_stream())
-
     # Steps
 
     def _begin_step(self, vbar: VBAR) -> None:
         """This thread calls the model in `vbar`. It leaves `_ledger.callers` when the call ends."""
         if self.vbars[:1] != [vbar]:
             vbar.prioritize()
-        with self._changing():
+        with self._guard.changing():
             self._next_step(vbar)
             self._ledger.begin_call(threading.get_ident())
 
@@ -325,48 +308,11 @@ class Pager:
 
     # Housekeeping
 
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        """The context of every change to the books."""
-        with self._lock, Uninterrupted():
-            if self._busy:
-                raise RuntimeError("the pager is waiting for its policy. A policy may only read its view.")
-            try:
-                self._busy, self._device_idle = True, False
-                while self._chores and not self._is_capturing():
-                    self._chores.popleft()()
-                yield
-            finally:
-                self._busy = False
-
-    def _after_death(self, owner: object, chore: Callable[[], object]) -> Callable[[], None]:
-        """Do `chore` when `owner` is collected, or earlier when the function returned here is called."""
-        finalizer = weakref.finalize(owner, self._enqueue, chore)
-        finalizer.atexit = False
-
-        def now() -> None:
-            if finalizer.alive:
-                chore()
-                finalizer.detach()
-
-        return now
-
-    def _enqueue(self, chore: Callable[[], object]) -> None:
-        """A finaliser can run anywhere, so it never waits. If the books are in use, the next change does it."""
-        self._chores.append(chore)
-        if self._process == os.getpid() and self._lock.acquire(blocking=False):
-            try:
-                if not self._busy:
-                    with self._changing():
-                        pass
-            finally:
-                self._lock.release()
-
     def _reserve(self, owner: object, nbytes: int, page_size: int) -> tuple[AddressRange, Callable[[], None]]:
         """Addresses that last as long as `owner`, and the function that releases them sooner."""
         addresses = AddressRange(self._backend, nbytes, page_size)
         self._ledger.ranges.add(addresses)
-        return addresses, self._after_death(owner, lambda: self._unreserve(addresses))
+        return addresses, self._guard.after_death(owner, lambda: self._unreserve(addresses))
 
     def _unreserve(self, addresses: AddressRange) -> None:
         addresses.release()
@@ -408,7 +354,7 @@ class Pager:
             )
 
     def _configure(self, settings: Settings) -> None:
-        with self._changing():
+        with self._guard.changing():
             self._validate(settings)
             if settings.policy is not self._referee.policy:
                 self._referee = Referee(self, settings.policy)

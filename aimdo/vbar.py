@@ -57,16 +57,22 @@ class Region:
         A signature equal to an earlier one means that the contents are still there. `None` means refused:
         nothing is pinned, and the weight must be streamed.
         """
-        pager = self._pager
-        with pager._lock:
-            self._last_used = pager._faults = pager._faults + 1
-            now = monotonic()
-            calm = (now < pager._next_look and now - pager._faulted_at < pager._pause) or pager._look()
-            pager._faulted_at = now
-            if calm and self._resident:
-                self._pins += 1
-                return self._signature
-            return pager._fault(self, calm)
+        pager, pinned = self._pager, False
+        try:
+            with pager._lock:
+                self._last_used = pager._faults = pager._faults + 1
+                now = monotonic()
+                calm = (now < pager._next_look and now - pager._faulted_at < pager._pause) or pager._look()
+                pager._faulted_at = now
+                signature = self._signature if calm and self._resident else pager._fault(self, calm)
+                if signature is not None:
+                    self._pins += 1
+                    pinned = True
+                return signature
+        except BaseException:  # Ctrl-C on the way out: the caller will never know of the pin
+            if pinned:
+                self.unpin()
+            raise
 
     def unpin(self) -> None:
         """End one granted fault. Work that is already queued on the device may still read the region."""
@@ -89,7 +95,14 @@ class Region:
             yield signature
         finally:
             if signature is not None:
-                self.unpin()
+                with self._pager._lock:
+                    pins = self._pins
+                    try:
+                        self.unpin()
+                    except BaseException:  # Ctrl-C on the way in
+                        if self._pins == pins:
+                            self.unpin()
+                        raise
 
     def tensor(self, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
         """A view of the region. It can be kept, but may be read or written only while the region is pinned."""
@@ -188,6 +201,8 @@ class VBAR:
         with self._changing():
             self._pager._rank(self, top=True)
             self._watermark = self._ceiling = len(self._addresses.mapped)
+            for region in self._regions:
+                region._refused_in = -1
 
     def deprioritize(self) -> None:
         """Go below every other VBAR."""
@@ -218,7 +233,7 @@ class VBAR:
 
     def close(self) -> None:
         """Give back the pages and the addresses. A pinned page stays until its last unpin."""
-        with self._pager._changing():
+        with self._pager._guard.changing():
             if not self._closed:
                 self._lower_watermark(0)
                 self._closed = True
@@ -236,7 +251,7 @@ class VBAR:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        with self._pager._changing():
+        with self._pager._guard.changing():
             self._check_open()
             yield
 
@@ -279,7 +294,7 @@ class VBAR:
         self._watermark = min(self._watermark, to)
 
     def _after_last_unpin(self, region: Region) -> None:
-        with self._pager._changing():
+        with self._pager._guard.changing():
             for page in region._pages:
                 if page >= self._watermark and not self._is_pinned(page):
                     self._unmap(page)
@@ -291,7 +306,7 @@ class VBAR:
 
     def _unmap(self, page: int) -> None:
         if self._addresses.mapped[page]:
-            self._pager._wait_for_device()
+            self._pager._guard.wait_for_device()
             for region in self._regions_on(page):
                 region._resident, region._signature = False, None
             self._addresses.unmap(page)

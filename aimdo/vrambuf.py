@@ -54,7 +54,7 @@ class Buffer:
 
     def close(self) -> None:
         """Give back the memory. Tensors from `get` must not be used afterwards."""
-        with self._pager._changing():
+        with self._pager._guard.changing():
             self._closed = True
             self._release()
 
@@ -92,7 +92,7 @@ class Staging:
             self.addresses = addresses
             pager._ledger.ranges.add(addresses)
 
-        with pager._changing():
+        with pager._guard.changing():
             self._release()
         pager._make_room(nbytes, take)
 

@@ -1,5 +1,7 @@
 """How weights and torch's memory share a device. The real heap plays torch, on the fake driver."""
 
+import functools
+
 import pytest
 import torch
 
@@ -37,14 +39,16 @@ def test_a_hopeless_request_spares_the_weights(fake, activations):
 
 
 @pytest.mark.parametrize("streams", [[0], [0, 5]])
-def test_a_steady_loop_with_activations_neither_maps_nor_trims(fake, activations, streams):
-    model, _ = offloaded(fake, Chain(24))
+@pytest.mark.parametrize("announced", [True, False], ids=["forward", "another method"])
+def test_a_steady_loop_with_activations_neither_maps_nor_trims(fake, activations, streams, announced):
+    chain, _ = offloaded(fake, Chain(24))
+    model = chain if announced else functools.partial(Chain.forward, chain)
     fake.budget = 144 * MiB
 
     def between(index):
         activations.free(activations.allocate((5 + 2 * index) * MiB, streams[index % len(streams)]))
 
-    for _ in range(5):
+    for _ in range(5 if announced else 7):  # laps are noticed only once weights are refused
         model(inputs(fake), between=between)
     with counting(fake._backend, "map", "unmap", "synchronize") as calls:
         streamed = [uploads(fake, lambda: model(inputs(fake), between=between)) for _ in range(12)]

@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import signal
 
 import pytest
 import torch
@@ -56,6 +58,21 @@ def test_the_context_manager_unpins_after_an_exception(pager):
     with pytest.raises(KeyError), region.pinned():
         raise KeyError
     assert vbar.residency() == [aimdo.Residency.RESIDENT]
+
+
+def test_the_context_manager_survives_real_interrupts(host):
+    _, (region,) = paged(host, 1)
+    previous = signal.signal(signal.SIGVTALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        for _ in range(100):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
+                while True:
+                    touch(region)
+    finally:
+        signal.signal(signal.SIGVTALRM, previous)
+    gc.collect()
+    assert host.stats().pinned_pages == 0
 
 
 def test_a_watermark_set_by_hand_holds_until_prioritize(pager):

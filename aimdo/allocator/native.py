@@ -79,6 +79,9 @@ class Hook:
         except NoRoom as error:
             # torch's own report is the better one, except that it knows nothing of the budget.
             return trampoline.throwing(str(error)) if pager and pager.budget else OUT_OF_MEMORY
+        except DriverError as error:
+            log.error("cannot make room for torch: %s", error)
+            return runtime.malloc(out, nbytes)
         except BaseException:
             if status == 0:
                 runtime.free(out)

@@ -101,6 +101,10 @@ class Backend(ABC):
     @abstractmethod
     def is_done(self, event: int) -> bool: ...
 
+    def can_wait(self) -> bool:
+        """Whether this thread may wait for the device."""
+        return not self.is_capturing(self.current_stream())
+
     def self_test(self) -> None:
         """Reserve, map, write, read and unmap, twice over: a driver can start and still refuse any one."""
         nbytes, stream = self.granularity, 0

@@ -46,7 +46,9 @@ class GuardedApply:
     def __call__(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         module = self._module
         for dtype, device in {(weight.dtype, weight.device) for weight in _offloaded(module)}:
-            converted = fn(torch.empty(0, dtype=dtype, device=device))
+            converted = fn(torch.empty(1, dtype=dtype, device=device))
+            if converted.is_cpu and converted.is_shared():
+                raise RuntimeError("an offloaded model cannot be put in shared memory. aimdo.restore() it.")
             if (converted.dtype, converted.device) != (dtype, device):
                 raise RuntimeError(
                     f"cannot convert the offloaded {type(module).__name__} to {converted.dtype} on "
@@ -177,7 +179,8 @@ def uninstall(module: nn.Module) -> None:
         for model in models:
             model.close()
         for weight in weights:
-            become(weight, nn.Parameter(weight._exported(), requires_grad=False))
+            weight._use.weight.model.streamer.forget(weight._use.weight)
+            become(weight, nn.Parameter(weight._host, requires_grad=False))
         for each in module.modules():
             _unpatch(each)
         module.cpu()

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
-from torch._C import _get_tracing_state
+from torch._C import _get_tracing_state, _is_any_autocast_enabled
 from torch.nn.functional import linear
 
+from aimdo.models.autocast import without_cast_cache
 from aimdo.models.tensor import WeightTensor
 
 
@@ -54,6 +55,8 @@ class FastForward:
         return type(layer) in _KNOWN and "forward" not in vars(layer)
 
     def __call__(self, input: Tensor) -> Any:
+        if _is_any_autocast_enabled() and torch.is_autocast_cache_enabled():
+            return without_cast_cache(self, input)
         layer = self._layer
         tensor: object = layer._parameters.get("weight")
         if (
@@ -73,9 +76,9 @@ class FastForward:
         streamer = weight.model.streamer
         with streamer.lock:
             try:
-                if streamer.pin(use) or (weight.model.take_priority() and streamer.pin(use)):
-                    output = self._function(layer, input, tensor._at(weight.address + use.start))
-                    weight.region.unpin()  # type: ignore[union-attr]
+                if region := streamer.pin(use, True):
+                    output = self._function(layer, input, tensor._at(region.address + weight.skew + use.start))
+                    region.unpin()
                 else:
                     output = self._streamed(input, tensor)
             except BaseException:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from aimdo.models.autocast import without_cast_cache
 from aimdo.models.plan import Plan
 from aimdo.models.weight import Weight, on_host, skew_of
 from aimdo.policy import WeightInfo
@@ -41,6 +42,8 @@ class PagedModel:
         self._weights: weakref.WeakKeyDictionary[Weight, Callable[[], None]] = weakref.WeakKeyDictionary()
         self._layout: list[object] = []
         self._laid_out_for: tuple[Referee, bool] | None = None
+        self._inner: weakref.WeakSet[PagedModel] = weakref.WeakSet()  # the models called within its steps
+        self._lap: int | None = None  # the pager's step at the latest refusal outside a call
         streamer.models.add(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PagedModel:
@@ -60,7 +63,7 @@ class PagedModel:
         in_place = str(tensors[0].device) == self.pager.device
         weight = Weight(self, name, hosts, skew=skew_of(tensors) if in_place else 0)
         copy = weight.copy
-        self._weights[weight] = self.pager._after_death(weight, lambda: ram.remove(copy))
+        self._weights[weight] = self.pager._guard.after_death(weight, lambda: ram.remove(copy))
         ram.add(copy)
         return weight, hosts
 
@@ -69,7 +72,7 @@ class PagedModel:
         self.check_open()
         pager = self.pager
         weights = {WeightInfo(w.name, w.nbytes, w.first_use, w.reuse): w for w in self._weights}
-        with pager._changing():
+        with pager._guard.changing():
             occasion = self._occasion()
             order = [weights[info] for info in pager._referee.layout(list(weights))]
         layout = [weight.identity for weight in order]
@@ -82,11 +85,32 @@ class PagedModel:
             self._give_up_vbar()
             vbar._least_budget = max((weight.nbytes for weight in order), default=0)
             for weight in order:
-                region = vbar.alloc(weight.nbytes, weight.name)
-                weight.region, weight.address = region, region.address + weight.skew
+                weight.region = vbar.alloc(weight.nbytes, weight.name)
             self.vbar, self._layout = vbar, layout
         self._laid_out_for = occasion
         return self.vbar
+
+    def _current_vbar(self) -> VBAR:
+        if self.vbar is None or self.vbar._closed or self._laid_out_for != self._occasion():
+            return self.lay_out()
+        return self.vbar
+
+    def region_of(self, weight: Weight) -> Region:
+        if weight.region is None:
+            self.lay_out()
+        assert weight.region is not None
+        return weight.region
+
+    def replace(self, old: Weight, value: torch.Tensor) -> tuple[Weight, torch.Tensor]:
+        """Adopt `value` in the place of `old`. If it is the same size, it gets the region too."""
+        new, (host,) = self.adopt(old.name, [value])
+        self.plan = Plan()  # the old one would keep `old` alive
+        new.first_use, new.reuse = old.first_use, old.reuse
+        if old.region and not old.region._pins and new.nbytes == old.nbytes:
+            self.streamer.forget(old)
+            new.region, old.region = old.region, None
+            self._layout[self._layout.index(old.identity)] = new.identity
+        return new, host
 
     def _occasion(self) -> tuple[Referee, bool]:
         """When this changes, the policy is asked for a layout again."""
@@ -107,68 +131,98 @@ class PagedModel:
             vbar.close()
 
     def call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run one step. Within another model's step it raises no priority, or the two would take turns."""
+        """Run one step."""
         thread = threading.get_ident()
         if thread in self.callers:
             return forward(*args, **kwargs)
-        outermost = thread not in self.pager._ledger.callers
         try:
-            self._begin(thread, outermost)
-            result = forward(*args, **kwargs)
-            self._end(thread, outermost, completed=True)
+            self._begin(thread)
+            result = without_cast_cache(forward, *args, **kwargs)
+            self._end(thread, completed=True)
             return result
         except BaseException:  # not `finally`, which would be cut short by a Ctrl-C in `_end` itself
-            self._end(thread, outermost, completed=False)
+            self._end(thread, completed=False)
             raise
 
-    def take_priority(self) -> bool:
-        """A layer that runs outside any step, as in `vae.decode`, counts as a call. Did the model rise?"""
-        if self.pager._ledger.callers or not self.vbar or self.pager.vbars[0] is self.vbar:
-            return False
-        self.vbar.prioritize()
-        return True
-
-    def _begin(self, thread: int, outermost: bool) -> None:
-        pager = self.pager
+    def _begin(self, thread: int) -> None:
         with self.streamer.lock:
-            vbar = self.vbar
-            if vbar is None or vbar._closed or self._laid_out_for != self._occasion():
-                vbar = self.lay_out()
-            if pager._is_capturing():
-                raise RuntimeError(
-                    f"{self.name} is offloaded, and cannot be captured in a CUDA graph: its weights may be "
-                    "evicted before a replay. Call it outside the capture."
-                )
-            if outermost:
+            self.check_not_captured()
+            vbar = self._current_vbar()
+            outer = self.streamer.outermost.setdefault(thread, self)
+            if outer is self:
                 self.streamer.ring.next_step()
-                pager._begin_step(vbar)
+                self.pager._begin_step(vbar)
             else:
-                with pager._changing():
-                    pager._regrow(vbar)
+                self._join(outer, vbar)
             self.callers.add(thread)
             self.plan.begin()
+            self._lap = None
 
-    def _end(self, thread: int, outermost: bool, *, completed: bool) -> None:
+    def _join(self, outer: PagedModel, vbar: VBAR) -> None:
+        """Within the step of `outer`, rise above idle models only. Rising above all would mean taking turns."""
+        outer._inner.add(self)
+        family, vbars = [model.vbar for model in (outer, *outer._inner)], self.pager.vbars
+        if any(higher not in family for higher in vbars[: vbars.index(vbar)]):
+            vbar.prioritize()
+        with self.pager._guard.changing():
+            self.pager._regrow(vbar)
+
+    def _end(self, thread: int, *, completed: bool) -> None:
         with self.streamer.lock:
-            if outermost:
+            if self.streamer.outermost.get(thread) is self:
                 self.pager._ledger.callers.discard(thread)
+                del self.streamer.outermost[thread]
             self.callers.discard(thread)
-            self.plan.end(completed=completed)
-            if completed and self.is_learning:
-                for index, use in reversed(list(enumerate(self.plan.order))):
-                    use.weight.first_use = index
-                self.is_learning = False
+            if completed:
+                self._learn()
             while self.held and not self.callers:
                 _, (_, holder) = self.held.popitem()
                 if isinstance(holder, Region):
                     holder.unpin()
+
+    def _learn(self) -> None:
+        self.plan.complete()
+        if self.is_learning:
+            for index, use in reversed(list(enumerate(self.plan.order))):
+                use.weight.first_use = index
+            self.is_learning = False
+
+    def runs_unannounced(self) -> bool:
+        """A layer was refused outside any step, as in `vae.decode`. Return whether to ask again.
+
+        That counts as a call. The pager sees when such a loop comes round, and each lap counts as a step.
+        """
+        ledger, before = self.pager._ledger, self.vbar
+        if ledger.callers:
+            return False
+        if self._lap != ledger.step:
+            if self._lap == ledger.step - 1:
+                self._learn()
+            elif self.is_learning:
+                for weight in self._weights:
+                    weight.reuse = 0
+            self._lap = ledger.step
+            self.plan.begin()
+            self.streamer.ring.next_step()
+        vbar = self._current_vbar()
+        if self.pager.vbars[0] is not vbar:
+            vbar.prioritize()
+            return True
+        return vbar is not before
+
+    def check_not_captured(self) -> None:
+        if not self.pager._backend.can_wait():
+            raise RuntimeError(
+                f"{self.name} is offloaded, and cannot be captured in a CUDA graph: its weights may be "
+                "evicted before a replay. Call it outside the capture."
+            )
 
     def close(self) -> None:
         """Free the device memory and unlock the host copies, which the tensors keep."""
         with self.streamer.lock:
             self.closed = True
             self._give_up_vbar()
-            with self.pager._changing():
+            with self.pager._guard.changing():
                 for free_host_copy in list(self._weights.values()):
                     free_host_copy()
 

@@ -76,6 +76,8 @@ class Operation:
                 return _map(lambda host: self._view(args[0], host), func(args[0]._host, *args[1:], **kwargs))
         if func is aten.record_stream.default:
             return None  # eviction waits for every stream
+        if func is aten.set_.source_Tensor and self._is_weight(args[0]) and args[0]._is_same_view(args[1]):
+            return args[0]  # registering a parametrization does this
         if traits.reshapes_in_place:
             raise RuntimeError(
                 f"{func} would change the shape or the memory of a tensor in place, and "
@@ -132,7 +134,7 @@ class Operation:
                 result = self._func(*_map(real, args), **{name: _map(real, v) for name, v in kwargs.items()})
             return _map(lambda output: self._without_aliases(output, tensors, reals), result)
 
-        result = streamer.run(list(uses.values()), work, written)
+        result = streamer.run(list(uses.values()), work, written, as_layer=traits.channels is not None)
         for weight in uses:
             if weight.model.is_learning and traits.channels is not None:
                 weight.note_product(result, traits.channels)
@@ -140,8 +142,10 @@ class Operation:
 
     def _without_aliases(self, output: Any, tensors: list[WeightTensor], reals: dict[int, torch.Tensor]) -> Any:
         """Some operations return their argument, or a view of it, though their schema does not say so."""
-        if type(output) is not torch.Tensor or output.layout is not torch.strided:
+        if not isinstance(output, torch.Tensor):
             return output
+        if type(output) is not torch.Tensor or output.layout is not torch.strided:
+            return output.clone()  # such as a sparse tensor, whose values may be the weight
         for tensor in tensors:
             real, host = reals[id(tensor)], tensor._host
             if output is real:

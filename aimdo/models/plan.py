@@ -24,18 +24,18 @@ class Plan:
     """A wrong prediction costs a wasted copy. It cannot change a result."""
 
     def __init__(self) -> None:
-        self.seen: deque[Use] = deque(maxlen=0)  # outside a call, it keeps nothing
+        self.seen: deque[Use] = deque(maxlen=_LONGEST)
         self.order: list[Use] = []
         self._position = 0
 
     def begin(self) -> None:
-        self.seen = deque(maxlen=_LONGEST)
+        self.seen.clear()
         self._position = 0
 
-    def end(self, *, completed: bool) -> None:
-        if completed and self.seen:
+    def complete(self) -> None:
+        """Expect the next step to be like the one since `begin`."""
+        if self.seen:
             self.order = list(self.seen)
-        self.seen = deque(maxlen=0)
 
     def streamed_after(self, use: Use) -> Iterator[Use]:
         """The uses that will be streamed next, for one lap: past the end of this call, into the next."""

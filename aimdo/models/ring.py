@@ -48,7 +48,7 @@ def _lead(use: Use) -> int:
 
 
 def _footprint(use: Use) -> int:
-    return round_up(_lead(use) + use.stop - use.start, ALIGNMENT)
+    return round_up(_lead(use) + use.stop - use.start, ALIGNMENT) or ALIGNMENT
 
 
 class Ring:
@@ -132,7 +132,7 @@ class Ring:
         self._largest.append(0)
         self._asked = 0
         if self._staging.size and self._staging.size > 2 * self._best_size():
-            with self._pager._changing():
+            with self._pager._guard.changing():
                 self._staging.drop()
 
     def close(self) -> None:
@@ -196,7 +196,7 @@ class Ring:
             self._spare_events.append(self._events[-1])
         address = self._memory.address + position % size + _lead(use)
         slot = Slot(_contents(use), position, address, self._spare_events.pop())
-        self._ram.upload(use.weight.copy, use.start, use.stop - use.start, address, self.stream)
+        self._ram.upload(use.weight.host_copy(), use.start, use.stop - use.start, address, self.stream)
         backend.record(slot.event, self.stream)
         self._slots.append(slot)
         self._end = position + nbytes

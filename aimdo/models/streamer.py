@@ -13,7 +13,7 @@ from aimdo.models.plan import Use
 from aimdo.models.ring import Ring
 from aimdo.models.weight import Weight
 from aimdo.storage.ram import Ram
-from aimdo.vbar import ALIGNMENT
+from aimdo.vbar import ALIGNMENT, Region
 
 if TYPE_CHECKING:
     from aimdo.models.model import PagedModel
@@ -33,6 +33,7 @@ class Streamer:
         self.pager = pager
         self.lock = threading.RLock()
         self.models: weakref.WeakSet[PagedModel] = weakref.WeakSet()
+        self.outermost: dict[int, PagedModel] = {}  # by thread, the model whose step it is
         self.ram = Ram(pager)
         self.ring = Ring(pager, self.ram)
         self._backend = pager._backend
@@ -41,31 +42,38 @@ class Streamer:
 
     @classmethod
     def of(cls, pager: Pager) -> Streamer:
-        with pager._changing():
+        with pager._guard.changing():
             pager._streamer = pager._streamer or cls(pager)
             return pager._streamer
 
-    def pin(self, use: Use) -> bool:
-        """Fault a weight. If it is granted, the current stream will find its bytes at `weight.address`."""
-        weight = use.weight
-        if weight.region is None:
-            weight.model.lay_out()
-        weight.model.plan.seen.append(use)
-        signature = weight.region.fault()  # type: ignore[union-attr]
-        if signature is None:
-            weight.streamed = weight.model.has_streamed = True
-            return False
-        stream = self._backend.current_stream()
-        if signature != weight.signature or stream != weight.stream or weight.host._version != weight.version:
-            self._fill(weight, signature, stream)
-        return True
+    def pin(self, use: Use, as_layer: bool = False) -> Region | None:
+        """Fault a weight. If it is granted, the current stream will find its bytes in the region returned.
 
-    def _fill(self, weight: Weight, signature: int, stream: int) -> None:
+        `as_layer` says that the model is running, and its weight is not just being looked at.
+        """
+        weight = use.weight
+        model, stream = weight.model, self._backend.current_stream()
+        if stream and not model.callers:
+            model.check_not_captured()
+        model.plan.seen.append(use)
+        region = weight.region or model.region_of(weight)
+        signature = region.fault()
+        if signature is None and as_layer and not model.callers and model.runs_unannounced():
+            region = model.region_of(weight)
+            signature = region.fault()
+        if signature is None:
+            weight.streamed = model.has_streamed = True
+            return None
+        if signature != weight.signature or stream != weight.stream or weight.host._version != weight.version:
+            self._fill(weight, region.address + weight.skew, signature, stream)
+        return region
+
+    def _fill(self, weight: Weight, address: int, signature: int, stream: int) -> None:
         backend, version = self._backend, weight.host._version
         if signature != weight.signature or version != weight.version:
             if signature == weight.signature:
                 backend.synchronize()  # queued kernels may still read the old values
-            self.ram.upload(weight.copy, 0, weight.copy.nbytes, weight.address, self.ring.stream)
+            self.ram.upload(weight.host_copy(), 0, weight.copy.nbytes, address, self.ring.stream)
             backend.record(self._filled, self.ring.stream)
             weight.stream, weight.streamed = None, False
             weight.signature, weight.version = signature, version
@@ -86,38 +94,49 @@ class Streamer:
         """The bytes of `use` in memory of torch's own."""
         nbytes, lead = use.stop - use.start, (use.weight.skew + use.start) % ALIGNMENT
         copy = torch.empty(lead + nbytes, dtype=torch.uint8, device=self.pager.device)[lead:]
-        self.ram.upload(use.weight.copy, use.start, nbytes, copy.data_ptr(), self._backend.current_stream())
+        self.ram.upload(use.weight.host_copy(), use.start, nbytes, copy.data_ptr(), self._backend.current_stream())
         return copy
 
-    def run(self, uses: Sequence[Use], work: Callable[[list[int]], T], written: Collection[Weight] = ()) -> T:
+    def run(
+        self,
+        uses: Sequence[Use],
+        work: Callable[[list[int]], T],
+        written: Collection[Weight] = (),
+        as_layer: bool = False,
+    ) -> T:
         """Call `work` with the device address of each use, and copy the `written` weights back to the host.
 
         No weight may be in `uses` twice.
         """
+        addresses: dict[Use, int] = {}
+
+        def work_and_write_back(streamed: list[int]) -> T:
+            addresses.update(zip([use for use in uses if use not in addresses], streamed, strict=True))
+            for weight in written:
+                self.before_edit(weight)
+            result = work([addresses[use] for use in uses])
+            for (weight, start, stop), address in addresses.items():
+                if weight in written:
+                    target = weight.host_copy().address + start
+                    self._backend.download(target, address, stop - start, self._backend.current_stream())
+            return result
+
         with self.lock:
-            addresses: dict[Use, int] = {}
-
-            def work_and_write_back(streamed: list[int]) -> T:
-                addresses.update(zip(refused, streamed, strict=True))
-                for weight in written:
-                    self.before_edit(weight)
-                result = work([addresses[use] for use in uses])
-                for (weight, start, stop), address in addresses.items():
-                    if weight in written:
-                        stream = self._backend.current_stream()
-                        self._backend.download(weight.copy.address + start, address, stop - start, stream)
-                return result
-
             try:
-                for use in uses:  # before any pin, as laying out may replace a VBAR
-                    if use.weight.region is None:
-                        use.weight.model.lay_out()
-                granted = [use for use in uses if self.pin(use)]
-                addresses.update((use, use.weight.address + use.start) for use in granted)
-                refused = [use for use in uses if use not in addresses]
-                result = self.stream(refused, work_and_write_back) if refused else work_and_write_back([])
-                for use in granted:
-                    use.weight.region.unpin()  # type: ignore[union-attr]
+                pinned = {use: region for use in uses if (region := self.pin(use, as_layer))}
+                addresses.update((use, at.address + use.weight.skew + use.start) for use, at in pinned.items())
+                refused = [use for use in uses if use not in pinned]
+                try:
+                    result = self.stream(refused, work_and_write_back) if refused else work_and_write_back([])
+                except torch.OutOfMemoryError:
+                    if not pinned or len(addresses) == len(uses):
+                        raise
+                    # The pinned pages left no room for the ring. Packed in it, all the weights may still fit.
+                    self.recover(uses)
+                    addresses.clear()
+                    return self.stream(uses, work_and_write_back)
+                for region in pinned.values():
+                    region.unpin()
                 return result
             except BaseException:
                 self.recover(uses)
@@ -137,13 +156,17 @@ class Streamer:
         if self.ring.is_busy:
             self.ring.abandon()
 
-    def before_edit(self, weight: Weight) -> None:
-        """The host copy is about to change: wait for whatever reads it, and forget its copies on the device."""
+    def forget(self, weight: Weight) -> None:
+        """Wait for whatever reads a weight, and stop trusting its copies on the device."""
         with self.lock:
             if not self._closed:
                 self._backend.synchronize()
                 self.ring.forget_copies()
             weight.signature = None
+
+    def before_edit(self, weight: Weight) -> None:
+        self.forget(weight)
+        torch.autograd.graph.increment_version(weight.host)  # another model may share these bytes
 
     def hold(self, weight: Weight) -> int:
         """Keep a weight at one address until its model's call ends, and return that address."""
@@ -156,8 +179,8 @@ class Streamer:
                 )
             if weight not in model.held:
                 try:
-                    if self.pin(use) and weight.region:
-                        model.held[weight] = weight.address, weight.region
+                    if region := self.pin(use):
+                        model.held[weight] = region.address + weight.skew, region
                     else:
                         copy = self.private_copy(use)
                         model.held[weight] = copy.data_ptr(), copy

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.models.operations import Operation
 from aimdo.models.plan import Use
-from aimdo.models.weight import Weight, span
+from aimdo.models.weight import Weight
 from aimdo.sizes import KiB
 
 _SMALL_MATRIX, _SMALL_VECTOR = 16 * KiB, 256 * KiB
@@ -38,7 +38,8 @@ def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
     `torch.utils.swap_tensors` does this too, but refuses while any view, graph or weak reference to the
     parameter exists. Those are common, and go on using the old tensor.
     """
-    grad, hooks = parameter.grad, parameter._backward_hooks
+    grad = parameter.grad
+    hooks = {name: getattr(parameter, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
     users = {name: value for name, value in vars(parameter).items() if name not in WeightTensor._ATTRIBUTES}
     if other.is_floating_point() or other.is_complex():
         other.requires_grad_(parameter.requires_grad)
@@ -47,8 +48,9 @@ def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
     parameter.__dict__, other.__dict__ = users | other.__dict__, parameter.__dict__
     if grad is not None and (grad.shape, grad.dtype) == (parameter.shape, parameter.dtype):
         parameter.grad = grad.to(parameter.device)
-    if hooks:
-        parameter._backward_hooks = hooks
+    for name, registered in hooks.items():
+        if registered:
+            setattr(parameter, name, registered)  # which registers them with the new tensor
 
 
 class WeightTensor(torch.Tensor):
@@ -96,11 +98,14 @@ class WeightTensor(torch.Tensor):
     def _exported(self) -> torch.Tensor:
         """The host copy, for a user to read or edit."""
         weight = self._use.weight
-        weight.model.streamer.before_edit(weight)
-        with outside_inference_mode():
-            alias = weight.host.detach()  # shares its version counter
-            alias.data = self._host
-        return alias
+        weight.model.streamer.forget(weight)  # an edit through `.data` or numpy moves no version counter
+        return weight.alias(self._host)
+
+    def _is_same_view(self, other: object) -> bool:
+        return isinstance(other, WeightTensor) and (other._use, _geometry(other._host)) == (
+            self._use,
+            _geometry(self._host),
+        )
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -131,21 +136,33 @@ class WeightTensor(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         weight = self._use.weight
         if isinstance(value, WeightTensor):
-            if _same_view(self._host, value._host):
-                return
             other: torch.Tensor = WeightTensor(value._use.weight, value._host)
         elif value.device == self.device and worth_paging(value):
             with weight.model.streamer.lock:
-                new, (host,) = weight.model.adopt(weight.name, [value])
-            other = WeightTensor(new, host)
+                other = WeightTensor(*weight.model.replace(weight, value))
         else:
             other = value.detach()
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        become(self, torch.nn.Parameter(other, requires_grad=False) if is_parameter else other)
+        if isinstance(other, WeightTensor) and (other.device, _geometry(other)) == (self.device, _geometry(self)):
+            self._use, self._host, self._real_at = other._use, other._host, 0  # autograd's records stay good
+        else:
+            is_parameter = isinstance(self, torch.nn.Parameter)
+            become(self, torch.nn.Parameter(other, requires_grad=False) if is_parameter else other)
 
     def data_ptr(self) -> int:
+        """An address to read the weight at, until the model's call ends."""
         weight, start, _ = self._use
         return weight.model.streamer.hold(weight) + start
+
+    const_data_ptr = data_ptr
+
+    def untyped_storage(self) -> NoReturn:
+        raise RuntimeError(
+            f"{self._use.weight.name!r} is offloaded, and has no storage to share or to look at. Use the model's "
+            "state_dict(), or aimdo.restore() it."
+        )
+
+    def __format__(self, spec: str) -> str:
+        return format(self._host, spec) if spec else repr(self)
 
     def tolist(self) -> Any:
         return self._host.tolist()
@@ -177,5 +194,5 @@ class WeightTensor(torch.Tensor):
         return self._host.__reduce_ex__(protocol)
 
 
-def _same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return (span(a), a.shape, a.stride(), a.dtype) == (span(b), b.shape, b.stride(), b.dtype)
+def _geometry(tensor: torch.Tensor) -> object:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from aimdo.backends.tensors import outside_inference_mode
+from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.models.plan import Use
 from aimdo.storage.ram import HostCopy
 from aimdo.vbar import ALIGNMENT, Region
@@ -65,10 +65,11 @@ class Weight:
         self.identity = object()
         self.host = hosts[0]  # its version counter shows edits through aliases, such as a state dict
         self.copy = HostCopy(whole.start, len(whole), hosts[0].untyped_storage())
+        self._host_address = self.host.data_ptr()
+        self._public: torch.UntypedStorage | None = None
         self.skew = skew  # where it begins in its region
         self.nbytes = self.skew + len(whole)
         self.region: Region | None = None
-        self.address = 0
         self.first_use: int | None = None  # these two are as in `WeightInfo`
         self.reuse = 0.0
         self.streamed = False  # at its latest use
@@ -86,6 +87,27 @@ class Weight:
         if start < 0 or stop > self.copy.nbytes:
             raise RuntimeError(f"this view reaches outside the offloaded weight {self.name!r}. Clone it first.")
         return Use(self, start, stop)
+
+    def host_copy(self) -> HostCopy:
+        """The host copy, for a transfer."""
+        if self.host.data_ptr() != self._host_address:
+            raise RuntimeError(
+                f"the memory of {self.name!r} was moved through a tensor from before aimdo.offload(), by "
+                "share_memory_() perhaps. Call aimdo.restore() and aimdo.offload() on the model."
+            )
+        return self.copy
+
+    def alias(self, host: torch.Tensor) -> torch.Tensor:
+        """`host` for a user, on a storage that only borrows the bytes, so that it cannot move or free them."""
+        copy = self.host_copy()
+        if self._public is None or self._public.data_ptr() != copy.address:
+            whole = tensor_at("cpu", copy.address, copy.nbytes, torch.uint8, [copy.nbytes], owner=copy.memory)
+            self._public = whole.untyped_storage()
+        offset = (host.data_ptr() - copy.address) // host.itemsize if host.numel() else 0
+        with outside_inference_mode():
+            alias = self.host.detach()  # shares its version counter
+            alias.data = host.new_empty(0).set_(self._public, offset, host.shape, host.stride())
+        return alias
 
     def note_product(self, output: torch.Tensor, channels: int) -> None:
         """It has been multiplied into `output`, which has its channels along that dimension."""

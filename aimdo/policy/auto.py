@@ -7,7 +7,7 @@ link falls behind there, and then idles in the rest. Streamed bytes should be ev
 So cut the step into two halves of equal time, order the weights of each half in the same way, and merge the
 two orders so that both halves give up bytes at the same rate. Any prefix of the result is even over the
 halves, the quarters, and so on. Time is estimated from the shapes of the first call, so the layout is the
-same in every run.
+same in every run. Weights that this call did not use go on top, where they claim no room.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from aimdo.policy.spread import SpreadPolicy
 from aimdo.policy.view import WeightInfo
 
 _MEMORY_BOUND = 256  # with less reuse than this, a product takes as long as reading the weight does
-_UNEVEN_SHARE = 0.1  # of the bytes, which must be far from the mean for a new layout to pay
+_WORTH_A_NEW_LAYOUT = 0.1  # the share of the bytes that must be unused, or outliers
 
 
 class AutoPolicy(SpreadPolicy):
@@ -28,20 +28,25 @@ class AutoPolicy(SpreadPolicy):
 
     def layout(self, weights: Sequence[WeightInfo]) -> list[WeightInfo]:
         used = sorted((w for w in weights if w.first_use is not None), key=lambda w: w.first_use or 0)
-        if not _is_uneven(used):
+        unused = [weight for weight in weights if weight.first_use is None]
+        misplaced = _bytes(unused) + _bytes(_outliers(used))
+        if not used or misplaced <= _WORTH_A_NEW_LAYOUT * _bytes(weights):
             return super().layout(weights)
-        unused = super().layout([weight for weight in weights if weight.first_use is None])
-        return _first_to_go(used)[::-1] + unused
+        return _first_to_go(used)[::-1] + super().layout(unused)
 
 
 def _time(weight: WeightInfo) -> float:
     return weight.nbytes * max(weight.reuse, _MEMORY_BOUND)
 
 
-def _is_uneven(weights: list[WeightInfo]) -> bool:
-    nbytes, time = sum(weight.nbytes for weight in weights), sum(map(_time, weights))
-    outliers = sum(w.nbytes for w in weights if not 0.5 <= _time(w) / w.nbytes * nbytes / time <= 2)
-    return outliers > _UNEVEN_SHARE * nbytes
+def _bytes(weights: Sequence[WeightInfo]) -> int:
+    return sum(weight.nbytes for weight in weights)
+
+
+def _outliers(weights: list[WeightInfo]) -> list[WeightInfo]:
+    """Those whose time for each byte is under half of the mean, or over twice."""
+    nbytes, time = _bytes(weights), sum(map(_time, weights))
+    return [weight for weight in weights if not 0.5 <= _time(weight) / weight.nbytes * nbytes / time <= 2]
 
 
 def _first_to_go(weights: list[WeightInfo]) -> list[WeightInfo]:

@@ -34,7 +34,7 @@ class Ram:
         self._warned = False
 
     def add(self, copy: HostCopy) -> None:
-        with self._pager._changing():
+        with self._pager._guard.changing():
             self._copies.add(copy)
             self._pager._counters.host_bytes += copy.nbytes
 
@@ -58,7 +58,7 @@ class Ram:
 
     def _lock(self, copy: HostCopy) -> None:
         pager, counters = self._pager, self._pager._counters
-        with pager._changing():
+        with pager._guard.changing():
             copy.locked = False
             host_budget = pager._settings.host_budget
             if host_budget is not None and counters.locked_bytes + copy.nbytes > host_budget:
@@ -79,6 +79,6 @@ class Ram:
                 counters.locked_bytes += copy.nbytes
 
     def close(self) -> None:
-        with self._pager._changing():
+        with self._pager._guard.changing():
             for copy in list(self._copies):
                 self.remove(copy)

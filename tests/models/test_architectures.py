@@ -132,6 +132,14 @@ def test_torchs_fused_encoder_runs_exactly_when_it_would_have(pager, monkeypatch
     assert torch.equal(model(x), reference(x)) and len(calls) == 2 * fast_path
 
 
+@pytest.mark.parametrize("mib", [12, 13, 14, 15, 16])
+def test_a_fused_operation_runs_whenever_its_weights_fit(host, mib):
+    layer = nn.TransformerEncoderLayer(512, 4, 2048, batch_first=True)
+    model, reference = offloaded(host, nn.TransformerEncoder(layer, 3).eval())
+    host.budget, x = mib << 20, torch.randn(1, 4, 512)
+    assert all(torch.equal(model(x), reference(x)) for _ in range(3))
+
+
 def test_shared_bytes_are_stored_once_and_stay_shared_and_nothing_else_does(pager):
     model = aimdo.offload(Tied(), device=pager.device)
     assert pager.stats().host_bytes == 5 * D * D * 4

@@ -56,6 +56,35 @@ def test_a_model_called_inside_another_does_not_take_turns_with_it(pager):
     assert not calls
 
 
+def test_a_model_called_inside_another_displaces_an_idle_one(pager):
+    (inner, _), (idle, _) = offloaded(pager, Chain(6)), offloaded(pager, Chain(6))
+    of_idle, of_inner = pager.vbars
+    outer, x = aimdo.offload(nn.Sequential(inner), device=pager.device), inputs(pager)
+    allow(pager, 8 * LAYER)
+    idle(x)
+    outer(x)
+    assert (of_inner.resident_bytes, of_idle.resident_bytes) == (6 * LAYER, 2 * LAYER)
+
+
+@pytest.mark.parametrize("announced", [True, False], ids=["forward", "another method"])
+def test_weights_that_are_not_used_claim_no_room(pager, announced):
+    model, x = aimdo.offload(Chain(24), device=pager.device), inputs(pager)
+    allow(pager, 14 * LAYER)
+    call = model if announced else lambda *args: Chain.forward(model, *args)
+    assert [uploads(pager, lambda: call(x, range(12))) for _ in range(6)][-1] == 0
+
+
+def test_a_layer_refuses_a_graph_capture_outside_a_call_too(fake, driver):
+    model, _ = offloaded(fake, Chain(1))
+    driver.current_stream = 7
+    model(inputs(fake))
+    driver.capturing.add(7)
+    for call in model, model.layers[0]:
+        with pytest.raises(RuntimeError, match="cannot be captured"):
+            call(inputs(fake))
+    driver.capturing.clear()
+
+
 def test_threads_call_their_own_models_and_a_shared_one(pager):
     pairs = [offloaded(pager, Chain(6)) for _ in range(2)]
     x = inputs(pager)

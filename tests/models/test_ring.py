@@ -21,6 +21,13 @@ def test_copies_run_ahead_of_use_and_across_the_end_of_a_step(pager):
     assert leads == [4] * 12 and pager.stats().staging_bytes == 4 * LAYER
 
 
+def test_the_order_of_a_method_other_than_forward_is_learned_too(pager):
+    model, _ = offloaded(pager, Chain(), share=0)
+    for _ in range(3):
+        Chain.forward(model, inputs(pager))
+    assert pager.stats().uploaded_bytes == (3 * 12 + 4) * LAYER
+
+
 def test_any_order_is_right_and_an_order_that_cannot_be_learned_wastes_little(pager):
     model, reference = offloaded(pager, Chain(16), share=0.25)
     x, rng = inputs(pager), random.Random(0)

@@ -44,6 +44,8 @@ READS = {
     "itself twice": lambda w: torch.cat([w[:2], w[-2:]]) @ w,
     "an empty slice": lambda w: w[:0] + 1,
     "to the CPU": lambda w: w.to("cpu", torch.bfloat16),
+    "an empty sum": lambda w: w[:0].sum(),
+    "format": lambda w: torch.tensor(float(f"{w[0, 0]:.3f}")),
     "item": lambda w: torch.tensor(w[1, 2].item()),
     "tolist": lambda w: torch.tensor(w[:2].tolist()),
     "numpy": lambda w: torch.tensor(w.detach().cpu().numpy()),
@@ -165,6 +167,9 @@ def test_what_cannot_be_right_is_refused_without_damage(pager, pair):
     weight = model.layers[0].weight
     for call, message in [
         (weight.data_ptr, "has an address only during a call"),
+        (weight.const_data_ptr, "has an address only during a call"),
+        (weight.untyped_storage, "has no storage"),
+        (weight.share_memory_, "has no storage"),
         (weight.t_, "Assign to its .data instead"),
         (lambda: weight.as_strided([WIDTH**2 + 1], [1]), "out of bounds|outside"),
         (model.half, r"Call aimdo.restore\(\), convert it"),
@@ -194,6 +199,85 @@ def test_an_address_holds_until_the_call_ends(pager, pair):
 
     model(inputs(pager), between=between)
     assert len(set(addresses)) == 1 and pager.stats().pinned_pages == 0
+
+
+def test_a_sparse_tensor_made_of_a_weight_keeps_its_values(pager, pair):
+    indices = torch.arange(WIDTH, device=pager.device)[None]
+    ours, theirs = (
+        torch.sparse_coo_tensor(indices, model.layers[0].weight, check_invariants=False) for model in pair
+    )
+    pair[0](inputs(pager))
+    evict_everything(pager)
+    assert torch.equal(ours.to_dense(), theirs.to_dense())
+
+
+def test_sharing_a_state_dict_with_another_process_leaves_the_weights_in_place(pager, pair):
+    for value in pair[0].state_dict().values():
+        value.share_memory_()
+    x = inputs(pager)
+    assert torch.equal(pair[0](x), pair[1](x))
+
+
+def test_memory_that_is_moved_behind_the_models_back_is_an_error_that_can_be_mended(host):
+    model, x = Chain(1), inputs(host)
+    state, expected = model.state_dict(), model(x)
+    aimdo.offload(model, device="cpu")
+    with pytest.raises(RuntimeError, match="cannot be put in shared memory"):
+        model.share_memory()
+    state["layers.0.weight"].share_memory_()
+    with pytest.raises(RuntimeError, match=r"memory of 'layers.0.weight' was moved"):
+        model(x)
+    assert torch.equal(aimdo.offload(aimdo.restore(model), device="cpu")(x), expected)
+
+
+def test_two_models_that_share_memory_see_each_others_edits(host):
+    first, second, x = Chain(1), Chain(1), inputs(host)
+    second.load_state_dict(first.state_dict(), assign=True)
+    for model in first, second:
+        before = aimdo.offload(model, device="cpu")(x)
+    first.layers[0].weight.mul_(2)
+    assert torch.equal(first(x), second(x)) and not torch.equal(second(x), before)
+
+
+def test_assigning_data_uploads_one_weight_and_keeps_autograds_records(pager):
+    model, x, fired = Chain(3), inputs(pager), []
+    weight = model.layers[0].weight
+    weight.register_post_accumulate_grad_hook(fired.append)
+    aimdo.offload(model, device=pager.device)
+    with torch.enable_grad():
+        loss = model(x).sum()
+    weight.data = weight.data.clone()
+    assert uploads(pager, lambda: model(x)) == LAYER
+    loss.backward()
+    assert weight.grad is not None and len(fired) == 1
+
+
+def test_a_new_layout_in_the_middle_of_a_layer_is_harmless(pager):
+    model, reference = offloaded(pager, nn.Sequential(nn.Linear(16, 70000)))
+    x = torch.randn(16, device=pager.device)
+    model(x)
+    for each in model, reference:
+        each[0].bias.data = torch.ones(2, 70000, device=pager.device)
+    assert torch.equal(model(x.expand(2, -1)), reference(x.expand(2, -1)))
+
+
+def test_a_parametrization_can_be_added_later(pager, pair):
+    for model in pair:
+        torch.manual_seed(0)
+        nn.utils.parametrizations.spectral_norm(model.layers[0])
+    x = inputs(pager)
+    assert torch.equal(pair[0](x), pair[1](x))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_autocast_is_identical_and_keeps_no_cast_copies(pager, pair, grad):
+    (model, reference), x, cached = pair, inputs(pager), []
+    with torch.autocast(x.device.type, torch.bfloat16), torch.set_grad_enabled(grad):
+        output = model(x, between=lambda index: cached.append(torch.is_autocast_cache_enabled()))
+        model.layers[0](x)
+        model.layers[0].weight.data.zero_()  # a cached copy would hide this
+        assert torch.equal(model.layers[0](x)[0], model.layers[0].bias.bfloat16())
+        assert torch.equal(output, reference(x)) and not any(cached) and torch.is_autocast_cache_enabled()
 
 
 def test_a_slice_of_a_refused_weight_uploads_only_its_own_bytes(pager):

@@ -1,0 +1,66 @@
+"""A pager's lock, and the rules for changing its books."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from aimdo.backends.base import Backend
+from aimdo.interrupts import Uninterrupted
+
+
+class Guard:
+    def __init__(self, backend: Backend) -> None:
+        self.lock = threading.RLock()
+        self.is_changing = False
+        self.chores: deque[Callable[[], object]] = deque()
+        self._backend = backend
+        self._device_is_idle = False
+        self._process = os.getpid()
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """The context of every change. It does not nest, which is what stops a policy that calls back."""
+        with self.lock, Uninterrupted():
+            if self.is_changing:
+                raise RuntimeError("the pager is waiting for its policy. A policy may only read its view.")
+            try:
+                self.is_changing, self._device_is_idle = True, False
+                while self.chores and self._backend.can_wait():
+                    self.chores.popleft()()
+                yield
+            finally:
+                self.is_changing = False
+
+    def wait_for_device(self) -> None:
+        """Unmapping does not wait for queued kernels. Once a change is enough: nothing can be pinned meanwhile."""
+        if not self._device_is_idle:
+            self._backend.synchronize()
+            self._device_is_idle = True
+
+    def after_death(self, owner: object, chore: Callable[[], object]) -> Callable[[], None]:
+        """Do `chore` when `owner` is collected, or earlier when the function returned here is called."""
+        finalizer = weakref.finalize(owner, self._enqueue, chore)
+        finalizer.atexit = False
+
+        def now() -> None:
+            if finalizer.alive:
+                chore()
+                finalizer.detach()
+
+        return now
+
+    def _enqueue(self, chore: Callable[[], object]) -> None:
+        """A finaliser can run anywhere, so it never waits for the lock: the next change does what it leaves."""
+        self.chores.append(chore)
+        if self._process == os.getpid() and self.lock.acquire(blocking=False):
+            try:
+                if not self.is_changing:
+                    with self.changing():
+                        pass
+            finally:
+                self.lock.release()
