@@ -105,7 +105,7 @@ class Native:
     def _attach(self) -> Hook:
         path = cxx.torch_library(LIBRARY)
         hook = Hook(Runtime(path))
-        # torch has no public getter for its options, and its setter moved in version 2.9.
+        # torch has no public getter for its options, and its private setter has moved between versions.
         current = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
         setter = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
         (setter or torch.cuda.memory._set_allocator_settings)(options.for_hook(current))
