@@ -16,6 +16,8 @@ RECENT_STEPS = 3
 LAG_SECONDS = 0.5
 """For this long, a reading of free memory that ignores our own maps and unmaps is taken to be late."""
 
+_WORTH_A_TRIM = 4 * MiB
+
 
 class TorchUsage(NamedTuple):
     held: int = 0
@@ -83,6 +85,10 @@ class Ledger:
         """Between steps all of torch's memory looks idle, but it will be back for it."""
         return self.room - max(0, self._expected - self.torch.held)
 
+    @property
+    def _in_step(self) -> bool:
+        return bool(self.callers) or self.is_lapping
+
     def within_budget(self, nbytes: int) -> bool:
         return self.budget is None or self.used + nbytes <= self.budget
 
@@ -112,7 +118,7 @@ class Ledger:
         """Memory has been taken. torch's own figures show its part only when its allocator has returned."""
         self.torch = self.torch._replace(held=self.torch.held + by_torch)
         self.peak = max(self.peak, self.used)
-        if self.callers or self.is_lapping:
+        if self._in_step:
             self._held_in_step = max(self._held_in_step, self.torch.held)
 
     def begin_call(self, thread: int) -> None:
@@ -124,13 +130,16 @@ class Ledger:
         """Take torch's idle memory back."""
         if self.tenant and self.torch.idle:
             self.tenant.trim()
-            self._trimmed_in = self.step
-            self._held_in_step = 0
+            if self._in_step:
+                self._trimmed_in = self.step
+            self._held_in_step = self._traffic_of_growth = 0
             self.measure()
+            if self._at_last_look:
+                self._at_last_look = self._at_last_look._replace(held=self.torch.held)
 
     def trim_unless_looping(self) -> None:
         """Trim, unless an earlier step just did: then torch needs its whole cache, and weights must go."""
-        if not ((self.callers or self.is_lapping) and 0 < self.step - self._trimmed_in <= RECENT_STEPS):
+        if not (self._in_step and 0 < self.step - self._trimmed_in <= RECENT_STEPS):
             self.trim()
 
     def trim_for_weights(self) -> None:
@@ -156,9 +165,9 @@ class Ledger:
         if self.torch.held > before.held:
             self._traffic_of_growth = max(self._traffic_of_growth, traffic)
         decline = self._traffic_of_growth - max(self._traffic_in_steps)
-        if decline > self.torch.idle // 4 > MiB:
+        is_first = self._at_last_look is None  # then no step has made the cache
+        if self.torch.idle > _WORTH_A_TRIM and (is_first or decline > self.torch.idle // 4):
             self.trim()
-            self._traffic_of_growth = 0
             self._held_in_steps.clear()  # `_expected` stands for one more step, which shows the true need
         self._at_last_look = self.torch
 

@@ -107,7 +107,7 @@ def comfy(leave_free):
         squeeze(leave_free, flux, share)
         time.sleep(2.1)  # it reads free memory every two seconds
         for layout, order, rings in (
-            ("call order", layers, (384, 768, 1024, 2048, 3072)),
+            ("call order", layers, (512, 1024, 2048)),
             ("spread", SpreadPolicy().layout(layers), (384,)),
         ):
             for ring in rings:

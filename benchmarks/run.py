@@ -47,14 +47,14 @@ class Contender:
 
 
 def measure(peers):
-    contenders = [Contender("plain")]
+    plain, others = Contender("plain"), []
     for name in peers:
         groups = [PEER_SHARES] if name == "comfy-aimdo" else [[share] for share in PEER_SHARES]
-        contenders += [Contender(name, *shares) for shares in groups]
+        others += [Contender(name, *shares) for shares in groups]
     staying = [*(Contender(name, *SHARES) for name in ALLOCATORS), Contender("baseline")]
-    for contender in contenders + staying:
+    for contender in plain, *staying, *others:
         contender.listen()
-    for contender in contenders + staying:
+    for contender in plain, *staying:
         yield from contender.ask()
     for workload in "flux", "decoder":
         for lap in range(ROUNDS + 1):
@@ -64,6 +64,8 @@ def measure(peers):
                         yield result | {"workload": workload}
     for contender in staying:
         contender.stop()
+    for contender in others:
+        yield from contender.ask()
 
 
 def table(*rows):

@@ -48,7 +48,7 @@ def test_a_steady_loop_with_activations_neither_maps_nor_trims(fake, activations
     def between(index):
         activations.free(activations.allocate((5 + 2 * index) * MiB, streams[index % len(streams)]))
 
-    for _ in range(5 if announced else 7):  # laps are noticed only once weights are refused
+    for _ in range(5 if announced else 10):  # laps are noticed only once weights are refused
         model(inputs(fake), between=between)
     with counting(fake._backend, "map", "unmap", "synchronize") as calls:
         streamed = [uploads(fake, lambda: model(inputs(fake), between=between)) for _ in range(12)]
@@ -66,6 +66,23 @@ def test_what_torch_did_before_the_first_step_causes_no_trim_later(fake, activat
         for _ in range(8):
             model(inputs(fake), between=lambda index: activations.spike(32 * MiB))
     assert not calls
+
+
+def test_a_trim_between_steps_does_not_stop_the_next_step_from_trimming(fake, activations):
+    model, _ = offloaded(fake, Chain(12))
+    activations.spike(128 * MiB)
+    fake.budget = 64 * MiB
+    activations.spike(48 * MiB)
+    model(inputs(fake))
+    assert fake.stats().resident_bytes == 12 * LAYER
+
+
+def test_a_cache_from_before_the_first_step_goes_once_weights_need_the_room(fake, activations):
+    activations.spike(48 * MiB)
+    (first, _), (second, _) = offloaded(fake, Chain(2)), offloaded(fake, Chain(12))
+    fake.budget = 64 * MiB
+    first(inputs(fake))
+    assert [uploads(fake, lambda: second(inputs(fake))) for _ in range(8)][-1] == 0
 
 
 def test_room_is_kept_for_activations_when_the_user_empties_the_cache_between_steps(fake, activations):

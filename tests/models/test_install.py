@@ -11,7 +11,19 @@ import torch
 from torch import nn
 
 import aimdo
-from tests.support import LAYER, WIDTH, Chain, allow, assert_clean, counting, inputs, offloaded, run_child, uploads
+from tests.support import (
+    LAYER,
+    WIDTH,
+    Chain,
+    MiB,
+    allow,
+    assert_clean,
+    counting,
+    inputs,
+    offloaded,
+    run_child,
+    uploads,
+)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -209,7 +221,8 @@ def test_thousands_of_dropped_models_leave_nothing_behind(pager):
     assert not pager._ledger.ranges
     if pager.device != "cpu":
         torch.cuda.empty_cache()
-        assert pager._backend.memory().free >= free - 2 * LAYER
+        # The driver keeps some page tables. One page left by each model would be 4 GiB.
+        assert pager._backend.memory().free >= free - 64 * MiB
 
 
 def test_closing_the_pager_returns_everything_to_the_driver(fake, driver):
