@@ -222,9 +222,7 @@ class Pager:
         torch's idle cache goes first, then weights, then the headroom, and last the ring.
         """
         with self._lock:
-            if (
-                self._guard.is_changing or self._closed
-            ):  # a policy or a signal handler allocates: the books are in use
+            if self._guard.is_changing or self._closed:  # it is changing if a policy allocates
                 return take()
             with self._guard.changing():
                 for _ in self._ever_more_room(nbytes):
