@@ -72,7 +72,8 @@ class Ledger:
 
     @property
     def used(self) -> int:
-        return sum(addresses.mapped_bytes for addresses in self.ranges) + self.torch.held
+        ranges = self.ranges.copy()  # a finaliser may release one at any moment
+        return sum(addresses.mapped_bytes for addresses in ranges) + self.torch.held
 
     @property
     def room(self) -> int:

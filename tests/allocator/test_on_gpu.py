@@ -195,7 +195,7 @@ THREADS = """
     import copy, gc, signal, sys, threading, time, torch, aimdo
     from tests.support import *
     pager = aimdo.init("cuda", allocator=sys.argv[1], page_size=PAGE)
-    model, reference = offloaded(pager, Chain(32).requires_grad_(False))
+    model, reference = offloaded(pager, Chain(56).requires_grad_(False))
     x = inputs(pager).requires_grad_()
     expected = torch.autograd.grad(reference(x).sum(), x)[0]
     del reference
@@ -203,7 +203,7 @@ THREADS = """
     end, laps = time.monotonic() + 4, [0] * 5
 
     def allocate(lap):
-        cycle = [torch.ones((lap % 28 + 1) * MiB, device="cuda")]
+        cycle = [torch.ones((lap % 12 + 1) * MiB, device="cuda")]
         try:
             [x.detach() + 1, 1 / 0]  # a tensor is freed while an exception unwinds
         except ZeroDivisionError:
