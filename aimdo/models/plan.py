@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from aimdo.vbar import ALIGNMENT
+
 if TYPE_CHECKING:
     from aimdo.models.weight import Weight
 
@@ -18,6 +20,11 @@ class Use(NamedTuple):
     weight: Weight
     start: int
     stop: int
+
+    @property
+    def lead(self) -> int:
+        """The gap to leave before a copy. Kernels are chosen by alignment, so it is aligned as if resident."""
+        return (self.weight.skew + self.start) % ALIGNMENT
 
 
 class Plan:

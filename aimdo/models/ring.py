@@ -42,13 +42,8 @@ def _contents(use: Use) -> object:
     return use.weight.identity, use.start, use.stop, use.weight.host._version
 
 
-def _lead(use: Use) -> int:
-    """Kernels are chosen by alignment, so a streamed weight is aligned as it would be if it were resident."""
-    return (use.weight.skew + use.start) % ALIGNMENT
-
-
 def _footprint(use: Use) -> int:
-    return round_up(_lead(use) + use.stop - use.start, ALIGNMENT) or ALIGNMENT
+    return round_up(use.lead + use.stop - use.start, ALIGNMENT) or ALIGNMENT
 
 
 class Ring:
@@ -194,7 +189,7 @@ class Ring:
         if not self._spare_events:
             self._events.append(backend.create_event())
             self._spare_events.append(self._events[-1])
-        address = self._memory.address + position % size + _lead(use)
+        address = self._memory.address + position % size + use.lead
         slot = Slot(_contents(use), position, address, self._spare_events.pop())
         self._ram.upload(use.weight.host_copy(), use.start, use.stop - use.start, address, self.stream)
         backend.record(slot.event, self.stream)

@@ -13,7 +13,7 @@ from aimdo.models.plan import Use
 from aimdo.models.ring import Ring
 from aimdo.models.weight import Weight
 from aimdo.storage.ram import Ram
-from aimdo.vbar import ALIGNMENT, Region
+from aimdo.vbar import Region
 
 if TYPE_CHECKING:
     from aimdo.models.model import PagedModel
@@ -92,7 +92,7 @@ class Streamer:
 
     def private_copy(self, use: Use) -> torch.Tensor:
         """The bytes of `use` in memory of torch's own."""
-        nbytes, lead = use.stop - use.start, (use.weight.skew + use.start) % ALIGNMENT
+        nbytes, lead = use.stop - use.start, use.lead
         copy = torch.empty(lead + nbytes, dtype=torch.uint8, device=self.pager.device)[lead:]
         self.ram.upload(use.weight.host_copy(), use.start, nbytes, copy.data_ptr(), self._backend.current_stream())
         return copy
