@@ -59,6 +59,11 @@ class Account:
     def held(self) -> int:
         return sum(arena.addresses.mapped_bytes for arena in self.arenas.values())
 
+    def has_slack(self, arena: Arena) -> bool:
+        """Whether an arena of small blocks may grow, and leave its bins as they are."""
+        roomy = not self.pager or self.pager._ledger.room > _SMALL_SLACK
+        return roomy and arena.addresses.mapped_bytes < _SMALL_SLACK
+
     def usage(self) -> TorchUsage:
         with self.heap.lock:
             self.heap.drain()
@@ -199,15 +204,13 @@ class Heap:
             arena = Arena(account.backend, 2 * account.total, _SMALL_PAGE if small else _LARGE_PAGE)
             account.arenas[stream, pool, small], account.bins[arena] = arena, {}
         self._collect_shared()
-        offset = arena.take(nbytes, mapped_only=True)
-        roomy = not account.pager or account.pager._ledger.room > _SMALL_SLACK
-        may_grow = small and roomy and arena.addresses.mapped_bytes < _SMALL_SLACK
-        if (offset is None and not may_grow) or len(self._blocks) >= self._capacity:
-            if offset is not None:
-                arena.give_back(offset, nbytes)
+        if len(self._blocks) >= self._capacity:  # their frees could overrun the ring
             self._empty_bins(account, arena)
-            if len(self._blocks) >= self._capacity:  # their frees could overrun the ring
+            if len(self._blocks) >= self._capacity:
                 raise NoRoom(f"more than {self._capacity} tensors are alive. Use allocator='native'.")
+        offset = arena.take(nbytes, mapped_only=True)
+        if offset is None and not (small and account.has_slack(arena)):
+            self._empty_bins(account, arena)
             offset = arena.take(nbytes, mapped_only=True)
         if offset is None:
             offset = arena.take(nbytes, mapped_only=False)
