@@ -15,7 +15,6 @@ from tests.support import (
     LAYER,
     WIDTH,
     Chain,
-    MiB,
     allow,
     assert_clean,
     counting,
@@ -221,8 +220,7 @@ def test_thousands_of_dropped_models_leave_nothing_behind(pager):
     assert not pager._ledger.ranges
     if pager.device != "cpu":
         torch.cuda.empty_cache()
-        # The driver keeps some page tables. One page left by each model would be 4 GiB.
-        assert pager._backend.memory().free >= free - 64 * MiB
+        assert pager._backend.memory().free >= free - 2 * LAYER
 
 
 def test_closing_the_pager_returns_everything_to_the_driver(fake, driver):
