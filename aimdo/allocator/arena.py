@@ -29,7 +29,8 @@ class Arena:
                 return hole.start
         return None
 
-    def give_back(self, offset: int, nbytes: int) -> None:
+    def give_back(self, offset: int, nbytes: int) -> int:
+        """Return the size of the hole that the bytes join."""
         holes, start, stop = self._holes, offset, offset + nbytes
         first = last = bisect_left(holes, offset, key=lambda hole: hole.start)
         if first and holes[first - 1].stop == start:
@@ -39,6 +40,7 @@ class Arena:
             stop = holes[last].stop
             last += 1
         holes[first:last] = [range(start, stop)]
+        return stop - start
 
     def idle_pages(self) -> list[int]:
         """The mapped pages that lie wholly in a hole."""

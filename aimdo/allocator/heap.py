@@ -210,8 +210,7 @@ class Heap:
                 raise NoRoom(f"more than {self._capacity} tensors are alive. Use allocator='native'.")
         offset = arena.take(nbytes, mapped_only=True)
         if offset is None and not (small and account.has_slack(arena)):
-            self._empty_bins(account, arena)
-            offset = arena.take(nbytes, mapped_only=True)
+            offset = self._take_from_bins(account, arena, nbytes)
         if offset is None:
             offset = arena.take(nbytes, mapped_only=False)
         if offset is None:
@@ -228,10 +227,24 @@ class Heap:
         self._blocks[block.address] = block
         return block
 
-    def _dissolve(self, block: Block) -> None:
+    def _take_from_bins(self, account: Account, arena: Arena, nbytes: int) -> int | None:
+        """Dissolve no more idle blocks than it takes: each one that goes makes a later allocation slow."""
+        idle = [home for home in account.bins[arena].values() if home.top]
+        for home in sorted(idle, key=lambda home: -home.nbytes):
+            while block := home.top:
+                home.top = block.next
+                if (
+                    self._dissolve(block) >= nbytes
+                    and (offset := arena.take(nbytes, mapped_only=True)) is not None
+                ):
+                    return offset
+        return None
+
+    def _dissolve(self, block: Block) -> int:
+        """Return the size of the hole that it becomes part of."""
         arena = block.bin.arena
         del self._blocks[block.address]
-        arena.give_back(block.address - arena.addresses.address, block.bin.nbytes)
+        return arena.give_back(block.address - arena.addresses.address, block.bin.nbytes)
 
     def _empty_bins(self, account: Account, arena: Arena) -> None:
         for home in account.bins[arena].values():

@@ -68,6 +68,15 @@ def test_freed_neighbours_serve_a_larger_block_without_mapping(fake, torch_side)
     assert not calls
 
 
+def test_a_new_size_dissolves_no_more_idle_blocks_than_it_needs(torch_side):
+    for address in [torch_side.allocate(size * MiB) for size in (4, 4, 24)]:
+        torch_side.free(address)
+    torch_side.allocate(20 * MiB)
+    with counting(torch_side.heap, "_allocate_slowly") as calls:
+        torch_side.allocate(4 * MiB), torch_side.allocate(4 * MiB)
+    assert not calls and torch_side.account.held == 32 * MiB
+
+
 def test_idle_pages_between_live_blocks_are_given_back(torch_side):
     _, middle, _ = (torch_side.allocate(size * MiB) for size in (16, 64, 16))
     torch_side.free(middle)
