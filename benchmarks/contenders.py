@@ -5,6 +5,7 @@ It imports what it needs, waits for a line on its input, measures, and prints ea
 
 import gc
 import json
+import os
 import resource
 import sys
 import time
@@ -60,7 +61,7 @@ def offloaded(leave_free):
         squeeze(leave_free, flux, share)
         first, _ = timed(lambda: (aimdo.offload(flux.model, allocator=NAME), flux.step()))
         second, _ = timed(flux.step)
-        pager, steady = aimdo.init(), flux.steady(warm_up=2)
+        pager, steady = aimdo.init(), flux.steady()
         uploaded = pager.stats().uploaded_bytes
         flux.step()
         stats = pager.stats()
@@ -88,10 +89,10 @@ def baseline(leave_free):
 
 def take_turns(**workloads):
     """Time one step whenever `run.py` asks. It alternates between processes, so that drift cancels."""
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # cores differ in speed, so all use the same one
     print("\nREADY", flush=True)
     for line in sys.stdin:
-        workload = workloads[line.strip()]
-        report("turn", ms=min(timed(workload.step)[0] for _ in range(2)))
+        report("turn", ms=workloads[line.strip()].turn())
 
 
 def comfy(leave_free):
@@ -148,7 +149,13 @@ def peer(leave_free):
 
 
 if __name__ == "__main__":
-    measure = {"plain": plain, "baseline": baseline, "native": offloaded, "pluggable": offloaded}
+    measure = {
+        "plain": plain,
+        "baseline": baseline,
+        "control": baseline,
+        "native": offloaded,
+        "pluggable": offloaded,
+    }
     with torch.no_grad(), hog() as leave_free:
         print("\nREADY", flush=True)
         sys.stdin.readline()

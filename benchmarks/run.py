@@ -11,7 +11,7 @@ from pathlib import Path
 ALLOCATORS = ("native", "pluggable")
 PEERS = ("comfy-aimdo", "diffusers", "mmgp", "accelerate")
 SHARES, PEER_SHARES = (0.9, 0.75, 0.5, 0.25), (0.75, 0.5)
-ROUNDS = 7
+ROUNDS = {"flux": 7, "decoder": 100}
 
 
 class Contender:
@@ -51,13 +51,13 @@ def measure(peers):
     for name in peers:
         groups = [PEER_SHARES] if name == "comfy-aimdo" else [[share] for share in PEER_SHARES]
         others += [Contender(name, *shares) for shares in groups]
-    staying = [*(Contender(name, *SHARES) for name in ALLOCATORS), Contender("baseline")]
+    staying = [*(Contender(name, *SHARES) for name in ALLOCATORS), Contender("baseline"), Contender("control")]
     for contender in plain, *staying, *others:
         contender.listen()
     for contender in plain, *staying:
         yield from contender.ask()
-    for workload in "flux", "decoder":
-        for lap in range(ROUNDS + 1):
+    for workload, rounds in ROUNDS.items():
+        for lap in range(rounds + 1):
             for contender in staying:
                 for result in contender.ask(workload, until="RESULT"):
                     if lap and result["measure"] == "turn":
@@ -105,16 +105,18 @@ def show(results):
         ours, theirs = (
             [t["ms"] for t in find("turn", contender=c, workload=workload)] for c in (name, "baseline")
         )
-        ratios = sorted(a / b for a, b in zip(ours, theirs, strict=False))
-        return f"{statistics.median(ratios):.3f} ({ratios[0]:.2f} to {ratios[-1]:.2f})" if ratios else ""
+        if len(ours) < 2:
+            return ""
+        low, median, high = statistics.quantiles(a / b for a, b in zip(ours, theirs, strict=False))
+        return f"{median:.3f} ({low:.2f} to {high:.2f})"
 
     def worst(measure, name, key, scale=1):
         values = [each[key] * scale for each in find(measure, contender=name) if key in each]
         return f"{max(values):.3g}" if values else ""
 
-    names = [*ALLOCATORS, "comfy-aimdo"]
+    names = [*ALLOCATORS, "comfy-aimdo", "control"]
     table(
-        ["Measure", *(f"aimdo, {name}" for name in ALLOCATORS), "comfy-aimdo"],
+        ["Measure", *(f"aimdo, {name}" for name in ALLOCATORS), "comfy-aimdo", "control: plain torch"],
         ["Step with everything resident, over plain torch", *(over_plain(name, "flux") for name in names)],
         ["The same for launch-bound decoding", *(over_plain(name, "decoder") for name in names)],
         ["fault + compare + unpin on a hit, us", *(worst("hit", name, "us") for name in names)],

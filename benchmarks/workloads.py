@@ -1,5 +1,6 @@
 """The two models, with random weights, and how a step of each is timed."""
 
+import functools
 import statistics
 import time
 
@@ -51,6 +52,9 @@ class Flux:
     def step(self):
         return self.model(**self.inputs, return_dict=False)[0]
 
+    def turn(self):
+        return min(timed(self.step)[0] for _ in range(2))
+
     def steady(self, warm_up=4, steps=8):
         times, outputs = zip(*(timed(self.step) for _ in range(warm_up + steps)), strict=True)
         return {
@@ -60,9 +64,9 @@ class Flux:
 
 
 class Decoder:
-    """The shape of Llama 3.2 1B. A step is 16 tokens, one at a time, so it is bound by kernel launches."""
+    """The shape of Llama 3.2 1B. It makes one token at a time, so it is bound by kernel launches."""
 
-    TOKENS = 16
+    TOKENS = 2
 
     def __init__(self):
         config = transformers.LlamaConfig(
@@ -76,12 +80,14 @@ class Decoder:
         self.model = _on_gpu(lambda: transformers.LlamaForCausalLM(config))
         self.model.lm_head.weight = self.model.model.embed_tokens.weight
 
-    def step(self):
-        token, cache = torch.ones(1, 1, dtype=torch.long, device="cuda"), None
-        for _ in range(self.TOKENS):
-            output = self.model(token, past_key_values=cache, use_cache=True)
+    def turn(self):
+        """The best time of a token. The first is left out: it finds the processor's caches cold."""
+        token, cache, times = torch.ones(1, 1, dtype=torch.long, device="cuda"), None, []
+        for _ in range(1 + self.TOKENS):
+            ms, output = timed(functools.partial(self.model, token, past_key_values=cache, use_cache=True))
             token, cache = output.logits.argmax(-1), output.past_key_values
-        return output.logits
+            times.append(ms)
+        return min(times[1:])
 
 
 def link_speed():
