@@ -13,7 +13,11 @@ from aimdo.vbar import VBAR, Region, Residency
 from aimdo.vrambuf import Buffer
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     import torch
+
+    from aimdo.storage.checkpoint import Location
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,22 +30,66 @@ __all__ = [
     "Region",
     "Residency",
     "Stats",
+    "from_pretrained",
     "init",
     "offload",
+    "release",
     "restore",
 ]
 
-_Model = TypeVar("_Model", bound="torch.nn.Module")
+_Model = TypeVar("_Model")
 
 
-def offload(model: _Model, **keywords: Any) -> _Model:
+def offload(
+    model: _Model,
+    *,
+    weights: Location | Sequence[Location] | None = None,
+    prefix: str | None = None,
+    **keywords: Any,
+) -> _Model:
     """Make `model` run on the device, however little of it fits. This works in place, and returns `model`.
 
-    The keywords are those of `init`, and apply to the whole device.
+    Args:
+        model: A `torch.nn.Module`, or a diffusers pipeline.
+        weights: Where the values of a module on the meta device are: a safetensors file, an index of shards, a
+            folder, or a list of those. Large weights stay there until they are used.
+        prefix: What the keys of `weights` have before the module's own names. `None` finds it.
+        keywords: Those of `init`. They apply to the whole device.
     """
     from aimdo.models.install import install
+    from aimdo.storage.checkpoint import Checkpoint
 
-    install(model, keywords)
+    install(model, None if weights is None else Checkpoint(weights), prefix, keywords)
+    return model
+
+
+def from_pretrained(
+    cls: type,
+    name: Location,
+    *,
+    dtype: torch.dtype | None = None,
+    subfolder: str = "",
+    variant: str | None = None,
+    **keywords: Any,
+) -> Any:
+    """Like `cls.from_pretrained(name)` and then `offload`, but the weights stay on disk until they are used.
+
+    Args:
+        cls: A model class of transformers or diffusers, or a pipeline class of diffusers.
+        name: A folder, or a name on the Hugging Face hub.
+        dtype, subfolder, variant: As in those libraries.
+        keywords: Those of `init`.
+    """
+    from aimdo.models.pretrained import load
+
+    return load(cls, name, dtype, subfolder, variant, keywords)
+
+
+def release(model: _Model) -> _Model:
+    """Give back an offloaded model's device memory, and the RAM that its files can replace. It stays callable."""
+    from aimdo.models import install
+
+    install.release(model)
     return model
 
 

@@ -45,7 +45,8 @@ def init(
         policy: "auto" (at first), "spread", "watermark", or a `Policy`.
         allocator: "native" (at first), "pluggable" or "off". One for the whole process.
         page_size: For new VBARs and buffers. At first "32MiB".
-        host_budget: The most host memory to page-lock. At first `None`: all of the weights.
+        host_budget: The most RAM that weights take as a cache of their files, and the most to page-lock.
+            At first `None`: three quarters of what is available.
     """
     values = (device, budget, headroom, policy, allocator, page_size, host_budget)
     return open_pager({name: value for name, value in zip(_KEYWORDS, values, strict=True) if value is not _KEEP})
@@ -74,6 +75,8 @@ def open_pager(keywords: dict[str, Any], weight_bytes: int = 0) -> Pager:
         if index is not None and (kind or not pager._ledger.tenant):
             attachment.attach(kind).serve(index, pager)
         pager._configure(settings)
+        if pager._streamer and "host_budget" in given:
+            pager._streamer.settle()
         _pagers[name] = pager
         return pager
 

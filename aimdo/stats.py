@@ -36,11 +36,11 @@ class Stats:
     uploaded_bytes: int
     """Bytes of weights copied to the device so far, whether to stay or to be streamed."""
     host_bytes: int
-    """The host copies of offloaded weights."""
+    """RAM under offloaded weights: host copies, what is cached from files, and the ring that reads them."""
     locked_bytes: int
     """The part of `host_bytes` that is page-locked."""
     read_bytes: int
-    """Bytes read from files so far. Weights that are offloaded from RAM add nothing."""
+    """Bytes read or mapped from files so far. Weights that are offloaded from RAM add nothing."""
 
     @classmethod
     def _of(cls, pager: Pager) -> Stats:

@@ -12,6 +12,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -260,6 +261,21 @@ class VBAR:
         self.set_watermark_limit(old._limit * old.page_size)
         if old._ceiling < len(old._addresses.mapped):
             self.set_watermark(old._ceiling * old.page_size)
+
+    def _split(self, region: Region, cuts: Sequence[int]) -> list[Region]:
+        """Replace an unpinned region by its parts between the offsets `cuts`. They keep its contents."""
+        with self._changing():
+            start, index = region._view.offset, region._view._index
+            parts = [
+                Region(self, start + first, stop - first, f"{region.name}[{number}]")
+                for number, (first, stop) in enumerate(pairwise([0, *cuts, region.nbytes]))
+            ]
+            for part in parts:
+                part._resident, part._signature = region._resident, region._signature
+            self._regions[index : index + 1] = parts
+            for later in range(index, len(self._regions)):
+                self._regions[later]._view._index = later
+            return parts
 
     def _to_pages(self, nbytes: Size, what: str) -> int:
         pages = self._addresses.pages(0, parse_size(nbytes, what, allow_zero=True)).stop

@@ -30,6 +30,7 @@ class FakeDriver:
         self.taken = 0  # by other programs
         self.lag = 0  # by how many readings free memory is late
         self.lockable = float("inf")
+        self.locks_files = True
         self.current_stream = 0
         self.capturing = set()
         self.new_streams_are_late = True
@@ -169,6 +170,8 @@ class FakeDriver:
     def _cuMemHostRegister(self, address, nbytes, flags):
         if any(start < address + nbytes and address < start + size for start, size in self.locked.items()):
             raise Refused(Status.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
+        if flags & 8 and not self.locks_files:
+            raise Refused(Status.CUDA_ERROR_NOT_SUPPORTED)
         if sum(self.locked.values()) + nbytes > self.lockable:
             raise Refused(Status.CUDA_ERROR_OUT_OF_MEMORY)
         self.locked[address] = nbytes
@@ -227,6 +230,9 @@ class FakeDriver:
         stream, position = self.events[event]
         if self._done[stream] < position:
             raise Refused(Status.CUDA_ERROR_NOT_READY)
+
+    def _cuEventSynchronize(self, event):
+        self._run(*self.events[event])
 
     def _cuStreamWaitEvent(self, stream, event, flags):
         other, position = self.events[event]

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_model
 from torch import nn
 
 import aimdo
@@ -48,9 +49,39 @@ def offloaded(pager, model, share=None):
     """`model` offloaded, with at most `share` of it resident, and an ordinary copy on the same device."""
     reference = copy.deepcopy(model).to(pager.device)
     aimdo.offload(model, device=pager.device)
+    keep_resident(pager, share)
+    return model, reference
+
+
+def saved(model, path, **options):
+    """Write a model's state dict to a safetensors file, and return the path."""
+    save_model(model, str(path), **options)
+    return path
+
+
+def on_meta(make, *args, **kwargs):
+    with torch.device("meta"):
+        return make(*args, **kwargs)
+
+
+def from_file(pager, path, layers=12, share=None):
+    """A new `Chain` offloaded from a file at `path`, and an ordinary one with its weights."""
+    reference = Chain(layers)
+    model = aimdo.offload(on_meta(Chain, layers), weights=saved(reference, path), device=pager.device)
+    keep_resident(pager, share)
+    return model, reference.to(pager.device)
+
+
+def keep_resident(pager, share):
+    """Let at most `share` of the model with the highest priority be resident."""
     if share is not None:
         pager.vbars[0].set_watermark(int(share * pager.vbars[0].size))
-    return model, reference
+
+
+def reads(pager, action):
+    before = pager.stats().read_bytes
+    action()
+    return pager.stats().read_bytes - before
 
 
 def allow(pager, nbytes):

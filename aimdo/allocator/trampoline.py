@@ -19,6 +19,7 @@ from typing import TypeVar
 
 from aimdo.allocator import cxx, x86_64
 from aimdo.allocator.elf import protect
+from aimdo.backends.dynamo import never_compiled
 from aimdo.errors import DriverError
 
 T = TypeVar("T")
@@ -71,7 +72,7 @@ class Gate:
         self._is_open = forever(ctypes.c_bool(True))
         code = x86_64.gate(
             is_open=ctypes.addressof(self._is_open),
-            callback=id(forever(callback)),
+            callback=id(forever(never_compiled(callback))),
             signature=ctypes.addressof(forever(ctypes.create_string_buffer(signature.encode()))),
             fallback=fallback or _load(x86_64.nothing()),
             python=lambda name: cxx.address_of(ctypes.pythonapi, name),

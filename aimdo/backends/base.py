@@ -29,6 +29,12 @@ class Backend(ABC):
     poll_seconds: float
     """How often `memory` can be read without slowing a launch-bound model down."""
 
+    is_ram = False
+    """Whether its memory is the host's, so that a file can be read straight into it."""
+
+    locks_files = False
+    """Whether a read-only mapping of a file may be page-locked and copied from. On ROCm that runs at 6 MB/s."""
+
     @abstractmethod
     def memory(self) -> Memory:
         """Bytes on the device, with every process counted."""
@@ -50,7 +56,7 @@ class Backend(ABC):
         """Undo exactly one `map`. This does not wait for queued work: `synchronize` first."""
 
     @abstractmethod
-    def lock_host(self, address: int, nbytes: int) -> None:
+    def lock_host(self, address: int, nbytes: int, *, read_only: bool = False) -> None:
         """Page-lock host memory where it is, so that uploads from it are fast and do not block."""
 
     @abstractmethod
@@ -100,6 +106,10 @@ class Backend(ABC):
 
     @abstractmethod
     def is_done(self, event: int) -> bool: ...
+
+    @abstractmethod
+    def finish(self, event: int) -> None:
+        """Wait for the work that `event` stands for."""
 
     def can_wait(self) -> bool:
         """Whether this thread may wait for the device."""

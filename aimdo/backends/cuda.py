@@ -14,6 +14,7 @@ _NOT_READY = 600
 _STREAM_NON_BLOCKING = 1
 _EVENT_DISABLE_TIMING = 2
 _HOST_REGISTER_PORTABLE = 1
+_HOST_REGISTER_READ_ONLY = 8
 
 
 def load_driver() -> Any:
@@ -28,6 +29,7 @@ def load_driver() -> Any:
 
 class CudaBackend(Backend):
     poll_seconds = 0.025  # a reading takes 50 us on a busy GPU, and slows the launches after it
+    locks_files = True
 
     def __init__(self, index: int, driver: Any = None) -> None:
         """`driver` stands in for `cuda.bindings.driver`."""
@@ -93,8 +95,9 @@ class CudaBackend(Backend):
     def unmap(self, address: int, nbytes: int) -> None:
         self._call(self._cu.cuMemUnmap, address, nbytes)
 
-    def lock_host(self, address: int, nbytes: int) -> None:
-        self._call(self._cu.cuMemHostRegister, address, nbytes, _HOST_REGISTER_PORTABLE)
+    def lock_host(self, address: int, nbytes: int, *, read_only: bool = False) -> None:
+        flags = _HOST_REGISTER_PORTABLE | (_HOST_REGISTER_READ_ONLY if read_only else 0)
+        self._call(self._cu.cuMemHostRegister, address, nbytes, flags)
 
     def unlock_host(self, address: int) -> None:
         self._call(self._cu.cuMemHostUnregister, address)
@@ -138,6 +141,9 @@ class CudaBackend(Backend):
 
     def wait(self, stream: int, event: int) -> None:
         self._call(self._cu.cuStreamWaitEvent, stream, event, 0)
+
+    def finish(self, event: int) -> None:
+        self._call(self._cu.cuEventSynchronize, event)
 
     def is_done(self, event: int) -> bool:
         result = self._in_context(self._cu.cuEventQuery, event)

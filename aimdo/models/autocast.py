@@ -7,9 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from aimdo.backends.dynamo import passed_through
+
 T = TypeVar("T")
 
 
+@passed_through
 def without_cast_cache(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     was_enabled = torch.is_autocast_cache_enabled()
     try:

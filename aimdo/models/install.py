@@ -2,199 +2,193 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.devices import open_pager
 from aimdo.interrupts import Uninterrupted
-from aimdo.models.layers import FastForward
+from aimdo.models import choice, loading, patches
 from aimdo.models.model import PagedModel
+from aimdo.models.packed import as_parameter, leaves, offloaded_weights, rebuilt, weights_in
 from aimdo.models.streamer import Streamer
 from aimdo.models.tensor import WeightTensor, become, worth_paging
-from aimdo.models.weight import joint_span, skew_of, span
+from aimdo.models.weight import extent, joint_span, skew_of
+from aimdo.storage.checkpoint import Checkpoint
+from aimdo.storage.progress import Progress
 
-_Group = dict[str, nn.Parameter]
-
-
-class StepForward:
-    """The `forward` of the offloaded module itself: each call is a step."""
-
-    def __init__(self, module: nn.Module, model: PagedModel) -> None:
-        self.model = model
-        self.replaced = vars(module).get("forward")
-        functools.update_wrapper(self, module.forward, updated=())  # transformers reads the signature
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        forward = self.__wrapped__  # type: ignore[attr-defined]
-        if self.model.closed and not self.model.pager._closed:  # restored, but someone kept this object
-            return forward(*args, **kwargs)
-        return self.model.call(forward, args, kwargs)
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
 
 
-class GuardedApply:
-    """A module's `_apply`, under `.to()` and `.half()`: it refuses before anything has been converted."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-
-    def __call__(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        module = self._module
-        for dtype, device in {(weight.dtype, weight.device) for weight in _offloaded(module)}:
-            converted = fn(torch.empty(1, dtype=dtype, device=device))
-            if converted.is_cpu and converted.is_shared():
-                raise RuntimeError("an offloaded model cannot be put in shared memory. aimdo.restore() it.")
-            if (converted.dtype, converted.device) != (dtype, device):
-                raise RuntimeError(
-                    f"cannot convert the offloaded {type(module).__name__} to {converted.dtype} on "
-                    f"{converted.device}. Call aimdo.restore(), convert it, and aimdo.offload() it again."
-                )
-        return type(module)._apply(module, fn, *args, **kwargs)
+def _modules(target: object, verb: str) -> dict[str, nn.Module]:
+    """A module, or those of a pipeline, by name."""
+    if isinstance(target, nn.Module):
+        return {type(target).__name__: target}
+    components = getattr(target, "components", None)
+    modules = dict(components) if isinstance(components, Mapping) else {}
+    modules = {name: each for name, each in modules.items() if isinstance(each, nn.Module)}
+    if not modules:
+        raise TypeError(
+            f"aimdo.{verb}() takes a torch.nn.Module or a diffusers pipeline, not {type(target).__name__}."
+        )
+    return modules
 
 
-def _export_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    """A state dict holds the host copies: ordinary tensors, which can be saved, and take no more memory."""
-    for name, parameter in module._parameters.items():
-        value = state.get(prefix + name)
-        if isinstance(value, WeightTensor) and id(value) != id(parameter):  # which it is with `keep_vars`
-            state[prefix + name] = value._exported()
-
-
-def _offloaded(module: nn.Module, recurse: bool = True) -> list[WeightTensor]:
-    return [each for each in module.parameters(recurse) if isinstance(each, WeightTensor)]
-
-
-def _check_module(module: object, verb: str) -> None:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"aimdo.{verb}() takes a torch.nn.Module, not {type(module).__name__}.")
-
-
-def _check_tensors(module: nn.Module) -> None:
+def _check_tensors(module: nn.Module, has_checkpoint: bool) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         raise TypeError("a TorchScript module cannot be offloaded. Offload the module that it was made from.")
     for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name!r} is not initialized. Call the model once before offloading it.")
-        if tensor.is_meta:
-            raise ValueError(f"{name!r} is on the meta device, and has no values. Load the weights first.")
+        if tensor.is_meta and not has_checkpoint:
+            raise ValueError(
+                f"{name!r} is on the meta device, and has no values. Give `weights`, or load it first."
+            )
 
 
-def _groups_to_page(module: nn.Module) -> list[_Group]:
-    """The parameters to offload, in declaration order, with those that share bytes grouped."""
-    # cuDNN wants a recurrent layer's weights in one buffer that it lays out itself.
-    recurrent = {id(p) for each in module.modules() if isinstance(each, nn.RNNBase) for p in each.parameters()}
-    plain = {
-        name: parameter
-        for name, parameter in module.named_parameters()
-        if type(parameter) is nn.Parameter
-        and parameter.layout is torch.strided
-        and parameter.numel()
-        and id(parameter) not in recurrent
-    }
-    group_of: dict[str, _Group] = {}
-    group: _Group = {}
-    storage, stop = None, 0
-    for name, parameter in sorted(plain.items(), key=lambda item: (_storage(item[1]), item[1].data_ptr())):
-        if _storage(parameter) != storage or parameter.data_ptr() >= stop:
-            group, storage, stop = {}, _storage(parameter), 0
-        group[name], group_of[name], stop = parameter, group, max(stop, span(parameter).stop)
-    groups = {id(group_of[name]): group_of[name] for name in plain}
-    return [group for group in groups.values() if any(map(worth_paging, group.values()))]
+def _sizes(module: nn.Module) -> Iterator[int]:
+    """Of the weights that it has, or will have."""
+    yield from (weight._use.weight.nbytes for weight in offloaded_weights(module))
+    for group in choice.plain_groups(module):
+        yield skew_of(list(group.values())) + len(joint_span(group.values()))
+    for parameter in choice.packed_parameters(module).values():
+        yield sum(map(extent, leaves(parameter)))
 
 
-def _storage(tensor: torch.Tensor) -> tuple[str, int]:
-    return str(tensor.device), tensor.untyped_storage().data_ptr()
+def install(target: object, checkpoint: Checkpoint | None, prefix: str | None, keywords: dict[str, Any]) -> None:
+    modules = _modules(target, "offload")
+    if checkpoint and not isinstance(target, nn.Module):
+        raise TypeError("`weights` is for one module. For a pipeline, use aimdo.from_pretrained().")
+    if prefix is not None and not (checkpoint and isinstance(prefix, str)):
+        raise TypeError(f"`prefix` is text that goes with `weights`, and this is {prefix!r}.")
+    for module in modules.values():
+        _check_tensors(module, bool(checkpoint))
+        if (step := patches.step_forward(module)) and not step.model.pager._closed:
+            keywords = {"device": step.model.pager.device} | keywords
+    load = loading.prepare(target, checkpoint, prefix) if checkpoint and isinstance(target, nn.Module) else None
 
-
-def _step_forward(module: nn.Module) -> StepForward | None:
-    """Another library may have wrapped it since."""
-    forward = vars(module).get("forward")
-    while forward is not None and not isinstance(forward, StepForward):
-        forward = getattr(forward, "__wrapped__", None)
-    return forward
-
-
-def install(module: nn.Module, keywords: dict[str, Any]) -> None:
-    _check_module(module, "offload")
-    _check_tensors(module)
-    pagers = {weight._use.weight.model.pager for weight in _offloaded(module)}
-    step = _step_forward(module)
-    if step and not step.model.pager._closed:
-        keywords = {"device": step.model.pager.device} | keywords
-
-    needs = [weight._use.weight.nbytes for weight in _offloaded(module)]
-    for group in _groups_to_page(module):
-        needs.append(skew_of(list(group.values())) + len(joint_span(group.values())))
-    pager = open_pager(keywords, weight_bytes=max(needs, default=0))
-    if pagers - {pager} or (step and step.model.pager is not pager):  # a closed pager, or another device
-        uninstall(module)
-        step = None
-
-    streamer = Streamer.of(pager)
-    had_weights = bool(_offloaded(module))
-    model = step.model if step and not step.model.closed else PagedModel(streamer, type(module).__name__)
+    sizes = [size for module in modules.values() for size in _sizes(module)]
+    sizes += [stored.nbytes for _, stored in load.stored.values()] if load else []
+    pager = open_pager(keywords, weight_bytes=max(sizes, default=0))
+    new = [module for module in modules.values() if not offloaded_weights(module)]
     try:
-        with streamer.lock:
-            for group in _groups_to_page(module):
-                weight, hosts = model.adopt(next(iter(group)), list(group.values()))
-                with Uninterrupted():
-                    for parameter, host in zip(group.values(), hosts, strict=True):
-                        become(parameter, WeightTensor._parameter(weight, host))
-            model.lay_out()
-        with outside_inference_mode():
-            module.to(pager.device)  # the small parameters, and the buffers
-        for each in module.modules():
-            _patch(each)
-        if not step or step.model is not model:
-            module.forward = StepForward(module, model)
+        for name, module in modules.items():
+            _take_over(module, name, pager, load)
     except BaseException:
-        if not had_weights:
-            uninstall(module)
-            model.close()
+        if load:
+            load.undo()
+        for module in new:
+            _give_back(module)
         raise
 
 
-def _patch(module: nn.Module) -> None:
-    if _offloaded(module, recurse=False):
-        if _export_weights not in module._state_dict_hooks.values():
-            module.register_state_dict_post_hook(_export_weights)
-        if FastForward.suits(module):
-            module.forward = FastForward(module)
-    if "_apply" not in vars(module) and any(isinstance(p, WeightTensor) for p in module.parameters()):
-        module._apply = GuardedApply(module)  # type: ignore[method-assign,assignment]
+def _take_over(module: nn.Module, name: str, pager: Pager, load: loading.Load | None) -> None:
+    streamer, step = Streamer.of(pager), patches.step_forward(module)
+    homes = {model.pager for model in _models(module)}
+    model = step.model if step and homes == {pager} and not step.model.closed else PagedModel(streamer, name)
+    if homes - {pager}:  # a closed pager, or another device
+        moving = loading.Load(module)
+        _give_back(module, moving)
+        moving.apply(model)
+        step = None
+    if not step or step.model is not model:
+        patches.patch_root(module, model)
+
+    with streamer.lock:
+        if load:
+            load.apply(model)
+        for group in choice.plain_groups(module):
+            weight, views = model.adopt(next(iter(group)), list(group.values()))
+            with Uninterrupted():
+                for parameter, view in zip(group.values(), views, strict=True):
+                    become(parameter, WeightTensor._parameter(weight, view))
+        for path, parameter in choice.packed_parameters(module).items():
+            _page_parts(model, path, parameter)
+        model.lay_out()
+    for each in module.modules():
+        patches.patch(each)
+    with outside_inference_mode():
+        module._apply(lambda tensor: tensor.to(pager.device))  # the small parameters, and the buffers
 
 
-def uninstall(module: nn.Module) -> None:
-    _check_module(module, "restore")
-    models = [step.model for each in module.modules() if (step := _step_forward(each))]
-    weights = _offloaded(module)
-    if not (models or weights):
+def _page_parts(model: PagedModel, name: str, parameter: Tensor) -> None:
+    numbers = itertools.count()
+
+    def page(part: Tensor) -> Tensor:
+        if not worth_paging(part):
+            return part.to(model.pager.device)
+        weight, (view,) = model.adopt(f"{name}.{next(numbers)}", [part])
+        weight.is_packed = True
+        return WeightTensor(weight, view)
+
+    with outside_inference_mode(), torch.no_grad():
+        paged = as_parameter(rebuilt(parameter, page))
+    with Uninterrupted():
+        become(parameter, paged)
+
+
+def _models(module: nn.Module) -> set[PagedModel]:
+    """Those that it is a part of, and those within it."""
+    within = {step.model for each in module.modules() if (step := patches.step_forward(each))}
+    return within | {weight._use.weight.model for weight in offloaded_weights(module)}
+
+
+def release(target: object) -> None:
+    models = {model for module in _modules(target, "release").values() for model in _models(module)}
+    if not models:
+        raise ValueError(f"this {type(target).__name__} is not offloaded. Call aimdo.offload() on it first.")
+    for model in models:
+        model.release()
+
+
+def uninstall(target: object) -> None:
+    for module in _modules(target, "restore").values():
+        _give_back(module)
+
+
+def _give_back(module: nn.Module, moving: loading.Load | None = None) -> None:
+    """Weights in files are read first, which may fail or be interrupted. With `moving`, they are left to it."""
+    if not _models(module):
         return
+    paged = {name: parameter for name, parameter in module.named_parameters() if weights_in(parameter)}
+    for name, parameter in paged.items():
+        if moving and isinstance(parameter, WeightTensor) and (stored := parameter._stored()):
+            moving.stored[name] = parameter, stored
+    values = _values(module, {name: p for name, p in paged.items() if not (moving and name in moving.stored)})
     with Uninterrupted(), outside_inference_mode():
-        for model in models:
-            model.close()
-        for weight in weights:
-            weight._use.weight.model.streamer.forget(weight._use.weight)
-            become(weight, nn.Parameter(weight._host, requires_grad=False))
         for each in module.modules():
-            _unpatch(each)
-        module.cpu()
+            if step := patches.step_forward(each):
+                step.model.close()
+            patches.unpatch(each)
+        for name, parameter in paged.items():
+            for weight in weights_in(parameter):
+                weight._use.weight.model.streamer.forget(weight._use.weight)
+            become(parameter, as_parameter(values.get(name, torch.empty(0, device="meta"))))
+        module._apply(lambda tensor: tensor if tensor.is_meta else tensor.cpu())
 
 
-def _unpatch(module: nn.Module) -> None:
-    attributes = vars(module)
-    forward = attributes.get("forward")
-    if isinstance(forward, StepForward):
-        attributes["forward"] = forward = forward.replaced
-    if forward is None or isinstance(forward, FastForward):
-        attributes.pop("forward", None)
-    if isinstance(attributes.get("_apply"), GuardedApply):
-        del attributes["_apply"]
-    for key, hook in list(module._state_dict_hooks.items()):
-        if hook is _export_weights:
-            del module._state_dict_hooks[key]
+def _values(module: nn.Module, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    weights = [tensor._use.weight for parameter in parameters.values() for tensor in weights_in(parameter)]
+    stored = [weight for weight in weights if weight.copy.stored]
+    for model in {weight.model for weight in stored}:
+        model.release()  # so that the cache and the values are not both in RAM
+    progress = Progress(type(module).__name__, sum(weight.nbytes for weight in stored))
+
+    def value(part: Tensor) -> Tensor:
+        if not isinstance(part, WeightTensor):
+            return part.cpu()
+        result = part._read()
+        if part._use.weight.copy.stored:
+            progress.advance(result.nbytes)
+        return result
+
+    try:
+        with outside_inference_mode(), torch.no_grad():
+            return {name: rebuilt(parameter, value) for name, parameter in parameters.items()}
+    finally:
+        progress.stop()

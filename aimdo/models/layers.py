@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch._C import _get_tracing_state, _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear
 
+from aimdo.backends.dynamo import never_compiled
 from aimdo.models.autocast import without_cast_cache
 from aimdo.models.tensor import WeightTensor
 
@@ -54,7 +56,10 @@ class FastForward:
     def suits(layer: nn.Module) -> bool:
         return type(layer) in _KNOWN and "forward" not in vars(layer)
 
+    @never_compiled
     def __call__(self, input: Tensor) -> Any:
+        if is_dynamo_compiling():
+            return type(self._layer).forward(self._layer, input)
         if _is_any_autocast_enabled() and torch.is_autocast_cache_enabled():
             return without_cast_cache(self, input)
         layer = self._layer

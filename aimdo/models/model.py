@@ -7,17 +7,23 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import torch
+
+from aimdo.backends.dynamo import never_compiled, passed_through
+from aimdo.backends.tensors import outside_inference_mode
 from aimdo.models.autocast import without_cast_cache
 from aimdo.models.plan import Plan
-from aimdo.models.weight import Weight, on_host, skew_of
+from aimdo.models.slices import Pins, cut
+from aimdo.models.weight import Weight, joint_span, on_host, outline, skew_of
 from aimdo.policy import WeightInfo
 from aimdo.referee import Referee
 from aimdo.sizes import round_up
-from aimdo.vbar import ALIGNMENT, VBAR, Region
+from aimdo.storage.copies import HostCopy
+from aimdo.storage.shelves import Shelf
+from aimdo.storage.stored import Stored
+from aimdo.vbar import ALIGNMENT, VBAR
 
 if TYPE_CHECKING:
-    import torch
-
     from aimdo.models.streamer import Streamer
 
 _FEWEST_PAGES = 16
@@ -36,8 +42,9 @@ class PagedModel:
         self.is_learning = True  # until the first call is over
         self.has_streamed = False
         self.callers: set[int] = set()
-        # Weights whose address has been given out, until the last call ends: a pinned region, or a copy.
-        self.held: dict[Weight, tuple[int, Region | torch.Tensor]] = {}
+        self.shelf = Shelf(name, self.callers)
+        # Weights whose address has been given out, until the last call ends: its pins, or a copy.
+        self.held: dict[Weight, tuple[int, Pins | torch.Tensor]] = {}
         # Each weight, in order, with the function that frees its host copy. Tensors keep a weight alive.
         self._weights: weakref.WeakKeyDictionary[Weight, Callable[[], None]] = weakref.WeakKeyDictionary()
         self._layout: list[object] = []
@@ -56,16 +63,28 @@ class PagedModel:
         raise TypeError("an offloaded model cannot be pickled. Save its state_dict(), or aimdo.restore() it.")
 
     def adopt(self, name: str, tensors: Sequence[torch.Tensor]) -> tuple[Weight, list[torch.Tensor]]:
-        """Make one weight of overlapping `tensors`. Return it, and their views of its host copy."""
+        """Make one weight of overlapping `tensors`. Return it, and their outlines."""
         self.check_open()
-        hosts, ram = on_host(tensors), self.streamer.ram
+        hosts = on_host(tensors)
+        whole = joint_span(hosts)
+        copy = HostCopy(self.shelf, len(whole), memory=hosts[0].untyped_storage(), address=whole.start)
         # `.to(device)` aligns a tensor that it moves, and leaves one that is already there as it is.
         in_place = str(tensors[0].device) == self.pager.device
-        weight = Weight(self, name, hosts, skew=skew_of(tensors) if in_place else 0)
-        copy = weight.copy
-        self._weights[weight] = self.pager._guard.after_death(weight, lambda: ram.remove(copy))
-        ram.add(copy)
-        return weight, hosts
+        weight = Weight(self, name, copy, hosts[0], skew=skew_of(tensors) if in_place else 0)
+        return self._add(weight), [outline(host) for host in hosts]
+
+    def adopt_stored(self, name: str, stored: Stored) -> tuple[Weight, torch.Tensor]:
+        self.check_open()
+        with outside_inference_mode():
+            counter = torch.empty(0, device="cpu")
+            view = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+        return self._add(Weight(self, name, HostCopy(self.shelf, stored.nbytes, stored), counter)), view
+
+    def _add(self, weight: Weight) -> Weight:
+        store, copy = self.streamer.store, weight.copy
+        self._weights[weight] = self.pager._guard.after_death(weight, lambda: store.ram.remove(copy))
+        store.add(copy)
+        return weight
 
     def lay_out(self) -> VBAR:
         """Give every weight a region, in the policy's order. A new order means a new VBAR."""
@@ -86,6 +105,8 @@ class PagedModel:
             vbar._least_budget = max((weight.nbytes for weight in order), default=0)
             for weight in order:
                 weight.region = vbar.alloc(weight.nbytes, weight.name)
+                if weight.slices:
+                    cut(weight, weight.slices[0].stop)
             self.vbar, self._layout = vbar, layout
         self._laid_out_for = occasion
         return self.vbar
@@ -95,22 +116,42 @@ class PagedModel:
             return self.lay_out()
         return self.vbar
 
-    def region_of(self, weight: Weight) -> Region:
-        if weight.region is None:
+    def place(self, weight: Weight) -> int:
+        """See that a weight has its regions, and return the address of the first."""
+        if weight.places[-1].region is None:
+            self._layout = []
             self.lay_out()
-        assert weight.region is not None
-        return weight.region
+        region = weight.places[0].region
+        assert region is not None
+        return region.address
 
-    def replace(self, old: Weight, value: torch.Tensor) -> tuple[Weight, torch.Tensor]:
+    def replace(self, old: Weight, value: torch.Tensor | Stored) -> tuple[Weight, torch.Tensor]:
         """Adopt `value` in the place of `old`. If it is the same size, it gets the region too."""
-        new, (host,) = self.adopt(old.name, [value])
-        self.plan = Plan()  # the old one would keep `old` alive
+        if isinstance(value, Stored):
+            new, view = self.adopt_stored(old.name, value)
+        else:
+            new, (view,) = self.adopt(old.name, [value])
+        self.plan = Plan()  # these would keep `old` alive
+        old.traced.clear()
+        new.is_packed = old.is_packed
         new.first_use, new.reuse = old.first_use, old.reuse
         if old.region and not old.region._pins and new.nbytes == old.nbytes:
             self.streamer.forget(old)
             new.region, old.region = old.region, None
             self._layout[self._layout.index(old.identity)] = new.identity
-        return new, host
+        return new, view
+
+    def release(self) -> None:
+        """Give back the device memory, and the RAM that files can replace. The next call takes them again."""
+        with self.streamer.lock:
+            if not self.closed:
+                self._layout = []
+                self.lay_out().deprioritize()
+                self.streamer.store.release(self.shelf)
+                with self.pager._guard.changing():
+                    self.pager._staging.drop()
+                    self.pager._ledger.measure()
+                    self.pager._ledger.trim()
 
     def _occasion(self) -> tuple[Referee, bool]:
         """When this changes, the policy is asked for a layout again."""
@@ -127,9 +168,12 @@ class PagedModel:
         vbar, self.vbar = self.vbar, None
         for weight in self._weights:
             weight.region, weight.streamed = None, False
+            for place in weight.slices:
+                place.region = None
         if vbar:
             vbar.close()
 
+    @passed_through
     def call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run one step."""
         thread = threading.get_ident()
@@ -144,6 +188,7 @@ class PagedModel:
             self._end(thread, completed=False)
             raise
 
+    @never_compiled
     def _begin(self, thread: int) -> None:
         with self.streamer.lock:
             self.check_not_captured()
@@ -155,6 +200,7 @@ class PagedModel:
             else:
                 self._join(outer, vbar)
             self.callers.add(thread)
+            self.streamer.store.begin_call(self.shelf)
             self.plan.begin()
             self._lap = None
 
@@ -167,17 +213,19 @@ class PagedModel:
         with self.pager._guard.changing():
             self.pager._regrow(vbar)
 
+    @never_compiled
     def _end(self, thread: int, *, completed: bool) -> None:
         with self.streamer.lock:
             if self.streamer.outermost.get(thread) is self:
                 self.pager._ledger.callers.discard(thread)
                 del self.streamer.outermost[thread]
             self.callers.discard(thread)
+            self.shelf.progress.stop()
             if completed:
                 self._learn()
             while self.held and not self.callers:
                 _, (_, holder) = self.held.popitem()
-                if isinstance(holder, Region):
+                if isinstance(holder, Pins):
                     holder.unpin()
 
     def _learn(self) -> None:
@@ -204,6 +252,7 @@ class PagedModel:
             self._lap = ledger.step
             self.plan.begin()
             self.streamer.ring.next_step()
+            self.streamer.store.begin_call(self.shelf)
         vbar = self._current_vbar()
         if self.pager.vbars[0] is not vbar:
             vbar.prioritize()

@@ -1,6 +1,6 @@
 """Run any of torch's operations on `WeightTensor`s.
 
-A view is worked out on the host copy, and needs no device memory. Anything else runs on real tensors, and
+A view is worked out on the outline, and needs no memory. Anything else runs on real tensors, and
 what it writes to a weight is copied back to the host. No real tensor leaves this file.
 """
 
@@ -14,6 +14,7 @@ import torch
 
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.models.plan import Use
+from aimdo.models.slices import PICKERS, cut_if_sliced
 from aimdo.models.weight import Weight
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ class Operation:
             if traits.is_composite:  # such as `reshape` or `to`, which may view or copy: let torch decide
                 return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
             if self._is_weight(args[0]):
-                return _map(lambda host: self._view(args[0], host), func(args[0]._host, *args[1:], **kwargs))
+                return _map(lambda view: self._view(args[0], view), func(args[0]._view, *args[1:], **kwargs))
         if func is aten.record_stream.default:
             return None  # eviction waits for every stream
         if func is aten.set_.source_Tensor and self._is_weight(args[0]) and args[0]._is_same_view(args[1]):
@@ -86,14 +87,18 @@ class Operation:
         if func is aten.copy_.default and self._is_weight(args[0]):
             return self._copy_into(args[0], args[1])
         if func is aten._to_copy.default and str(kwargs.get("device")) == "cpu" and not args[0].is_cpu:
-            return func(args[0]._host, **kwargs)
+            return func(args[0]._read(), **kwargs)
+        if func in PICKERS and (picked := PICKERS[func](*args, **kwargs)) is not None:
+            return picked
         return self._run_on_device(traits)
 
-    def _view(self, base: WeightTensor, host: torch.Tensor) -> torch.Tensor:
-        if host.is_conj() or host.is_neg():  # flags that a stand-in does not carry
+    def _view(self, base: WeightTensor, view: torch.Tensor) -> torch.Tensor:
+        weight = base._use.weight
+        if view.is_conj() or view.is_neg():  # flags that a stand-in does not carry
             with outside_inference_mode():
-                return host.resolve_conj().resolve_neg().to(base.device)
-        return self._kind(base._use.weight, host)
+                values = weight.read(view).conj() if view.is_conj() else weight.read(view)
+                return (-values if view.is_neg() else values).resolve_conj().to(base.device)
+        return self._kind(weight, view)
 
     def _copy_into(self, target: WeightTensor, source: Any) -> WeightTensor:
         """`load_state_dict` comes this way, and needs no device memory."""
@@ -101,7 +106,8 @@ class Operation:
         with weight.model.streamer.lock:
             weight.model.check_open()
             weight.model.streamer.before_edit(weight)
-            target._host.copy_(source._host if self._is_weight(source) else source)
+            host = weight.alias(target._view) if weight.copy.loan else target._read()
+            host.copy_(source._read() if self._is_weight(source) else source)
         return target
 
     def _run_on_device(self, traits: _Traits) -> Any:
@@ -117,6 +123,9 @@ class Operation:
                 raise RuntimeError(f"{self._func} got offloaded weights from two devices. Move one with .to().")
             _, first, last = uses.get(weight, tensor._use)
             uses[weight] = Use(weight, min(start, first), max(stop, last))
+        for tensor in tensors:
+            if tensor.ndim > 1 and (traits.channels is not None or tensor._use.weight.model.callers):
+                cut_if_sliced(uses[tensor._use.weight])
         targets = [args[index] if index < len(args) else kwargs.get(name) for index, name in traits.writes]
         written = {tensor._use.weight for tensor in self._weights_in(targets)}
 
@@ -147,12 +156,12 @@ class Operation:
         if type(output) is not torch.Tensor or output.layout is not torch.strided:
             return output.clone()  # such as a sparse tensor, whose values may be the weight
         for tensor in tensors:
-            real, host = reals[id(tensor)], tensor._host
+            real, view = reals[id(tensor)], tensor._view
             if output is real:
                 return tensor
             if torch._C._is_alias_of(output, real):  # type: ignore[attr-defined]
                 if output.dtype != real.dtype or output.is_conj() or output.is_neg() or output.is_nested:
                     return output.clone()
-                offset = host.storage_offset() + output.storage_offset()
-                return self._view(tensor, host.as_strided(output.shape, output.stride(), offset))
+                offset = view.storage_offset() + output.storage_offset()
+                return self._view(tensor, view.as_strided(output.shape, output.stride(), offset))
         return output

@@ -1,9 +1,10 @@
-"""The order in which a model uses its weights, learned from its last call."""
+"""The order in which a model uses its weights, learned from its last calls."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from aimdo.vbar import ALIGNMENT
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from aimdo.models.weight import Weight
 
 _LONGEST = 1 << 16
+_MEMORY = 16  # steps
 
 
 class Use(NamedTuple):
@@ -28,30 +30,67 @@ class Use(NamedTuple):
 
 
 class Plan:
-    """A wrong prediction costs a wasted copy. It cannot change a result."""
+    """The next step is expected to be like the last, but not past a *fork*: a use whose successor keeps changing,
+    as a router's does. A wrong prediction costs a wasted copy. It cannot change a result.
+    """
 
     def __init__(self) -> None:
         self.seen: deque[Use] = deque(maxlen=_LONGEST)
         self.order: list[Use] = []
         self._position = 0
+        self._steps = 0
+        self._in_call = _LONGEST  # how many of `seen` came before the call ended
+        self._last_tail: list[Use] = []  # the others, such as those of a backward pass
+        self._tail: list[Use] = []  # the same, if they came twice running
+        self._successors: dict[Use, list[Use]] = {}
+        self._changed_in: dict[Use, int] = {}
+        self._forks: dict[Use, int] = {}  # with the step until which each counts as one
 
     def begin(self) -> None:
+        tail = list(islice(self.seen, self._in_call, None))
+        self._tail, self._last_tail = tail if tail == self._last_tail else [], tail
         self.seen.clear()
-        self._position = 0
+        self._position, self._in_call = 0, _LONGEST
 
     def complete(self) -> None:
-        """Expect the next step to be like the one since `begin`."""
+        """Learn from the uses since `begin`."""
         if self.seen:
-            self.order = list(self.seen)
+            self._steps += 1
+            self._in_call = len(self.seen)
+            order = [*self.seen, *self._tail]
+            self._forks = {use: until for use, until in self._forks.items() if until > self._steps}
+            if order != self.order:
+                self._find_forks(order)
+                self.order = order
+
+    def _find_forks(self, order: list[Use]) -> None:
+        successors: dict[Use, list[Use]] = {}
+        for use, successor in pairwise([*order, order[0]]):
+            successors.setdefault(use, []).append(successor)
+        if len(self._successors) > _LONGEST:
+            self._successors, self._changed_in = {}, {}
+        for use in successors if self._successors else ():
+            if successors[use] != self._successors.get(use):  # one change is doubted for one step only
+                again = self._steps - self._changed_in.get(use, -_MEMORY) < _MEMORY
+                self._forks[use] = self._steps + (_MEMORY if again else 1)
+                self._changed_in[use] = self._steps
+        self._successors.update(successors)
 
     def streamed_after(self, use: Use) -> Iterator[Use]:
         """The uses that will be streamed next, for one lap: past the end of this call, into the next."""
-        order = self.order
         for start in self._position, 0:
             try:
-                self._position = order.index(use, start) + 1
+                self._position = self.order.index(use, start) + 1
             except ValueError:
                 continue
-            lap = (order[i % len(order)] for i in range(self._position, self._position + len(order)))
-            return (later for later in lap if later.weight.will_be_streamed())
+            return self._lap(use, self._position)
         return iter(())
+
+    def _lap(self, use: Use, position: int) -> Iterator[Use]:
+        order, forks = self.order, self._forks
+        for index in range(position - len(order), position):
+            if forks and use in forks:
+                return
+            use = order[index]
+            if use.weight.will_be_streamed(use):
+                yield use

@@ -10,8 +10,8 @@ A slot's position counts bytes from the beginning of time; its place in memory i
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from aimdo.errors import NoRoom
@@ -22,7 +22,7 @@ from aimdo.vbar import ALIGNMENT
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager
-    from aimdo.storage.ram import Ram
+    from aimdo.storage.store import Store
 
 ENOUGH = 288 * MiB
 """This covers the gaps between streamed layers. A larger ring only pushes more weights out."""
@@ -47,8 +47,8 @@ def _footprint(use: Use) -> int:
 
 
 class Ring:
-    def __init__(self, pager: Pager, ram: Ram) -> None:
-        self._pager, self._backend, self._staging, self._ram = pager, pager._backend, pager._staging, ram
+    def __init__(self, pager: Pager, store: Store) -> None:
+        self._pager, self._backend, self._staging, self._store = pager, pager._backend, pager._staging, store
         self.stream = self._backend.create_stream()
         self._memory = self._staging.addresses  # what the slots lie in
         self._end = 0
@@ -90,12 +90,13 @@ class Ring:
             self._backend.wait(stream, slot.event)
         return [slot.address for slot in self._in_use]
 
-    def finish(self, stream: int, upcoming: Iterable[Use]) -> None:
-        """The work is queued. Copy as many of the `upcoming` uses as there is room for."""
+    def finish(self, stream: int, upcoming: Iterator[Use]) -> None:
+        """The work is queued. Copy as many of the `upcoming` uses as there is room for, and read on from there."""
         for slot in self._in_use:
             self._backend.record(slot.event, stream)
         self._in_use.clear()
         self._expected = None
+        left_over = []
         for index, use in enumerate(islice(upcoming, self._depth or 1)):
             contents = _contents(use)
             if index == 0:
@@ -106,8 +107,11 @@ class Ring:
                 self._ahead.pop()
             copied = self._push(use) if self._depth else None
             if copied is None:
+                left_over.append(use)
                 break
             self._ahead.append(copied)
+        later = islice(chain(left_over, upcoming), self._depth)
+        self._store.expect((use.weight.copy, use.start, use.stop - use.start) for use in later)
         self._staging.pinned = False
 
     def forget_copies(self) -> None:
@@ -191,7 +195,7 @@ class Ring:
             self._spare_events.append(self._events[-1])
         address = self._memory.address + position % size + use.lead
         slot = Slot(_contents(use), position, address, self._spare_events.pop())
-        self._ram.upload(use.weight.host_copy(), use.start, use.stop - use.start, address, self.stream)
+        self._store.upload(use.weight.host_copy(), use.start, use.stop - use.start, address, self.stream, True)
         backend.record(slot.event, self.stream)
         self._slots.append(slot)
         self._end = position + nbytes

@@ -11,8 +11,9 @@ import torch
 
 from aimdo.models.plan import Use
 from aimdo.models.ring import Ring
-from aimdo.models.weight import Weight
-from aimdo.storage.ram import Ram
+from aimdo.models.slices import Pins, slices_under
+from aimdo.models.weight import Place, Weight
+from aimdo.storage.store import Store
 from aimdo.vbar import Region
 
 if TYPE_CHECKING:
@@ -34,8 +35,9 @@ class Streamer:
         self.lock = threading.RLock()
         self.models: weakref.WeakSet[PagedModel] = weakref.WeakSet()
         self.outermost: dict[int, PagedModel] = {}  # by thread, the model whose step it is
-        self.ram = Ram(pager)
-        self.ring = Ring(pager, self.ram)
+        self.keyed: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()  # for compiled code
+        self.store = Store(pager)
+        self.ring = Ring(pager, self.store)
         self._backend = pager._backend
         self._filled = self._backend.create_event()  # the latest upload into a region
         self._closed = False
@@ -46,7 +48,7 @@ class Streamer:
             pager._streamer = pager._streamer or cls(pager)
             return pager._streamer
 
-    def pin(self, use: Use, as_layer: bool = False) -> Region | None:
+    def pin(self, use: Use, as_layer: bool = False) -> Region | Pins | None:
         """Fault a weight. If it is granted, the current stream will find its bytes in the region returned.
 
         `as_layer` says that the model is running, and its weight is not just being looked at.
@@ -56,29 +58,46 @@ class Streamer:
         if stream and not model.callers:
             model.check_not_captured()
         model.plan.seen.append(use)
-        region = weight.region or model.region_of(weight)
-        signature = region.fault()
-        if signature is None and as_layer and not model.callers and model.runs_unannounced():
-            region = model.region_of(weight)
-            signature = region.fault()
-        if signature is None:
-            weight.streamed = model.has_streamed = True
-            return None
-        if signature != weight.signature or stream != weight.stream or weight.host._version != weight.version:
-            self._fill(weight, region.address + weight.skew, signature, stream)
-        return region
+        region = weight.region
+        if region and (signature := region.fault()):  # as in `_pin_places`, but this is the hot path
+            if signature != weight.signature or stream != weight.stream or weight.host._version != weight.version:
+                self._fill(weight, weight, region.address + weight.skew, signature, stream)
+            return region
+        pins = None if region else self._pin_places(use, stream)
+        if pins is None and as_layer and not model.callers and model.runs_unannounced():
+            pins = self._pin_places(use, stream)
+        weight.streamed = pins is None
+        model.has_streamed |= weight.streamed
+        return pins
 
-    def _fill(self, weight: Weight, address: int, signature: int, stream: int) -> None:
+    def _pin_places(self, use: Use, stream: int) -> Pins | None:
+        weight = use.weight
+        pins = Pins(weight.model.place(weight), [])
+        signatures = {}
+        for place in reversed(slices_under(use) if weight.slices else [weight]):  # the last is refused first
+            assert place.region is not None
+            if not (signature := place.region.fault()):
+                pins.unpin()
+                return None
+            pins.regions.append(place.region)
+            signatures[place] = signature
+        for place, signature in signatures.items():
+            if signature != place.signature or stream != place.stream or weight.host._version != place.version:
+                self._fill(weight, place, pins.address + weight.skew + place.start, signature, stream)
+        return pins
+
+    def _fill(self, weight: Weight, place: Place, address: int, signature: int, stream: int) -> None:
         backend, version = self._backend, weight.host._version
-        if signature != weight.signature or version != weight.version:
-            if signature == weight.signature:
+        if signature != place.signature or version != place.version:
+            if signature == place.signature:
                 backend.synchronize()  # queued kernels may still read the old values
-            self.ram.upload(weight.host_copy(), 0, weight.copy.nbytes, address, self.ring.stream)
+            place.signature, nbytes = None, place.stop - place.start
+            self.store.upload(weight.host_copy(), place.start, nbytes, address, self.ring.stream, False)
             backend.record(self._filled, self.ring.stream)
-            weight.stream, weight.streamed = None, False
-            weight.signature, weight.version = signature, version
+            place.stream, weight.streamed = None, False
+            place.signature, place.version = signature, version
         backend.wait(stream, self._filled)
-        weight.stream = stream
+        place.stream = stream
 
     def stream(self, uses: Sequence[Use], work: Callable[[list[int]], T]) -> T:
         """Call `work` with the addresses of refused `uses`. After an exception, call `recover`."""
@@ -94,7 +113,8 @@ class Streamer:
         """The bytes of `use` in memory of torch's own."""
         nbytes, lead = use.stop - use.start, use.lead
         copy = torch.empty(lead + nbytes, dtype=torch.uint8, device=self.pager.device)[lead:]
-        self.ram.upload(use.weight.host_copy(), use.start, nbytes, copy.data_ptr(), self._backend.current_stream())
+        stream = self._backend.current_stream()
+        self.store.upload(use.weight.host_copy(), use.start, nbytes, copy.data_ptr(), stream, True)
         return copy
 
     def run(
@@ -149,10 +169,11 @@ class Streamer:
         the lock held, any pin on these weights is the failed operation's, or is on record in `held`.
         """
         for weight, _, _ in uses:
-            region = weight.region
-            kept = weight in weight.model.held and weight.model.held[weight][1] is region
-            while region and region._pins > kept:
-                region.unpin()
+            _, holder = weight.model.held.get(weight, (0, None))
+            kept = holder.regions if isinstance(holder, Pins) else []
+            for place in weight.places:
+                while place.region and place.region._pins > (place.region in kept):
+                    place.region.unpin()
         if self.ring.is_busy:
             self.ring.abandon()
 
@@ -162,10 +183,13 @@ class Streamer:
             if not self._closed:
                 self._backend.synchronize()
                 self.ring.forget_copies()
-            weight.signature = None
+            for place in weight.places:
+                place.signature = None
 
     def before_edit(self, weight: Weight) -> None:
         self.forget(weight)
+        if not weight.copy.loan:  # which takes the edit itself, so that the borrower sees it
+            self.store.own(weight.copy)
         torch.autograd.graph.increment_version(weight.host)  # another model may share these bytes
 
     def hold(self, weight: Weight) -> int:
@@ -180,7 +204,8 @@ class Streamer:
             if weight not in model.held:
                 try:
                     if region := self.pin(use):
-                        model.held[weight] = region.address + weight.skew, region
+                        pins = region if isinstance(region, Pins) else Pins(region.address, [region])
+                        model.held[weight] = pins.address + weight.skew, pins
                     else:
                         copy = self.private_copy(use)
                         model.held[weight] = copy.data_ptr(), copy
@@ -189,12 +214,17 @@ class Streamer:
                     raise
             return model.held[weight][0]
 
+    def settle(self) -> None:
+        """The pager's settings have changed."""
+        with self.lock:
+            self.store.settle()
+
     def close(self) -> None:
         with self.lock:
             if not self._closed:
                 for model in list(self.models):
                     model.close()
-                self.ram.close()
+                self.store.close()
                 self.ring.close()
                 self._backend.destroy_event(self._filled)
                 self._closed = True

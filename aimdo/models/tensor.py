@@ -8,16 +8,19 @@ code, and what autograd saves for the backward pass is the stand-in, not memory 
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 
+from aimdo.backends.dynamo import never_compiled
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.models.operations import Operation
 from aimdo.models.plan import Use
 from aimdo.models.weight import Weight
 from aimdo.sizes import KiB
+from aimdo.storage.stored import Stored
 
 _SMALL_MATRIX, _SMALL_VECTOR = 16 * KiB, 256 * KiB
 
@@ -54,10 +57,10 @@ def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
 
 
 class WeightTensor(torch.Tensor):
-    _ATTRIBUTES = ("_use", "_host", "_real", "_real_at", "_is_param")
+    _ATTRIBUTES = ("_use", "_view", "_real", "_real_at", "_key", "_is_param")
 
     _use: Use
-    _host: torch.Tensor  # the same view of the host copy
+    _view: torch.Tensor  # its outline
     _real: torch.Tensor  # the latest view of device memory
     _real_at = 0
 
@@ -65,24 +68,24 @@ class WeightTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: type[WeightTensor], weight: Weight, host: torch.Tensor) -> WeightTensor:
-        use = weight.use_by(host)
+    def __new__(cls: type[WeightTensor], weight: Weight, view: torch.Tensor) -> WeightTensor:
+        use = weight.use_by(view)
         with outside_inference_mode():
             tensor: WeightTensor = torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
                 cls,
-                host.shape,
-                strides=host.stride(),
-                storage_offset=host.storage_offset(),
-                dtype=host.dtype,
+                view.shape,
+                strides=view.stride(),
+                storage_offset=view.storage_offset(),
+                dtype=view.dtype,
                 device=torch.device(weight.model.pager.device),
             )
         torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
-        tensor._use, tensor._host = use, host
+        tensor._use, tensor._view = use, view
         return tensor
 
     @classmethod
-    def _parameter(cls, weight: Weight, host: torch.Tensor) -> WeightTensor:
-        tensor = cls(weight, host)
+    def _parameter(cls, weight: Weight, view: torch.Tensor) -> WeightTensor:
+        tensor = cls(weight, view)
         tensor._is_param = True  # type: ignore[attr-defined]  # how `isinstance(x, nn.Parameter)` decides
         return tensor
 
@@ -95,23 +98,54 @@ class WeightTensor(torch.Tensor):
             self._real, self._real_at = real, address
         return self._real
 
+    def _read(self) -> torch.Tensor:
+        return self._use.weight.read(self._view)
+
+    def _stored(self) -> Stored | None:
+        """Where it lies in files, if it is all of a weight that has not been edited."""
+        copy = self._use.weight.copy
+        stored = None if copy.loan else copy.stored
+        is_whole = stored and (stored.shape, stored.dtype) == (self.shape, self.dtype) and self.is_contiguous()
+        return stored if is_whole else None
+
     def _exported(self) -> torch.Tensor:
         """The host copy, for a user to read or edit."""
         weight = self._use.weight
         weight.model.streamer.forget(weight)  # an edit through `.data` or numpy moves no version counter
-        return weight.alias(self._host)
+        return weight.alias(self._view)
 
     def _is_same_view(self, other: object) -> bool:
-        return isinstance(other, WeightTensor) and (other._use, _geometry(other._host)) == (
+        return isinstance(other, WeightTensor) and (other._use, _geometry(other._view)) == (
             self._use,
-            _geometry(self._host),
+            _geometry(self._view),
         )
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return Operation(cls, func, args, kwargs or {}).run()
+
+    # How `torch.compile` takes it apart. That module is imported only when it is needed.
+
+    @functools.cached_property
+    def _key(self) -> torch.Tensor:
+        from aimdo.models.tracing import make_key
+
+        return make_key(self)
+
+    @never_compiled
+    def __tensor_flatten__(self) -> tuple[list[str], object]:
+        from aimdo.models.tracing import Outline
+
+        return ["_key"], Outline.of(self._view, self.device, 0)
+
+    @staticmethod
+    def __tensor_unflatten__(*parts: Any) -> torch.Tensor:
+        from aimdo.models.tracing import unflatten
+
+        return unflatten(*parts)
 
     # What follows does not pass through the dispatcher.
 
@@ -136,18 +170,20 @@ class WeightTensor(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         weight = self._use.weight
         if isinstance(value, WeightTensor):
-            other: torch.Tensor = WeightTensor(value._use.weight, value._host)
+            other: torch.Tensor = WeightTensor(value._use.weight, value._view)
         elif value.device == self.device and worth_paging(value):
             with weight.model.streamer.lock:
                 other = WeightTensor(*weight.model.replace(weight, value))
         else:
             other = value.detach()
         if isinstance(other, WeightTensor) and (other.device, _geometry(other)) == (self.device, _geometry(self)):
-            self._use, self._host, self._real_at = other._use, other._host, 0  # autograd's records stay good
+            self._use, self._view, self._real_at = other._use, other._view, 0  # autograd's records stay good
+            vars(self).pop("_key", None)
         else:
             is_parameter = isinstance(self, torch.nn.Parameter)
             become(self, torch.nn.Parameter(other, requires_grad=False) if is_parameter else other)
 
+    @never_compiled
     def data_ptr(self) -> int:
         """An address to read the weight at, until the model's call ends."""
         weight, start, _ = self._use
@@ -162,36 +198,42 @@ class WeightTensor(torch.Tensor):
         )
 
     def __format__(self, spec: str) -> str:
-        return format(self._host, spec) if spec else repr(self)
+        return format(self._read(), spec) if spec else repr(self)
 
     def tolist(self) -> Any:
-        return self._host.tolist()
+        return self._read().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         """A read-only array: an edit through it would go unnoticed."""
         if not force and (self.requires_grad or not self.is_cpu):
             raise TypeError("call .detach().cpu() on an offloaded weight before .numpy()")
-        array = self._host.numpy()
+        array = self._read().numpy()
         array.flags.writeable = False
         return array
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"offloaded to {self.device}: {self._host!r}"
+        return f"offloaded to {self.device}: {self._read()!r}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        if not isinstance(self, torch.nn.Parameter):
+        weight, is_parameter = self._use.weight, isinstance(self, torch.nn.Parameter)
+        if not (is_parameter or weight.is_packed):
             return self.detach().clone()
-        weight = self._use.weight
         model = copy.deepcopy(weight.model, memo)
         with model.streamer.lock:
-            new, (host,) = model.adopt(weight.name, [self._host.clone()])
-        return WeightTensor._parameter(new, host).requires_grad_(self.requires_grad)
+            if stored := self._stored():
+                new, view = model.adopt_stored(weight.name, stored)
+            else:
+                new, (view,) = model.adopt(weight.name, [self._read().clone()])
+        new.is_packed = weight.is_packed
+        return (WeightTensor._parameter if is_parameter else WeightTensor)(new, view).requires_grad_(
+            self.requires_grad
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved, it is an ordinary CPU tensor."""
         if isinstance(self, torch.nn.Parameter):
-            return torch.nn.Parameter(self._host, self.requires_grad).__reduce_ex__(protocol)
-        return self._host.__reduce_ex__(protocol)
+            return torch.nn.Parameter(self._read(), self.requires_grad).__reduce_ex__(protocol)
+        return self._read().__reduce_ex__(protocol)
 
 
 def _geometry(tensor: torch.Tensor) -> object:

@@ -1,84 +1,150 @@
-"""Host copies of weights, page-locked where they already are."""
+"""The books of host memory: what is in RAM, what is page-locked, and how much more there may be."""
 
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Iterable
+from time import monotonic
 from typing import TYPE_CHECKING
 
+from aimdo.backends.mappings import Mapping
+from aimdo.backends.system import SystemMemory
 from aimdo.errors import DriverError
 from aimdo.sizes import format_size
+from aimdo.storage.copies import HostCopy, Loan
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager
 
 log = logging.getLogger("aimdo")
 
+DEFAULT_SHARE = 0.75
+"""Without a `host_budget`, the cache takes this much of the memory that it could have."""
 
-@dataclass(eq=False)
-class HostCopy:
-    address: int
-    nbytes: int
-    memory: object
-    """Whatever keeps the bytes alive."""
-    locked: bool | None = None
-    """`None` until its first upload."""
+_POLL_SECONDS = 0.5
 
 
 class Ram:
-    """The host copies of one pager. Each is locked at its first upload, while earlier ones are on their way."""
+    """One for each pager. Methods that change a copy are called while the pager's books are changing."""
 
     def __init__(self, pager: Pager) -> None:
-        self._pager = pager
-        self._copies: set[HostCopy] = set()
-        self._warned = False
+        self._pager, self._backend, self._counters = pager, pager._backend, pager._counters
+        self.copies: set[HostCopy] = set()
+        self._system = SystemMemory()
+        self._default_limit, self._next_poll = 0, 0.0
+        self._warnings: set[str] = set()
+
+    @property
+    def limit(self) -> int:
+        """The most that `host_bytes` should be."""
+        settings = self._pager._settings
+        if settings.host_budget is not None:
+            return settings.host_budget
+        if monotonic() > self._next_poll:
+            copies = list(self.copies)
+            own = sum(copy.ram_bytes for copy in copies if not copy.is_cached)
+            # The system counts a file's pages as available even while they are locked.
+            anonymous = sum(copy.nbytes for copy in copies if copy.is_cached and not copy.is_mapped_file)
+            self._default_limit = own + int(DEFAULT_SHARE * (self._system.read().free + anonymous))
+            self._next_poll = monotonic() + _POLL_SECONDS
+        return self._default_limit
+
+    @property
+    def room(self) -> int:
+        return self.limit - self._counters.host_bytes
 
     def add(self, copy: HostCopy) -> None:
-        with self._pager._guard.changing():
-            self._copies.add(copy)
-            self._pager._counters.host_bytes += copy.nbytes
+        self.copies.add(copy)
+        self._counters.host_bytes += copy.ram_bytes
+        self._next_poll = 0.0
 
     def remove(self, copy: HostCopy) -> None:
-        """The caller is changing the pager's books."""
-        if copy in self._copies:
-            backend, counters = self._pager._backend, self._pager._counters
-            if copy.locked is not None:
-                backend.synchronize()
-            if copy.locked:
-                backend.unlock_host(copy.address)
-                counters.locked_bytes -= copy.nbytes
-            counters.host_bytes -= copy.nbytes
-            self._copies.remove(copy)
+        """Strike a copy off the books. It keeps the memory that the files cannot replace."""
+        if copy in self.copies:
+            if copy.is_cached:
+                self.put(copy, None)
+            self.unlock(copy)
+            self._counters.host_bytes -= copy.ram_bytes
+            self.copies.remove(copy)
 
-    def upload(self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int) -> None:
-        if copy.locked is None:
-            self._lock(copy)
-        self._pager._backend.upload(address, copy.address + start, nbytes, stream)
-        self._pager._counters.uploaded_bytes += nbytes
+    def put(self, copy: HostCopy, memory: Mapping | None, loan: Loan | None = None) -> None:
+        """Give a stored weight other memory, or none."""
+        self.unlock(copy)
+        before = copy.ram_bytes
+        copy.memory, copy.address, copy.loan = memory, memory.address if memory else 0, loan
+        self._recount(copy, before)
 
-    def _lock(self, copy: HostCopy) -> None:
-        pager, counters = self._pager, self._pager._counters
-        with pager._guard.changing():
-            copy.locked = False
-            host_budget = pager._settings.host_budget
-            if host_budget is not None and counters.locked_bytes + copy.nbytes > host_budget:
-                return
-            try:
-                pager._backend.lock_host(copy.address, copy.nbytes)
-            except DriverError as error:
-                if not self._warned:
-                    self._warned = True
-                    log.warning(
-                        "page-locking failed with %s locked (%s). Weights that are not locked upload more "
-                        "slowly; only speed is affected.",
-                        format_size(counters.locked_bytes),
-                        error,
-                    )
-            else:
-                copy.locked = True
-                counters.locked_bytes += copy.nbytes
+    def put_own(self, copy: HostCopy, memory: object, address: int) -> None:
+        """From now on `memory` is the only copy."""
+        self.put(copy, None)
+        copy.memory, copy.address, copy.stored = memory, address, None
+        self._recount(copy, 0)
+        self._next_poll = 0.0
 
-    def close(self) -> None:
-        with self._pager._guard.changing():
-            for copy in list(self._copies):
-                self.remove(copy)
+    def _recount(self, copy: HostCopy, before: int) -> None:
+        copy.shelf.cached.pop(copy, None)
+        if copy in self.copies:
+            self._counters.host_bytes += copy.ram_bytes - before
+            if copy.is_cached:
+                copy.shelf.cached[copy] = None
+
+    def make_room(self, nbytes: int, victims: Iterable[HostCopy], *, or_all: bool = False) -> bool:
+        """Drop as many victims as it takes. If all of them are too few, drop none, unless `or_all`."""
+        lacking, chosen = nbytes - self.room, []
+        if lacking > 0:
+            for victim in victims:
+                chosen.append(victim)
+                lacking -= victim.nbytes
+                if lacking <= 0:
+                    break
+        if lacking <= 0 or or_all:
+            for victim in chosen:
+                self.put(victim, None)
+        return lacking <= 0
+
+    def lock(self, copy: HostCopy) -> None:
+        """Page-lock a copy where it is, if that can be done."""
+        copy.locked = False
+        host_budget = self._pager._settings.host_budget
+        if host_budget is not None and self._counters.locked_bytes + copy.nbytes > host_budget:
+            return self.warn_full()
+        try:
+            self._backend.lock_host(copy.address, copy.nbytes, read_only=copy.is_mapped_file)
+        except DriverError as error:
+            if not copy.is_mapped_file:
+                self._warn(
+                    "page-locking failed with %s locked (%s). Weights that are not locked upload more slowly; "
+                    "only speed is affected.",
+                    format_size(self._counters.locked_bytes),
+                    error,
+                )
+        else:
+            copy.locked = True
+            self._counters.locked_bytes += copy.nbytes
+
+    def unlock(self, copy: HostCopy) -> None:
+        """Wait for the uploads from a copy, and undo `lock`."""
+        if copy.locked is not None:
+            self._backend.synchronize()
+        if copy.locked:
+            self._backend.unlock_host(copy.address)
+            self._counters.locked_bytes -= copy.nbytes
+        copy.locked = None
+
+    def unlock_excess(self) -> None:
+        host_budget = self._pager._settings.host_budget
+        for copy in list(self.copies):
+            if host_budget is not None and self._counters.locked_bytes > host_budget and not copy.is_cached:
+                self.unlock(copy)
+
+    def warn_full(self) -> None:
+        self._warn(
+            "the %s of RAM that weights may take (`host_budget`) is used up. The rest upload more slowly; only "
+            "speed is affected.",
+            format_size(self.limit),
+        )
+
+    def _warn(self, message: str, *args: object) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning(message, *args)

@@ -191,7 +191,7 @@ def test_a_budget_below_one_layer_is_refused_and_changes_nothing(pager):
 @pytest.mark.parametrize(
     ("make", "keywords", "message"),
     [
-        (lambda: "model.safetensors", {}, "takes a torch.nn.Module, not str"),
+        (lambda: "model.safetensors", {}, "takes a torch.nn.Module or a diffusers pipeline, not str"),
         (lambda: nn.Linear(4, 4, device="meta"), {}, "'weight' is on the meta device"),
         (lambda: nn.LazyLinear(4), {}, "'weight' is not initialized"),
         (lambda: Chain(1), {"bugdet": 1}, "unknown keyword 'bugdet'"),

@@ -172,8 +172,7 @@ def test_what_cannot_be_right_is_refused_without_damage(pager, pair):
         (weight.share_memory_, "has no storage"),
         (weight.t_, "Assign to its .data instead"),
         (lambda: weight.as_strided([WIDTH**2 + 1], [1]), "out of bounds|outside"),
-        (model.half, r"Call aimdo.restore\(\), convert it"),
-        (model.layers[1].double, r"Call aimdo.restore\(\), convert it"),
+        (lambda: model.to("meta"), r"cannot move the offloaded Chain to meta. Call aimdo.release\(\)"),
         (lambda: pickle.dumps(model), "Save its state_dict"),
         (lambda: weight.detach().numpy(force=True).fill(0), "read-only"),
     ]:

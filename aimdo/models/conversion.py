@@ -1,0 +1,140 @@
+"""`.to()`, `.half()` and their kin, on an offloaded module.
+
+A new dtype or memory format is applied on the host, a weight at a time. A weight in a file is only marked to
+be converted as it is read. Another device is refused before anything has changed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from aimdo.backends.dynamo import never_compiled
+from aimdo.backends.tensors import outside_inference_mode
+from aimdo.interrupts import Uninterrupted
+from aimdo.models.packed import as_parameter, weights_in
+from aimdo.models.tensor import WeightTensor, become
+from aimdo.storage.stored import is_lossless
+
+Conversion = Callable[[Tensor], Tensor]
+
+
+class _Effect(NamedTuple):
+    dtype: torch.dtype
+    memory_format: torch.memory_format
+    is_other: bool  # neither of those changes, and yet it makes a new tensor
+
+
+def _effect(convert: Conversion, like: Tensor, name: str) -> _Effect | None:
+    """What `convert` would do to `like`, found on a tiny tensor with the same order of dimensions."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    last = formats.get(like.ndim, torch.contiguous_format)
+    was_last = not like.is_contiguous() and like.is_contiguous(memory_format=last)
+    given = last if was_last else torch.contiguous_format
+    probe = torch.empty([2] * min(like.ndim, 6), dtype=like.dtype, device=like.device, memory_format=given)
+    result = convert(probe)
+    if result.is_cpu and result.is_shared():
+        raise RuntimeError("an offloaded model cannot be put in shared memory. aimdo.restore() it.")
+    if result.device != probe.device:
+        raise RuntimeError(
+            f"cannot move the offloaded {name} to {result.device}. Call aimdo.release() to free its memory, or "
+            "aimdo.restore() to make it an ordinary model."
+        )
+    if result is probe:
+        return None
+    if result.stride() != probe.stride():
+        return _Effect(result.dtype, torch.contiguous_format if was_last else last, is_other=False)
+    return _Effect(result.dtype, torch.preserve_format, is_other=result.dtype == probe.dtype)
+
+
+class GuardedApply:
+    """A module's `_apply`, which is what those methods call."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._widened: dict[str, tuple[WeightTensor, int]] = {}  # each original, and the wide tensor's version
+
+    @never_compiled
+    def __call__(self, fn: Conversion, *args: Any, **kwargs: Any) -> Any:
+        module = self._module
+        effects = self._check(fn)
+        done = {}
+        for name, parameter in module._parameters.items():
+            if isinstance(parameter, WeightTensor):
+                if effect := effects[_kind(parameter)]:
+                    self._convert(name, parameter, effect, fn)
+                done[name] = parameter
+            elif parameter is not None and (self._narrow(name, parameter, fn) or _is_left(parameter, effects)):
+                done[name] = parameter
+        try:
+            module._parameters.update(dict.fromkeys(done))  # torch would swap them for new tensors
+            return type(module)._apply(module, fn, *args, **kwargs)
+        finally:
+            module._parameters.update(done)
+
+    def _check(self, fn: Conversion) -> dict[object, _Effect | None]:
+        effects: dict[object, _Effect | None] = {}
+        largest: dict[Any, int] = {}
+        for parameter in self._module.parameters():
+            for weight in weights_in(parameter):
+                if _kind(parameter) not in effects:
+                    effects[_kind(parameter)] = _effect(fn, parameter, type(self._module).__name__)
+                if (effect := effects[_kind(parameter)]) and isinstance(parameter, WeightTensor):
+                    pager = weight._use.weight.model.pager
+                    largest[pager] = max(largest.get(pager, 0), weight.numel() * effect.dtype.itemsize)
+        for pager, nbytes in largest.items():
+            pager._validate(pager._settings, nbytes)
+        return effects
+
+    def _convert(self, name: str, parameter: WeightTensor, effect: _Effect, fn: Conversion) -> None:
+        weight, grad = parameter._use.weight, parameter.grad
+        only_dtype = effect.memory_format is torch.preserve_format
+        with torch.no_grad(), weight.model.streamer.lock:
+            if effect.is_other:
+                parameter.data = fn(parameter)
+            elif weight.model.callers and only_dtype and is_lossless(parameter.dtype, effect.dtype):
+                self._widen(name, parameter, effect.dtype)
+            else:
+                stored = parameter._stored() if only_dtype else None
+                with outside_inference_mode(), torch.no_grad():
+                    value = (
+                        stored.to(effect.dtype)
+                        if stored
+                        else parameter._read().to(effect.dtype, memory_format=effect.memory_format)
+                    )
+                with Uninterrupted():
+                    become(parameter, WeightTensor._parameter(*weight.model.replace(weight, value)))
+            if grad is not None:
+                parameter.grad = fn(grad)
+
+    def _widen(self, name: str, parameter: WeightTensor, dtype: torch.dtype) -> None:
+        """In the middle of a call, this is a layer that is kept in fp8 and cast for each use. It will be back."""
+        original = WeightTensor._parameter(parameter._use.weight, parameter._view)
+        with outside_inference_mode(), torch.no_grad():
+            wide = as_parameter(original.to(dtype))
+        with Uninterrupted():
+            become(parameter, wide)
+            self._widened[name] = original, parameter._version
+
+    def _narrow(self, name: str, parameter: Tensor, fn: Conversion) -> bool:
+        """Undo `_widen`, if `fn` does just that."""
+        if name not in self._widened or not (effect := _effect(fn, parameter, name)):
+            return False
+        with Uninterrupted():
+            original, version = self._widened.pop(name)
+            is_back = effect == (original.dtype, torch.preserve_format, False) and version == parameter._version
+            if is_back:
+                become(parameter, original)
+            return is_back
+
+
+def _kind(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.device, tensor.ndim, tensor.is_contiguous()
+
+
+def _is_left(parameter: Tensor, effects: dict[object, _Effect | None]) -> bool:
+    """Whether this is a packed parameter that needs no change. Otherwise its own class decides."""
+    return bool(weights_in(parameter)) and not effects[_kind(parameter)]

@@ -1,0 +1,91 @@
+"""What is put on the modules of an offloaded model, and taken off again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import nn
+
+from aimdo.backends.dynamo import passed_through
+from aimdo.models.conversion import GuardedApply
+from aimdo.models.layers import FastForward
+from aimdo.models.model import PagedModel
+from aimdo.models.packed import offloaded_weights, rebuilt, weights_in
+from aimdo.models.tensor import WeightTensor
+
+
+def _compilable(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo begins no graph in one of torch's own functions, such as `Sequential.forward`. It does here."""
+    return forward(*args, **kwargs)
+
+
+class StepForward:
+    """The `forward` of the offloaded module itself: each call is a step."""
+
+    def __init__(self, module: nn.Module, model: PagedModel) -> None:
+        self.model = model
+        self.replaced = vars(module).get("forward")
+        self._is_torchs = type(module).forward.__module__.startswith("torch.nn.")
+        functools.update_wrapper(self, module.forward, updated=())  # transformers reads the signature
+
+    @passed_through
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self.__wrapped__  # type: ignore[attr-defined]
+        if torch.compiler.is_exporting():
+            raise RuntimeError("an offloaded model cannot be exported. Call aimdo.restore() on it first.")
+        if torch.compiler.is_dynamo_compiling():  # within a larger graph, steps are found by their laps
+            return forward(*args, **kwargs)
+        if self.model.closed and not self.model.pager._closed:  # restored, but someone kept this object
+            return forward(*args, **kwargs)
+        return self.model.call(
+            functools.partial(_compilable, forward) if self._is_torchs else forward, args, kwargs
+        )
+
+
+def step_forward(module: nn.Module) -> StepForward | None:
+    """Another library may have wrapped it since."""
+    forward = vars(module).get("forward")
+    while forward is not None and not isinstance(forward, StepForward):
+        forward = getattr(forward, "__wrapped__", None)
+    return forward
+
+
+def _export_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+    """A state dict holds the host copies: ordinary tensors, which can be saved, and take no more memory."""
+    for key in list(takewhile(lambda key: key.startswith(prefix), reversed(state))):
+        value = state[key]
+        # With `keep_vars` it is the parameter itself, and stays so.
+        if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter) and weights_in(value):
+            state[key] = rebuilt(value, lambda x: x._exported() if isinstance(x, WeightTensor) else x.cpu())
+
+
+def patch_root(module: nn.Module, model: PagedModel) -> None:
+    module.forward = StepForward(module, model)
+
+
+def patch(module: nn.Module) -> None:
+    if offloaded_weights(module, recurse=False):
+        if _export_weights not in module._state_dict_hooks.values():
+            module.register_state_dict_post_hook(_export_weights)
+        if FastForward.suits(module) and isinstance(module._parameters.get("weight"), WeightTensor):
+            module.forward = FastForward(module)
+    if "_apply" not in vars(module) and any(map(weights_in, module.parameters())):
+        module._apply = GuardedApply(module)  # type: ignore[method-assign,assignment]
+
+
+def unpatch(module: nn.Module) -> None:
+    attributes = vars(module)
+    forward = attributes.get("forward")
+    if isinstance(forward, StepForward):
+        attributes["forward"] = forward = forward.replaced
+    if forward is None or isinstance(forward, FastForward):
+        attributes.pop("forward", None)
+    if isinstance(attributes.get("_apply"), GuardedApply):
+        del attributes["_apply"]
+    for key, hook in list(module._state_dict_hooks.items()):
+        if hook is _export_weights:
+            del module._state_dict_hooks[key]

@@ -1,0 +1,151 @@
+"""`aimdo.from_pretrained`: a model or pipeline of transformers or diffusers, with its weights left on disk."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from aimdo.models.huggingface import is_from, meta_parameters
+from aimdo.models.install import install
+from aimdo.models.packed import as_parameter
+from aimdo.models.tensor import become
+from aimdo.storage.checkpoint import Checkpoint, Location
+
+
+def load(
+    kind: Any,
+    name: Location,
+    dtype: torch.dtype | None,
+    subfolder: str,
+    variant: str | None,
+    keywords: dict[str, Any],
+) -> Any:
+    if not isinstance(kind, type) or not (is_from("transformers", kind) or is_from("diffusers", kind)):
+        raise TypeError(f"aimdo.from_pretrained() takes a class of transformers or diffusers first, not {kind!r}.")
+    if dtype is not None and dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise TypeError(f"`dtype` is torch.float16, bfloat16, float32 or float64, not {dtype!r}.")
+    is_pipeline = getattr(kind, "config_name", None) == "model_index.json"
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = _download(kind, str(name), is_pipeline, subfolder, variant)
+    if is_pipeline:
+        return _pipeline(kind, folder / subfolder, dtype, variant, keywords)
+    return _model(kind, folder / subfolder, dtype, Checkpoint(folder / subfolder, variant), keywords)
+
+
+def _download(kind: Any, name: str, is_pipeline: bool, subfolder: str, variant: str | None) -> Path:
+    """Only the configuration and the safetensors files that are needed. The hub's own cache keeps them."""
+    from huggingface_hub import snapshot_download
+
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise FileNotFoundError(f"there is no folder {name!r}.")
+    if is_pipeline:
+        return Path(kind.download(name, variant=variant, use_safetensors=True))
+    stem = "diffusion_pytorch_model" if is_from("diffusers", kind) else "model"
+    tag = f".{variant}" if variant else ""
+    files = [
+        "config.json",
+        "generation_config.json",
+        f"{stem}{tag}.safetensors",
+        f"{stem}.safetensors.index{tag}.json",
+    ]
+    files += [f"{stem}{tag}-*-of-*.safetensors", f"{stem}-*-of-*[0-9]{tag}.safetensors"]
+    return Path(snapshot_download(name, allow_patterns=[(Path(subfolder) / file).as_posix() for file in files]))
+
+
+def _pipeline(
+    kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | None, keywords: dict[str, Any]
+) -> Any:
+    import diffusers.pipelines
+
+    models = {}
+    for name, entry in diffusers.DiffusionPipeline.load_config(folder).items():
+        if name.startswith("_") or not isinstance(entry, list) or None in entry:
+            continue
+        library, class_name = entry
+        if library in ("diffusers", "transformers"):
+            part = getattr(importlib.import_module(library), class_name, None)
+        else:  # a file must not choose what is imported
+            part = getattr(getattr(diffusers.pipelines, library, None), class_name, None)
+        if isinstance(part, type) and issubclass(part, nn.Module):
+            has_variant = variant and any((folder / name).glob(f"*.{variant}*"))
+            checkpoint = Checkpoint(folder / name, variant if has_variant else None)
+            models[name] = _model(part, folder / name, dtype or torch.float32, checkpoint, keywords)
+    pipeline = kind.from_pretrained(folder, use_safetensors=True, **models)
+    install(pipeline, None, None, keywords)
+    return pipeline
+
+
+def _model(
+    kind: Any, folder: Path, dtype: torch.dtype | None, checkpoint: Checkpoint, keywords: dict[str, Any]
+) -> Any:
+    build = _diffusers_model if is_from("diffusers", kind) else _transformers_model
+    with meta_parameters():
+        model = build(kind, folder, dtype, checkpoint)
+    install(model.eval(), checkpoint, None, keywords)
+    return model
+
+
+def _refuse_quantized(settings: object, folder: Path) -> None:
+    if settings:
+        raise ValueError(f"{str(folder)!r} is quantized. Load it with its own library, then call aimdo.offload().")
+
+
+def _transformers_model(kind: Any, folder: Path, dtype: torch.dtype | None, checkpoint: Checkpoint) -> Any:
+    import transformers
+
+    config = (getattr(kind, "config_class", None) or transformers.AutoConfig).from_pretrained(
+        folder, trust_remote_code=False
+    )
+    _refuse_quantized(getattr(config, "quantization_config", None), folder)
+    stored = (
+        each.dtype
+        for each in checkpoint.tensors.values()
+        if each.dtype.is_floating_point and each.dtype.itemsize > 1
+    )
+    dtype = dtype or config.dtype or next(stored, torch.float32)
+    model = (getattr(kind, "from_config", None) or kind._from_config)(config, dtype=dtype)
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    _keep_in_float32(
+        model, [name for name, _ in model.named_parameters() if any(re.search(p, name) for p in patterns)]
+    )
+    if model.can_generate() and (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return model
+
+
+def _diffusers_model(kind: Any, folder: Path, dtype: torch.dtype | None, checkpoint: Checkpoint) -> Any:
+    import diffusers
+
+    config = kind.load_config(folder)
+    _refuse_quantized(config.get("quantization_config"), folder)
+    if not issubclass(kind, nn.Module):  # `AutoModel`
+        kind = getattr(diffusers, config["_class_name"])
+    with _default_dtype(dtype or torch.float32):
+        model = kind.from_config(config)
+    kept = set(model._keep_in_fp32_modules or ())
+    _keep_in_float32(model, [name for name, _ in model.named_parameters() if kept & set(name.split("."))])
+    return model
+
+
+def _keep_in_float32(model: nn.Module, names: list[str]) -> None:
+    for parameter in map(model.get_parameter, names):
+        if parameter.is_floating_point():
+            become(parameter, as_parameter(parameter.detach().float()))
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    try:
+        torch.set_default_dtype(dtype)
+        yield
+    finally:
+        torch.set_default_dtype(before)

@@ -1,0 +1,95 @@
+"""From `weights=` to a table of stored tensors: a file, an index of shards, a folder, or a list of those."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from aimdo.storage.files import File
+from aimdo.storage.header import PICKLE, parse_json, read_header
+from aimdo.storage.stored import Stored
+
+Location = str | os.PathLike[str]
+
+_USUAL_STEMS = ("model", "diffusion_pytorch_model")  # what transformers and diffusers write
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_SHARD = re.compile(r"(.*-)(\d{1,5})(-of-)(\d{1,5})(\..*)")
+
+
+class Checkpoint:
+    def __init__(self, weights: Location | Sequence[Location], variant: str | None = None) -> None:
+        """In a folder, `variant` chooses files such as "model.fp16.safetensors"."""
+        locations = [weights] if isinstance(weights, str | os.PathLike) else weights
+        if not isinstance(locations, Sequence) or not all(isinstance(x, str | os.PathLike) for x in locations):
+            raise TypeError(f"`weights` is a path or a list of paths, not {type(weights).__name__}.")
+        if not locations or "" in locations:
+            raise ValueError("`weights` is empty. Give a safetensors file, an index or a folder.")
+        self.name = ", ".join(repr(os.fspath(location)) for location in locations)
+        self.tensors: dict[str, Stored] = {}
+        for path in dict.fromkeys(Path(location).expanduser() for location in locations):
+            if not path.exists():
+                raise FileNotFoundError(f"there is no file or folder {str(path)!r}.")
+            for each in _choose(path, variant) if path.is_dir() else [path]:
+                self._add(_read_index(each) if each.suffix.lower() == ".json" else read_header(File(each)))
+
+    def _add(self, tensors: dict[str, Stored]) -> None:
+        for key, stored in tensors.items():
+            if self.tensors.setdefault(key, stored) is not stored:
+                raise ValueError(
+                    f"{self.tensors[key]} is also in {stored.extents[0].file.name}. Name only the files of one "
+                    "checkpoint."
+                )
+
+
+def _choose(folder: Path, variant: str | None) -> list[Path]:
+    """The files of the checkpoint in a folder, which may hold adapters and other variants too."""
+    paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    tag = f".{variant.lower()}" if variant else ""
+    for stem in _USUAL_STEMS:
+        for ending in f"{tag}.safetensors", f".safetensors.index{tag}.json", f"{tag}.safetensors.index.json":
+            if usual := [path for path in paths if path.name.lower() == stem + ending]:
+                return usual[:1]
+    if indexes := [path for path in paths if path.name.lower().endswith(f".safetensors.index{tag}.json")]:
+        return indexes
+    if files := [path for path in paths if path.suffix.lower() == ".safetensors" and tag in path.name.lower()]:
+        _check_series(files)
+        return files
+    for path in paths:
+        if path.suffix.lower() in _PICKLES and not variant:
+            raise ValueError(f"{str(folder)!r} has no safetensors file, and {path.name!r} is {PICKLE}.")
+    raise FileNotFoundError(
+        f"{str(folder)!r} has no {tag}.safetensors file. For a pipeline, name the folder of one of its models."
+    )
+
+
+def _check_series(files: list[Path]) -> None:
+    """Without an index, names such as "model-00001-of-00003" still show that a shard is missing."""
+    names = {path.name for path in files}
+    for path in files:
+        if shard := _SHARD.fullmatch(path.name):
+            for number in range(1, int(shard[4])):  # some series count from 0, and end one short
+                name = f"{shard[1]}{number:0{len(shard[2])}}{shard[3]}{shard[4]}{shard[5]}"
+                if name not in names:
+                    raise FileNotFoundError(f"the shard {str(path.with_name(name))!r} is missing.")
+
+
+def _read_index(path: Path) -> dict[str, Stored]:
+    index = File(path)
+    places = parse_json(index, 0, index.size, "index").get("weight_map")
+    if not isinstance(places, dict):
+        raise ValueError(f"{index.name} is not an index of shards: it has no 'weight_map'.")
+    shards: dict[str, dict[str, Stored]] = {}
+    tensors = {}
+    for key, name in places.items():
+        if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+            raise ValueError(f"{index.name} puts {key!r} in {name!r}, which is not a file in its folder.")
+        if name not in shards:
+            if not os.path.exists(path.parent / name):
+                raise FileNotFoundError(f"the shard {name!r} is missing. {index.name} says that it has {key!r}.")
+            shards[name] = read_header(File(path.parent / name))
+        if key not in shards[name]:
+            raise ValueError(f"{key!r} is missing from the shard {name!r}, where {index.name} puts it.")
+        tensors[key] = shards[name][key]
+    return tensors

@@ -1,0 +1,76 @@
+"""A weight's bytes on the host side."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy
+import torch
+
+from aimdo.backends.mappings import Mapping
+from aimdo.storage.files import bytes_at
+from aimdo.storage.stored import Stored
+
+if TYPE_CHECKING:
+    from aimdo.storage.shelves import Shelf
+
+
+class Loan:
+    """Writable memory with a stored tensor's bytes, for a user who asked for a state dict.
+
+    The user may edit it in ways that nothing reports. So it is the truth for as long as the user has it, and
+    is then compared with the file.
+    """
+
+    def __init__(self, stored: Stored, memory: Mapping) -> None:
+        self.stored, self.memory = stored, memory
+        self.borrower: Callable[[], torch.UntypedStorage | None] = lambda: None
+
+    def check(self) -> None:
+        """Touching a mapping of a file that has shrunk would kill the process."""
+        if self.memory.is_file:
+            extent = self.stored.extents[0]
+            extent.file.check(extent.key, extent.offset)
+
+    def read(self, start: int, target: memoryview) -> None:
+        self.check()
+        ctypes.memmove(numpy.frombuffer(target, numpy.uint8).ctypes.data, self.memory.address + start, len(target))
+
+    def is_unchanged(self, start: int, nbytes: int) -> bool:
+        original = numpy.empty(nbytes, numpy.uint8)
+        self.stored.read(start, original.data)
+        return numpy.array_equal(original, numpy.frombuffer(bytes_at(self.memory.address + start, nbytes), "u1"))
+
+
+@dataclass(eq=False)
+class HostCopy:
+    """Without `stored`, `memory` is the only copy. With it, `memory` is a cache, a `loan`, or absent."""
+
+    shelf: Shelf
+    nbytes: int
+    stored: Stored | None = None
+    memory: object = None
+    """Whatever keeps the bytes at `address` alive."""
+    address: int = 0
+    loan: Loan | None = None
+    locked: bool | None = None
+    """`None` until the first upload from `memory`."""
+    was_read: bool = False
+    streamed_in: int | None = None
+    """The shelf's step, if the latest upload was for one use only."""
+
+    @property
+    def is_mapped_file(self) -> bool:
+        return isinstance(self.memory, Mapping) and self.memory.is_file
+
+    @property
+    def is_cached(self) -> bool:
+        return self.stored is not None and self.memory is not None and self.loan is None
+
+    @property
+    def ram_bytes(self) -> int:
+        """What it keeps the system from using. The pages of a mapped file can be dropped, unless locked."""
+        return 0 if self.memory is None or (self.loan and self.is_mapped_file) else self.nbytes

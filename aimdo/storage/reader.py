@@ -1,0 +1,181 @@
+"""Read files with several threads, into memory or, through a page-locked ring, on to the device.
+
+One thread reads a cached file at a fifth of the speed of eight. The threads only read: every driver call is
+made by the caller, who never holds the pager's lock while it waits for them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple, Protocol
+
+from aimdo.backends.base import Backend
+from aimdo.backends.mappings import Mapping
+from aimdo.interrupts import Uninterrupted
+from aimdo.sizes import KiB, MiB
+from aimdo.storage.files import bytes_at
+
+THREADS = min(8, 2 * (os.cpu_count() or 1))
+CHUNK = 4 * MiB
+_FEWEST_SLOTS = 16
+
+
+class Readable(Protocol):
+    def read(self, start: int, target: memoryview) -> None: ...
+
+
+class Piece(NamedTuple):
+    source: Readable
+    start: int
+    nbytes: int
+
+
+def _chunks(piece: Piece, size: int) -> Iterator[Piece]:
+    source, start, nbytes = piece
+    return (Piece(source, start + at, min(size, nbytes - at)) for at in range(0, nbytes, size))
+
+
+class Threads:
+    def __init__(self) -> None:
+        self._pool: ThreadPoolExecutor | None = None
+        self._process = 0
+
+    def submit(self, work: Callable[..., object], *args: object) -> Future[object]:
+        if self._pool is None or self._process != os.getpid():  # a forked child has no threads
+            self._pool, self._process = ThreadPoolExecutor(THREADS, "aimdo reader"), os.getpid()
+        return self._pool.submit(work, *args)
+
+    def spread(self, work: Callable[[int, int], object], nbytes: int) -> list[object]:
+        """Call `work(start, count)` over `nbytes`. However this ends, no thread is still at it afterwards."""
+        if nbytes <= CHUNK:
+            return [work(0, nbytes)]
+        futures: list[Future[object]] = []
+        try:
+            with Uninterrupted():
+                futures += [self.submit(work, at, min(CHUNK, nbytes - at)) for at in range(0, nbytes, CHUNK)]
+            return [future.result() for future in futures]
+        except BaseException:
+            with Uninterrupted():
+                wait([future for future in futures if not future.cancel()])
+            raise
+
+    def read(self, piece: Piece, address: int) -> None:
+        source, start, nbytes = piece
+        self.spread(lambda at, count: source.read(start + at, bytes_at(address + at, count)), nbytes)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+            self._pool = None
+
+
+class _Slot(NamedTuple):
+    address: int
+    event: int  # the end of its latest copy
+
+
+class _Read(NamedTuple):
+    chunk: Piece
+    slot: _Slot
+    future: Future[object]
+
+
+class ReadRing:
+    """Slots go round: free, being read into, being copied from, free. Reads run ahead of the copies."""
+
+    def __init__(self, backend: Backend, threads: Threads, nbytes: int) -> None:
+        self._backend, self._threads = backend, threads
+        self._chunk = min(CHUNK, nbytes // _FEWEST_SLOTS // (4 * KiB) * (4 * KiB))
+        self.memory = Mapping(nbytes // self._chunk * self._chunk)
+        starts = range(self.memory.address, self.memory.address + self.memory.nbytes, self._chunk)
+        self._slots = [_Slot(address, backend.create_event()) for address in starts]
+        self._free = list(self._slots)
+        self._reading: deque[_Read] = deque()
+        self._copying: deque[_Slot] = deque()
+        # The pieces that are expected, in order. Those of their chunks that are not being read yet wait.
+        self._pieces: deque[Piece] = deque()
+        self._waiting: deque[Piece] = deque()
+
+    def expect(self, pieces: Iterable[Piece]) -> None:
+        """Begin to read what will be uploaded next."""
+        with Uninterrupted():
+            for index, piece in enumerate(pieces):
+                if index < len(self._pieces) and self._pieces[index] != piece:
+                    self._forget(index)
+                if index == len(self._pieces):
+                    self._append(piece)
+                if len(self._waiting) > len(self._slots):
+                    break
+            self._start_reads()
+
+    def upload(self, piece: Piece, address: int, stream: int) -> None:
+        backend = self._backend
+        try:
+            with Uninterrupted():
+                if piece not in self._pieces:
+                    self._forget(0)
+                    self._append(piece)
+                while self._pieces[0] != piece:
+                    self._skip_first()
+            for chunk in _chunks(piece, self._chunk):
+                with Uninterrupted():  # for one read, at most
+                    if not (self._reading or self._free):
+                        backend.finish(self._copying[0].event)
+                    self._start_reads()
+                    _, slot, future = self._reading[0]
+                    future.result()
+                    backend.upload(address + chunk.start - piece.start, slot.address, chunk.nbytes, stream)
+                    backend.record(slot.event, stream)
+                    self._copying.append(self._reading.popleft().slot)
+            self._pieces.popleft()
+        except BaseException:
+            self.reset()
+            raise
+
+    def reset(self) -> None:
+        """Start afresh, from whatever state an exception has left."""
+        with Uninterrupted():
+            while self._reading:
+                self._cancel(self._reading.pop())
+            self._pieces.clear()
+            self._waiting.clear()
+            self._backend.synchronize()
+            self._copying.clear()
+            self._free = list(self._slots)
+
+    def close(self) -> None:
+        self.reset()
+        while self._slots:
+            self._backend.destroy_event(self._slots.pop().event)
+
+    def _append(self, piece: Piece) -> None:
+        self._pieces.append(piece)
+        self._waiting += _chunks(piece, self._chunk)
+
+    def _skip_first(self) -> None:
+        for _ in _chunks(self._pieces.popleft(), self._chunk):
+            self._cancel(self._reading.popleft()) if self._reading else self._waiting.popleft()
+
+    def _forget(self, keep: int) -> None:
+        while len(self._pieces) > keep:
+            for _ in _chunks(self._pieces.pop(), self._chunk):
+                self._waiting.pop() if self._waiting else self._cancel(self._reading.pop())
+
+    def _cancel(self, read: _Read) -> None:
+        if not read.future.cancel():
+            wait([read.future])
+        self._free.append(read.slot)
+
+    def _start_reads(self) -> None:
+        while self._copying and self._backend.is_done(self._copying[0].event):
+            self._free.append(self._copying.popleft())
+        while self._waiting and self._free:
+            chunk, slot = self._waiting.popleft(), self._free.pop()
+            self._reading.append(_Read(chunk, slot, self._threads.submit(self._read, chunk, slot)))
+
+    def _read(self, chunk: Piece, slot: _Slot) -> None:
+        """A method, so that a thread at work keeps the ring's memory alive."""
+        chunk.source.read(chunk.start, bytes_at(slot.address, chunk.nbytes))

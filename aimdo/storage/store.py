@@ -1,0 +1,251 @@
+"""The way from a host copy to the device. For weights in files, RAM is a cache on that way.
+
+A weight that is cached is the file's own mapping, page-locked, where the driver allows that: it is then in
+RAM once, and is never copied there. Otherwise it is read into new memory. A weight that finds no room in
+the cache passes through the read ring.
+
+The streamer's lock guards all of this. Files are read without the pager's lock, so Ctrl-C gets through.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+
+from aimdo.backends.mappings import Mapping
+from aimdo.backends.tensors import outside_inference_mode, tensor_at
+from aimdo.sizes import KiB, MiB
+from aimdo.storage.copies import HostCopy, Loan
+from aimdo.storage.ram import Ram
+from aimdo.storage.reader import Piece, ReadRing, Threads
+from aimdo.storage.shelves import Shelf, Shelves
+from aimdo.storage.stored import Stored
+
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
+
+_SMALLEST_RING, _LARGEST_RING = 64 * KiB, 128 * MiB
+
+
+class Store:
+    def __init__(self, pager: Pager) -> None:
+        self._pager, self._backend, self._counters = pager, pager._backend, pager._counters
+        self._changing = pager._guard.changing
+        self.ram = Ram(pager)
+        self.threads = Threads()
+        self._shelves = Shelves()
+        self._lent: weakref.WeakSet[HostCopy] = weakref.WeakSet()
+        self._ring: ReadRing | None = None
+        self._ring_copy: HostCopy | None = None  # the ring's memory, as the books know it
+        self._has_files = False
+
+    def add(self, copy: HostCopy) -> None:
+        with self._changing():
+            self.ram.add(copy)
+        if copy.stored:
+            self._has_files = True
+            copy.shelf.progress.total += copy.nbytes
+
+    def begin_call(self, shelf: Shelf) -> None:
+        if self._has_files:
+            self._shelves.begin_call(shelf)
+            self._end_loans()
+            if self.ram.room < 0:
+                self._shrink()
+
+    def settle(self) -> None:
+        """`host_budget` may have changed."""
+        if self._ring and not self._ring_size() // 2 <= self._ring.memory.nbytes <= self._ring_size():
+            self._close_ring()
+        self._shrink()
+        with self._changing():
+            self.ram.unlock_excess()
+
+    def release(self, shelf: Shelf) -> None:
+        """Give back all the RAM of a model that can be given back, and unlock the rest."""
+        self._end_loans()
+        self._close_ring()
+        with self._changing():
+            for copy in list(self.ram.copies):
+                if copy.shelf is shelf and copy.is_cached:
+                    self.ram.put(copy, None)
+                elif copy.shelf is shelf:
+                    self.ram.unlock(copy)
+
+    def close(self) -> None:
+        self._close_ring()
+        self.threads.close()
+        with self._changing():
+            for copy in list(self.ram.copies):
+                self.ram.remove(copy)
+
+    # To the device
+
+    def upload(self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int, streamed: bool) -> None:
+        """`streamed` says that the bytes are for one use, and will soon be wanted again."""
+        if copy.stored and nbytes:
+            self._upload_stored(copy, Piece(copy.stored, start, nbytes), address, stream, streamed)
+        elif nbytes:
+            self._upload_from_ram(copy, start, nbytes, address, stream)
+        self._counters.uploaded_bytes += nbytes
+
+    def expect(self, uploads: Iterable[tuple[HostCopy, int, int]]) -> None:
+        """These bytes will be streamed next. Those that are in no cache can be read already."""
+        if self._ring:
+            self._ring.expect(
+                Piece(copy.stored, start, nbytes)
+                for copy, start, nbytes in uploads
+                if copy.stored and copy.memory is None and copy.streamed_in is not None and nbytes
+            )
+
+    def _upload_from_ram(self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int) -> None:
+        if copy.locked is None:  # only now, while the weights before it are on their way
+            with self._changing():
+                self.ram.lock(copy)
+        self._backend.upload(address, copy.address + start, nbytes, stream)
+
+    def _upload_stored(self, copy: HostCopy, piece: Piece, address: int, stream: int, streamed: bool) -> None:
+        stored, shelf = copy.stored, copy.shelf
+        assert stored is not None
+        if not (shelf.callers or self._shelves.has_turn(shelf)):  # a method other than `forward`
+            self.begin_call(shelf)
+        if copy.memory is None and self._find_room(copy, streamed):
+            self._cache(copy, stored)
+        copy.streamed_in = shelf.steps if streamed else None
+
+        if copy.is_cached:
+            if copy.is_mapped_file:
+                stored.extents[0].file.check(stored.extents[0].key, stored.extents[0].offset)
+            self._upload_from_ram(copy, piece.start, piece.nbytes, address, stream)
+        else:
+            if copy.loan:
+                piece = piece._replace(source=copy.loan)
+            if self._backend.is_ram:
+                self.threads.read(piece, address)
+            else:
+                (self._ring or self._open_ring(shelf)).upload(piece, address, stream)
+            if not copy.loan:
+                self._counters.read_bytes += piece.nbytes * stored.file_bytes // copy.nbytes
+        if not copy.was_read:
+            copy.was_read = True
+            shelf.progress.advance(copy.nbytes)
+
+    def _find_room(self, copy: HostCopy, streamed: bool) -> bool:
+        shelf, settings = copy.shelf, self._pager._settings
+        if self._backend.is_ram and settings.budget is None and settings.host_budget is None:
+            return False  # the cache would only take memory from the pages, which are a cache themselves
+        if shelf.full_in == shelf.steps and shelf.callers:
+            return self.ram.room >= copy.nbytes
+        with self._changing():
+            found = self.ram.make_room(copy.nbytes, self._shelves.victims(shelf, streamed=streamed))
+        if streamed and not found:
+            self.ram.warn_full()
+            if copy.nbytes <= self.ram.limit // 8:  # a large one says nothing about the others
+                shelf.full_in = shelf.steps
+        return found
+
+    def _cache(self, copy: HostCopy, stored: Stored) -> None:
+        extent = stored.verbatim
+        if extent and extent.file.can_be_locked and self._backend.locks_files:
+            memory = Mapping(copy.nbytes, extent.file.descriptor, extent.offset, writable=False)
+            self.threads.spread(memory.populate, copy.nbytes)
+            extent.file.check(extent.key, extent.offset)
+            with self._changing():
+                self.ram.put(copy, memory)
+                self.ram.lock(copy)
+                if not copy.locked:
+                    self.ram.put(copy, None)
+                    extent.file.can_be_locked = False
+        if copy.memory is None:
+            memory = Mapping(copy.nbytes)
+            self.threads.read(Piece(stored, 0, copy.nbytes), memory.address)
+            with self._changing():
+                self.ram.put(copy, memory)
+        self._counters.read_bytes += stored.file_bytes
+
+    def _shrink(self) -> None:
+        with self._changing():
+            self.ram.make_room(0, self._shelves.everything(), or_all=True)
+
+    def _ring_size(self) -> int:
+        return min(max(self.ram.limit // 8, _SMALLEST_RING), _LARGEST_RING)
+
+    def _open_ring(self, shelf: Shelf) -> ReadRing:
+        with self._changing():
+            self._ring = ring = ReadRing(self._backend, self.threads, self._ring_size())
+            memory = ring.memory
+            self.ram.make_room(memory.nbytes, self._shelves.everything(), or_all=True)
+            self._ring_copy = HostCopy(Shelf("ring", set()), memory.nbytes, memory=memory, address=memory.address)
+            self.ram.add(self._ring_copy)
+            self.ram.lock(self._ring_copy)
+        return ring
+
+    def _close_ring(self) -> None:
+        if self._ring and self._ring_copy:
+            self._ring.reset()  # which waits for threads, so not under the pager's lock
+            with self._changing():
+                self._ring.close()
+                self.ram.remove(self._ring_copy)
+                self._ring = self._ring_copy = None
+
+    # To the user
+
+    def read(self, copy: HostCopy, start: int, nbytes: int) -> torch.UntypedStorage:
+        """Some bytes of a stored weight, in new memory."""
+        assert copy.stored is not None
+        with outside_inference_mode():
+            storage = torch.empty(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
+        self.threads.read(Piece(copy.loan or copy.stored, start, nbytes), storage.data_ptr())
+        if not copy.loan:
+            self._counters.read_bytes += nbytes * copy.stored.file_bytes // copy.nbytes
+        return storage
+
+    def own(self, copy: HostCopy) -> None:
+        """Part a weight from its files, so that it can be edited."""
+        if copy.stored:
+            booked = copy in self.ram.copies
+            if booked:
+                with self._changing():
+                    if copy.is_cached:
+                        self.ram.put(copy, None)
+                    if not self.ram.make_room(copy.nbytes, self._shelves.everything(), or_all=True):
+                        self.ram.warn_full()
+            storage = self.read(copy, 0, copy.nbytes)
+            with self._changing():
+                self.ram.put_own(copy, storage, storage.data_ptr())
+                self._lent.discard(copy)
+
+    def lend(self, copy: HostCopy) -> torch.UntypedStorage:
+        """A storage for a stored weight, whose edits count. It takes no RAM if the file can be mapped for it."""
+        stored, loan = copy.stored, copy.loan
+        assert stored is not None
+        if loan is None:
+            if extent := stored.verbatim:
+                loan = Loan(stored, Mapping(copy.nbytes, extent.file.descriptor, extent.offset))
+            else:
+                loan = Loan(stored, Mapping(copy.nbytes))
+                self.threads.read(Piece(stored, 0, copy.nbytes), loan.memory.address)
+                self._counters.read_bytes += stored.file_bytes
+        loan.check()
+        storage = loan.borrower()
+        if storage is None:
+            whole = tensor_at("cpu", loan.memory.address, copy.nbytes, torch.uint8, [copy.nbytes], owner=loan)
+            storage = whole.untyped_storage()
+            with self._changing():
+                loan.borrower = weakref.ref(storage)
+                self.ram.put(copy, loan.memory, loan)
+                self._lent.add(copy)
+        return storage
+
+    def _end_loans(self) -> None:
+        for copy in list(self._lent):
+            if (loan := copy.loan) and loan.borrower() is None:
+                if all(self.threads.spread(loan.is_unchanged, copy.nbytes)):
+                    with self._changing():
+                        self.ram.put(copy, None)
+                        self._lent.discard(copy)
+                else:
+                    self.own(copy)

@@ -1,0 +1,103 @@
+"""A tensor as it lies in files, and how its bytes are read in the dtype that the model wants."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy
+import torch
+
+from aimdo.storage.files import File
+
+_ELEMENTS_AT_ONCE = 1 << 18  # a conversion's scratch memory stays small, and in the processor's cache
+
+
+class Extent(NamedTuple):
+    file: File
+    key: str
+    offset: int
+    nbytes: int
+
+
+def is_lossless(narrow: torch.dtype, wide: torch.dtype) -> bool:
+    grows = narrow.is_floating_point and wide.is_floating_point and narrow.itemsize < wide.itemsize
+    return grows and torch.finfo(narrow).max <= torch.finfo(wide).max
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A contiguous tensor whose bytes are those of `extents`, one after another."""
+
+    extents: tuple[Extent, ...]
+    shape: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+    """The dtype in the file, and then each that it is converted to."""
+
+    def __str__(self) -> str:
+        return f"{self.extents[0].key!r} in {self.extents[0].file.name}"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.dtypes[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def file_bytes(self) -> int:
+        return sum(extent.nbytes for extent in self.extents)
+
+    @cached_property
+    def verbatim(self) -> Extent | None:
+        """Its one extent, if a mapping of that can serve as the tensor."""
+        extent = self.extents[0]
+        plain = len(self.extents) == len(self.dtypes) == 1 and extent.offset % self.dtype.itemsize == 0
+        return extent if plain else None
+
+    def to(self, dtype: torch.dtype) -> Stored:
+        dtypes = self.dtypes
+        if len(dtypes) > 1 and is_lossless(dtypes[-2], dtypes[-1]):
+            dtypes = dtypes[:-1]
+        return replace(self, dtypes=dtypes if dtype == dtypes[-1] else (*dtypes, dtype))
+
+    @staticmethod
+    def join(parts: Sequence[Stored], shape: Sequence[int]) -> Stored:
+        for part in parts:
+            if part.dtypes != parts[0].dtypes or part.shape[1:] != parts[0].shape[1:]:
+                raise ValueError(f"{part} and {parts[0]} make one tensor, but differ in dtype or shape.")
+        return Stored(tuple(extent for part in parts for extent in part.extents), tuple(shape), parts[0].dtypes)
+
+    def read(self, start: int, target: memoryview) -> None:
+        """Fill `target` with the tensor's bytes from `start` on. Any thread may do this."""
+        if len(self.dtypes) == 1:
+            return self._read_raw(start, target)
+        size, raw_size, stop = self.dtype.itemsize, self.dtypes[0].itemsize, start + len(target)
+        last = -(-stop // size)
+        for first in range(start // size, last, _ELEMENTS_AT_ONCE):
+            raw = numpy.empty(min(_ELEMENTS_AT_ONCE, last - first) * raw_size, numpy.uint8)
+            self._read_raw(first * raw_size, raw.data)
+            values = torch.from_numpy(raw).view(self.dtypes[0])
+            for dtype in self.dtypes[1:]:
+                values = values.to(dtype)
+            skip = max(0, start - first * size)
+            converted = values.view(torch.uint8).numpy()[skip : stop - first * size]
+            at = first * size + skip - start
+            numpy.frombuffer(target, numpy.uint8)[at : at + len(converted)] = converted
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(extent.nbytes for extent in self.extents)]
+
+    def _read_raw(self, start: int, target: memoryview) -> None:
+        while target:
+            index = bisect_right(self._starts, start) - 1
+            extent, count = self.extents[index], min(len(target), self._starts[index + 1] - start)
+            extent.file.read(extent.key, extent.offset + start - self._starts[index], target[:count])
+            start, target = start + count, target[count:]

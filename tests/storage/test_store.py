@@ -1,0 +1,338 @@
+"""RAM as a cache between file and device."""
+
+import copy
+import errno
+import gc
+import os
+import random
+import signal
+import sys
+import threading
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import aimdo
+from aimdo.storage import files, progress
+from tests.support import LAYER, Chain, allow, from_file, inputs, keep_resident, on_meta, reads, saved, uploads
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def cache(pager, layers):
+    aimdo.init(pager.device, host_budget=int(layers * LAYER))
+
+
+def several(pager, folder, count, layers):
+    pairs = [from_file(pager, folder / f"{n}.safetensors", layers) for n in range(count)]
+    x = inputs(pager)
+    expected = [reference(x) for _, reference in pairs]
+    models = [model for model, _ in pairs]
+    del pairs
+    allow(pager, 4 * LAYER)
+
+    def call(n):
+        """Return how many layers were read."""
+        results = []
+        layers = reads(pager, lambda: results.append(models[n](x))) / LAYER
+        assert torch.equal(results[0], expected[n])
+        return layers
+
+    return call
+
+
+def test_nothing_large_is_read_until_it_is_used_and_what_fits_is_read_once(pager, path):
+    cache(pager, 12)
+    model, reference = from_file(pager, path, share=0.5)
+    x = inputs(pager)
+    assert pager.stats().read_bytes == 12 * 4096 and pager.stats().host_bytes == 0
+    for share in 0.5, 0, 1, 0.25:
+        keep_resident(pager, share)
+        assert torch.equal(model(x), reference(x))
+    stats = pager.stats()
+    assert stats.read_bytes == 12 * (LAYER + 4096) and stats.host_bytes == stats.locked_bytes == 12 * LAYER
+
+
+def test_the_files_own_pages_are_locked_where_the_driver_can(pager, path):
+    cache(pager, 12)
+    model, _ = from_file(pager, path)
+    model(inputs(pager))
+    mapped = [each for each in psutil.Process().memory_maps(grouped=False) if each.path == str(path)]
+    assert sum(each.size for each in mapped) // LAYER == (12 if pager._backend.locks_files else 0)
+    assert all(each.perms == "r--s" for each in mapped)
+
+
+@pytest.mark.parametrize("why", ["the driver refuses", "the back end says so"])
+def test_otherwise_no_page_of_a_file_is_ever_given_to_the_driver(fake, driver, path, monkeypatch, why):
+    if why == "the driver refuses":
+        driver.locks_files = False
+    else:
+        fake._backend.locks_files = False
+    upload, from_files = fake._backend.upload, []
+
+    def checked(address, source, nbytes, stream):
+        for each in psutil.Process().memory_maps(grouped=False):
+            start, stop = (int(end, 16) for end in each.addr.split("-"))
+            if each.path == str(path) and start <= source < stop:
+                from_files.append(source)
+        upload(address, source, nbytes, stream)
+
+    cache(fake, 2.5)
+    model, reference = from_file(fake, path, layers=3, share=0)
+    kept = model.layers[0].state_dict()
+    monkeypatch.setattr("aimdo.storage.reader._FEWEST_SLOTS", 1)
+    monkeypatch.setattr(fake._backend, "upload", checked)
+    x = inputs(fake)
+    assert torch.equal(model(x), reference(x)) and kept and not from_files
+    assert fake.stats().locked_bytes == sum(driver.locked.values()) > LAYER
+
+
+def test_the_streamed_weights_are_the_ones_that_stay_cached(pager, path):
+    cache(pager, 7)
+    model, reference = from_file(pager, path, share=0.5)
+    x = inputs(pager)
+    assert all(torch.equal(model(x), reference(x)) for _ in range(3))
+    assert uploads(pager, lambda: model(x)) == 6 * LAYER and reads(pager, lambda: model(x)) == 0
+    assert pager.stats().host_bytes <= 7 * LAYER
+
+
+@pytest.mark.parametrize("layers", [0.01, 0.5, 6])
+def test_a_loop_larger_than_the_cache_keeps_what_it_has(pager, path, caplog, layers):
+    cache(pager, max(layers, 1 / 64))
+    model, reference = from_file(pager, path, share=0)
+    x = inputs(pager)
+    assert all(torch.equal(model(x), reference(x)) for _ in range(3))
+    assert reads(pager, lambda: model(x)) <= (12 - max(0, int(layers) - 1)) * LAYER
+    assert pager.stats().host_bytes <= max(layers, 1 / 64) * LAYER
+    assert len(caplog.records) == 1 and "only speed is affected" in caplog.text
+
+
+def test_reads_run_ahead_and_any_order_is_right(fake, driver, path):
+    cache(fake, 0.9)
+    model, reference = from_file(fake, path, layers=8, share=0)
+    x, rng = inputs(fake), random.Random(0)
+    for _ in range(3):
+        model(x)
+    assert fake._streamer.store._ring._pieces
+    for _ in range(8):
+        order = rng.choices(range(8), k=6)
+        for _ in range(rng.choice([1, 3])):
+            assert torch.equal(model(x, order), reference(x, order))
+
+
+def test_the_model_that_is_not_running_gives_way(pager, tmp_path):
+    cache(pager, 8)
+    call = several(pager, tmp_path, count=2, layers=8)
+    for _ in range(2):
+        for n in 0, 1:
+            assert [call(n) for _ in range(3)] == [8, 0, 0]
+
+
+@pytest.mark.parametrize(("count", "room"), [(2, 8), (4, 16)])
+def test_a_loop_over_models_does_not_thrash_the_cache(pager, tmp_path, count, room):
+    cache(pager, room)
+    call = several(pager, tmp_path, count, layers=8)
+    laps = [sum(call(n) for n in range(count)) for _ in range(4)]
+    assert laps[-1] <= 9 * count - room + 2 and pager.stats().host_bytes <= room * LAYER
+
+
+def test_a_model_that_has_left_the_loop_gives_way_to_those_in_it(pager, tmp_path):
+    cache(pager, 18)
+    call = several(pager, tmp_path, count=3, layers=8)
+    call(2)
+    assert [call(0) + call(1) for _ in range(4)][-1] == 0
+
+
+def test_a_lower_host_budget_holds_at_once(pager, path):
+    cache(pager, 12)
+    model, reference = from_file(pager, path, share=0)
+    x = inputs(pager)
+    model(x)
+    cache(pager, 3)
+    assert pager.stats().host_bytes == 3 * LAYER and torch.equal(model(x), reference(x))
+
+
+def test_release_frees_one_model_and_leaves_it_callable(pager, tmp_path):
+    cache(pager, 14)
+    other, _ = from_file(pager, tmp_path / "other.safetensors", layers=2)
+    x = inputs(pager)
+    other(x)
+    before = pager.stats()
+    model, reference = from_file(pager, tmp_path / "model.safetensors", share=0.5)
+    model(x), model(x)
+    assert aimdo.release(model) is model
+    after = pager.stats()
+    assert (after.resident_bytes, after.host_bytes) == (before.resident_bytes, before.host_bytes)
+    assert after.staging_bytes == 0 and torch.equal(model(x), reference(x))
+    with pytest.raises(ValueError, match="is not offloaded"):
+        aimdo.release(reference)
+
+
+def test_release_keeps_what_no_file_has(pager):
+    reference = Chain(4).to(pager.device)
+    model, x = aimdo.offload(copy.deepcopy(reference), device=pager.device), inputs(pager)
+    model(x)
+    aimdo.release(model)
+    stats = pager.stats()
+    assert (stats.resident_bytes, stats.locked_bytes, stats.host_bytes) == (0, 0, 4 * LAYER)
+    assert torch.equal(model(x), reference(x))
+
+
+def test_dropped_models_leave_no_file_mapping_or_lock(fake, driver, path):
+    cache(fake, 3)
+    process = psutil.Process()
+    for _ in range(3):
+        model, _ = from_file(fake, path, layers=6, share=0)
+        model(inputs(fake)), model(inputs(fake))
+        del model
+        gc.collect()
+    fake.close()
+    assert str(path) not in " ".join(each.path for each in [*process.open_files(), *process.memory_maps()])
+    assert not driver.leaks() and fake.stats().host_bytes == 0
+
+
+def test_patching_for_500_rounds_levels_off_and_logs_once(fake, path, caplog):
+    aimdo.init("cpu", host_budget=2 * 65536)
+    reference = Chain(4, width=128)
+    model = aimdo.offload(on_meta(Chain, 4, 128), weights=saved(reference, path), device="cpu")
+    original, x, held = path.read_bytes(), torch.randn(2, 128), []
+    for lap in range(500):
+        patch = torch.randn(128, 128) / 1000
+        for each in model, reference:
+            weight = each.layers[lap % 3].weight
+            if lap % 2:
+                weight.data = weight.data + patch
+            else:
+                weight.add_(patch)
+        assert torch.equal(model(x), reference(x))
+        fake.vbars[0].evict("1GiB")
+        held.append(fake.stats().host_bytes)
+    assert max(held[250:]) <= max(held[:20]) <= 5 * 65536
+    assert len(caplog.records) == 1 and path.read_bytes() == original
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_a_state_dict_is_lent_and_only_an_edit_keeps_it(pager, path, stored):
+    cache(pager, 12)
+    reference = Chain(4).to(stored)
+    model = aimdo.offload(on_meta(Chain, 4), weights=saved(reference, path), device=pager.device)
+    reference.to(pager.device, torch.float32)
+    x, original = inputs(pager), path.read_bytes()
+    model(x)
+    state = model.state_dict()
+    assert pager.stats().host_bytes == (0 if stored is torch.float32 else 4 * LAYER)
+    for edited in state, reference.state_dict():
+        edited["layers.1.weight"].data.mul_(2)
+    for each in model, reference:
+        each.layers[2].weight.add_(1)
+    assert torch.equal(state["layers.2.weight"], reference.layers[2].weight.cpu())
+    assert torch.equal(model(x), reference(x))
+    del state, edited
+    aimdo.release(model)
+    assert pager.stats().host_bytes == 2 * LAYER and torch.equal(model(x), reference(x))
+    assert path.read_bytes() == original
+
+
+def test_a_model_can_be_saved_over_its_own_file(pager, path):
+    model, reference = from_file(pager, path, layers=3, share=0)
+    for each in model, reference:
+        each.layers[0].weight.mul_(2)
+    save_file(model.state_dict(), path)
+    x = inputs(pager)
+    assert torch.equal(model(x), reference(x))
+    assert all(torch.equal(value, reference.state_dict()[key].cpu()) for key, value in load_file(path).items())
+
+
+class FaultyReads:
+    def __init__(self, monkeypatch):
+        self.faults, self._lock, self._real = [], threading.Lock(), os.preadv
+        monkeypatch.setattr(os, "preadv", self)
+        monkeypatch.setattr(files, "_PAUSES", (0, 0, 0))
+
+    def __call__(self, descriptor, buffers, offset):
+        with self._lock:
+            fault = self.faults.pop(0) if self.faults else None
+        if fault == "short":
+            buffers = [buffers[0][:1001]]
+        elif fault == "Ctrl-C":
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        elif fault:
+            raise OSError(fault, os.strerror(fault))
+        return self._real(descriptor, buffers, offset)
+
+
+@pytest.fixture(params=[0.5, 12], ids=["through the ring", "into the cache"])
+def faulty(request, pager, monkeypatch):
+    pager._backend.locks_files = False
+    cache(pager, request.param)
+    return FaultyReads(monkeypatch)
+
+
+@pytest.mark.parametrize("share", [0, 1])
+def test_short_reads_and_passing_errors_are_survived(pager, path, faulty, share):
+    model, reference = from_file(pager, path, layers=4, share=share)
+    faulty.faults += ["short", None, errno.EIO, "short", errno.ETIMEDOUT]
+    x = inputs(pager)
+    assert torch.equal(model(x), reference(x)) and not faulty.faults
+
+
+@pytest.mark.parametrize("share", [0, 1])
+@pytest.mark.parametrize("fault", [errno.EIO, errno.EACCES, "Ctrl-C"])
+def test_a_read_that_fails_or_is_interrupted_leaves_no_half_filled_weight(pager, path, faulty, share, fault):
+    model, reference = from_file(pager, path, layers=4, share=share)
+    faulty.faults += [None, fault] if fault == "Ctrl-C" else [None, "short", *[fault] * 1000]
+    x = inputs(pager)
+    with pytest.raises(KeyboardInterrupt if fault == "Ctrl-C" else OSError) as caught:
+        model(x)
+    if fault != "Ctrl-C":
+        assert all(part in str(caught.value) for part in (str(path), "at offset", ".weight'", os.strerror(fault)))
+    faulty.faults.clear()
+    assert pager.stats().pinned_pages == 0 and torch.equal(model(x), reference(x))
+
+
+@pytest.mark.parametrize("layers", [0.5, 12])
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_file_that_is_truncated_later_is_an_error_and_no_crash(pager, path, layers, warm):
+    cache(pager, layers)
+    model, reference = from_file(pager, path, layers=4, share=0)
+    x = inputs(pager)
+    if warm:
+        model(x)
+        aimdo.release(model) if not pager._backend.locks_files else pager._backend.synchronize()
+    os.truncate(path, LAYER)
+    for action in lambda: model(x), model.state_dict, lambda: aimdo.restore(model):
+        with pytest.raises(OSError, match=r"layers.\d.weight' at offset \d+ of .*model.safetensors.*truncated"):
+            action()
+    assert pager.stats().pinned_pages == 0
+
+
+def test_a_file_may_be_deleted_but_not_changed(pager, path):
+    model, reference = from_file(pager, path, layers=2)
+    x = inputs(pager)
+    with open(path, "r+b") as file:
+        path.unlink()
+        assert torch.equal(model(x), reference(x))
+        aimdo.release(model)
+        os.utime(file.fileno(), ns=(1, 1))
+    with pytest.raises(OSError, match="changed after it was opened"):
+        model(x)
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_long_load_shows_progress_on_a_terminal_only(host, path, monkeypatch, capsys, terminal):
+    model, _ = from_file(host, path, share=0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    for action in lambda: model(inputs(host)), lambda: aimdo.restore(model):
+        action()
+        shown = capsys.readouterr().err
+        assert ("loading Chain [##########          ] 24.0 MiB/48.0 MiB" in shown) == terminal == bool(shown)
+        assert not shown.split("\r")[-2:][0].strip()
+        model(inputs(host))
+        assert not capsys.readouterr().err
