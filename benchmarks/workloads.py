@@ -1,18 +1,20 @@
 """The two models, with random weights, and how a step of each is timed."""
 
 import functools
+import gc
 import statistics
 import time
 
 import torch
 import transformers
 from diffusers import FluxTransformer2DModel
+from safetensors.torch import load_file, save_file
 
 GiB = 1 << 30
 
 
-def _on_gpu(make):
-    torch.manual_seed(0)
+def _on_gpu(make, seed=0):
+    torch.manual_seed(seed)
     with torch.device("meta"):
         model = make().bfloat16()
     model.to_empty(device="cuda").eval()
@@ -34,8 +36,8 @@ def timed(work):
 class Flux:
     """Half of FLUX's blocks: 12.3 GB of bfloat16, on 4,096 image and 512 text tokens."""
 
-    def __init__(self):
-        self.model = _on_gpu(lambda: FluxTransformer2DModel(num_layers=10, num_single_layers=19))
+    def __init__(self, double=10, single=19, seed=0):
+        self.model = _on_gpu(lambda: FluxTransformer2DModel(num_layers=double, num_single_layers=single), seed)
         self.nbytes = sum(parameter.nbytes for parameter in self.model.parameters())
         shapes = {
             "hidden_states": (1, 4096, 64),
@@ -49,6 +51,11 @@ class Flux:
         self.expected = self.step().cpu()
         assert self.expected.isfinite().all()
 
+    def save(self, folder, dtype=torch.bfloat16):
+        self.model.to(dtype).save_pretrained(folder, max_shard_size="20GB")
+        example = self.inputs | {"expected": self.expected.contiguous(), "nbytes": torch.tensor(self.nbytes)}
+        save_file(example, folder.with_suffix(".example"))
+
     def step(self):
         return self.model(**self.inputs, return_dict=False)[0]
 
@@ -61,6 +68,15 @@ class Flux:
             "ms": statistics.median(times[warm_up:]),
             "same": all(torch.equal(output.cpu(), self.expected) for output in outputs),
         }
+
+
+class SavedFlux(Flux):
+    """What `Flux.save` wrote. It is for the contender to set `model`."""
+
+    def __init__(self, folder):
+        self.folder, self.model = folder, None
+        self.inputs = load_file(folder.with_suffix(".example"), device="cuda")
+        self.expected, self.nbytes = self.inputs.pop("expected").cpu(), int(self.inputs.pop("nbytes"))
 
 
 class Decoder:
@@ -88,6 +104,15 @@ class Decoder:
             token, cache = output.logits.argmax(-1), output.past_key_values
             times.append(ms)
         return min(times[1:])
+
+
+def empty_caches():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def machine():
+    return {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "link": link_speed()}
 
 
 def link_speed():

@@ -1,10 +1,8 @@
-"""One contender, in a process of its own: `contenders.py NAME [SHARE ...]`. `run.py` starts these.
+"""One contender with weights in RAM: `from_memory.py NAME [SHARE ...]`. `run.py` starts these.
 
 It imports what it needs, waits for a line on its input, measures, and prints each result as a line of JSON.
 """
 
-import gc
-import json
 import os
 import resource
 import sys
@@ -27,19 +25,15 @@ if NAME == "pluggable":
     aimdo.init(allocator=NAME)
 
 from hog import hog  # noqa: E402
-from workloads import Decoder, Flux, GiB, link_speed, timed  # noqa: E402
+from processes import report, say_ready  # noqa: E402
+from workloads import Decoder, Flux, GiB, empty_caches, machine, timed  # noqa: E402
 
 MiB = 1 << 20
 
 
-def report(measure, **figures):
-    print("\nRESULT", json.dumps({"measure": measure, "contender": NAME, **figures}), flush=True)
-
-
 def squeeze(leave_free, flux, share):
     """Leave `share` of the weights' size and 1 GiB, counting what this process's tensors hold."""
-    gc.collect()
-    torch.cuda.empty_cache()
+    empty_caches()
     leave_free(int(share * flux.nbytes) + GiB - sum(p.nbytes for p in flux.model.parameters() if p.is_cuda))
 
 
@@ -49,8 +43,7 @@ def microseconds(statement, **names):
 
 def plain(leave_free):
     flux = Flux()
-    report("machine", gpu=torch.cuda.get_device_name(), torch=torch.__version__, link=link_speed())
-    report("plain", nbytes=flux.nbytes, **flux.steady(steps=16))
+    report("plain", nbytes=flux.nbytes, **machine(), **flux.steady(steps=16))
 
 
 def offloaded(leave_free):
@@ -90,7 +83,7 @@ def baseline(leave_free):
 def take_turns(**workloads):
     """Time one step whenever `run.py` asks. It alternates between processes, so that drift cancels."""
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # cores differ in speed, so all use the same one
-    print("\nREADY", flush=True)
+    say_ready()
     for line in sys.stdin:
         report("turn", ms=workloads[line.strip()].turn())
 
@@ -157,6 +150,6 @@ if __name__ == "__main__":
         "pluggable": offloaded,
     }
     with torch.no_grad(), hog() as leave_free:
-        print("\nREADY", flush=True)
+        say_ready()
         sys.stdin.readline()
         (measure | {"comfy-aimdo": comfy}).get(NAME, peer)(leave_free)
