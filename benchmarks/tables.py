@@ -106,5 +106,3 @@ def from_files(results, plain):
         peak, budget = run["peak"] / 1e9, run["budget"] / 1e9
         lines.append(["Peak RAM with four models", f"{peak:.2f} GB", f"{budget:.2f} GB", f"{peak / budget:.2f}"])
     table(["Measure", "aimdo", "Yardstick", "Ratio"], *lines)
-
-

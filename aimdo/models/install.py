@@ -15,6 +15,7 @@ from aimdo.interrupts import Uninterrupted
 from aimdo.models import choice, loading, patches
 from aimdo.models.model import PagedModel
 from aimdo.models.packed import as_parameter, leaves, offloaded_weights, rebuilt, weights_in
+from aimdo.models.plan import Plan
 from aimdo.models.streamer import Streamer
 from aimdo.models.tensor import WeightTensor, become, worth_paging
 from aimdo.models.weight import extent, joint_span, skew_of
@@ -100,6 +101,7 @@ def _take_over(module: nn.Module, name: str, pager: Pager, load: loading.Load | 
         patches.patch_root(module, model)
 
     with streamer.lock:
+        model.plan = Plan()  # the old one would keep the weights of replaced layers alive
         if load:
             load.apply(model)
         for group in choice.plain_groups(module):

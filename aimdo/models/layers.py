@@ -7,6 +7,7 @@ exactly known type, this faults the weight, calls the layer's function on the re
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from torch.nn.functional import linear
 from aimdo.backends.dynamo import never_compiled
 from aimdo.models.autocast import without_cast_cache
 from aimdo.models.tensor import WeightTensor
+
+_Function = Callable[[Any, Tensor, Tensor], Tensor]
 
 
 def _linear(layer: nn.Linear, input: Tensor, weight: Tensor) -> Tensor:
@@ -35,7 +38,7 @@ def _embedding(layer: nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:
 
 
 # Each layer's function and, if it is a product, the dimension of the output that has the channels.
-_KNOWN: dict[type, tuple[Callable[[Any, Tensor, Tensor], Tensor], int | None]] = {
+_KNOWN: dict[type, tuple[_Function, int | None]] = {
     nn.Linear: (_linear, -1),
     nn.Conv1d: (_convolution, -2),
     nn.Conv2d: (_convolution, -3),
@@ -44,55 +47,55 @@ _KNOWN: dict[type, tuple[Callable[[Any, Tensor, Tensor], Tensor], int | None]] =
 }
 
 
-class FastForward:
-    """An object, not a closure, so that `deepcopy` gives each copy of a layer its own."""
+def speed_up(layer: nn.Module) -> None:
+    """A bound method, so that `deepcopy` binds it to the copy, and compiled code sees one function for all."""
+    if type(layer) in _KNOWN and "forward" not in vars(layer):
+        layer.forward = MethodType(forward, layer)
 
-    def __init__(self, layer: nn.Module) -> None:
-        self._layer = layer
-        self._kind = type(layer)
-        self._function, self._channels = _KNOWN[self._kind]
 
-    @staticmethod
-    def suits(layer: nn.Module) -> bool:
-        return type(layer) in _KNOWN and "forward" not in vars(layer)
+def is_fast(method: object) -> bool:
+    return getattr(method, "__func__", None) is forward
 
-    @never_compiled
-    def __call__(self, input: Tensor) -> Any:
-        if is_dynamo_compiling():
-            return type(self._layer).forward(self._layer, input)
-        if _is_any_autocast_enabled() and torch.is_autocast_cache_enabled():
-            return without_cast_cache(self, input)
-        layer = self._layer
-        tensor: object = layer._parameters.get("weight")
-        if (
-            type(tensor) is not WeightTensor
-            or type(layer) is not self._kind
-            # Each of these could keep the real tensor after the call.
-            or is_grad_enabled()
-            or type(input) is not Tensor
-            or _get_tracing_state()
-            # This one edits the weight.
-            or (self._kind is nn.Embedding and layer.max_norm is not None)
-        ):
-            return type(layer).forward(layer, input)
 
-        use = tensor._use
-        weight = use.weight
-        streamer = weight.model.streamer
-        with streamer.lock:
-            try:
-                if region := streamer.pin(use, True):
-                    output = self._function(layer, input, tensor._at(region.address + weight.skew + use.start))
-                    region.unpin()
-                else:
-                    output = self._streamed(input, tensor)
-            except BaseException:
-                streamer.recover([use])
-                raise
-        if weight.model.is_learning and self._channels is not None:
-            weight.note_product(output, self._channels)
-        return output
+@never_compiled
+def forward(layer: Any, input: Tensor) -> Any:
+    kind = type(layer)
+    if is_dynamo_compiling():
+        return kind.forward(layer, input)
+    if _is_any_autocast_enabled() and torch.is_autocast_cache_enabled():
+        return without_cast_cache(forward, layer, input)
+    tensor: object = layer._parameters.get("weight")
+    if (
+        type(tensor) is not WeightTensor
+        or kind not in _KNOWN  # a parametrization changes the class
+        # Each of these could keep the real tensor after the call.
+        or is_grad_enabled()
+        or type(input) is not Tensor
+        or _get_tracing_state()
+        # This one edits the weight.
+        or (kind is nn.Embedding and layer.max_norm is not None)
+    ):
+        return kind.forward(layer, input)
 
-    def _streamed(self, input: Tensor, tensor: WeightTensor) -> Tensor:
-        streamer = tensor._use.weight.model.streamer
-        return streamer.stream([tensor._use], lambda at: self._function(self._layer, input, tensor._at(at[0])))
+    function, channels = _KNOWN[kind]
+    use = tensor._use
+    weight = use.weight
+    streamer = weight.model.streamer
+    with streamer.lock:
+        try:
+            if region := streamer.pin(use, True):
+                output = function(layer, input, tensor._at(region.address + weight.skew + use.start))
+                region.unpin()
+            else:
+                output = _streamed(function, layer, input, tensor)
+        except BaseException:
+            streamer.recover([use])
+            raise
+    if weight.model.is_learning and channels is not None:
+        weight.note_product(output, channels)
+    return output
+
+
+def _streamed(function: _Function, layer: nn.Module, input: Tensor, tensor: WeightTensor) -> Tensor:
+    streamer = tensor._use.weight.model.streamer
+    return streamer.stream([tensor._use], lambda at: function(layer, input, tensor._at(at[0])))

@@ -243,7 +243,8 @@ class PagedModel:
         ledger, before = self.pager._ledger, self.vbar
         if ledger.callers:
             return False
-        if self._lap != ledger.step:
+        is_backward = torch._C._current_graph_task_id() >= 0  # which is the tail of the call before it
+        if self._lap != ledger.step and not is_backward:
             if self._lap == ledger.step - 1:
                 self._learn()
             elif self.is_learning:

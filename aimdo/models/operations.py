@@ -59,6 +59,7 @@ class Operation:
 
     def __init__(self, kind: type[WeightTensor], func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._kind, self._func, self._args, self._kwargs = kind, func, args, kwargs
+        self._tensors = self._weights_in([args, list(kwargs.values())])
 
     def _is_weight(self, value: object) -> TypeGuard[WeightTensor]:
         return type(value) is self._kind
@@ -70,6 +71,10 @@ class Operation:
 
     def run(self) -> Any:
         func, args, kwargs, traits = self._func, self._args, self._kwargs, _traits(self._func)
+        if self._tensors[0]._traced:
+            from aimdo.models.tracing import trace
+
+            return trace(func, args, kwargs, self._tensors)
         if traits.is_view:
             if traits.is_composite:  # such as `reshape` or `to`, which may view or copy: let torch decide
                 return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
@@ -82,7 +87,7 @@ class Operation:
         if traits.reshapes_in_place:
             raise RuntimeError(
                 f"{func} would change the shape or the memory of a tensor in place, and "
-                f"{self._weights_in(args)[0]._use.weight.name!r} is offloaded. Assign to its .data instead."
+                f"{self._tensors[0]._use.weight.name!r} is offloaded. Assign to its .data instead."
             )
         if func is aten.copy_.default and self._is_weight(args[0]):
             return self._copy_into(args[0], args[1])
@@ -111,8 +116,7 @@ class Operation:
         return target
 
     def _run_on_device(self, traits: _Traits) -> Any:
-        args, kwargs = self._args, self._kwargs
-        tensors = self._weights_in([args, list(kwargs.values())])
+        args, kwargs, tensors = self._args, self._kwargs, self._tensors
         streamer = tensors[0]._use.weight.model.streamer
         uses: dict[Weight, Use] = {}  # one for each weight, which covers all of its views here
         for tensor in tensors:

@@ -12,7 +12,7 @@ from torch import nn
 
 from aimdo.backends.dynamo import passed_through
 from aimdo.models.conversion import GuardedApply
-from aimdo.models.layers import FastForward
+from aimdo.models.layers import is_fast, speed_up
 from aimdo.models.model import PagedModel
 from aimdo.models.packed import offloaded_weights, rebuilt, weights_in
 from aimdo.models.tensor import WeightTensor
@@ -31,6 +31,11 @@ class StepForward:
         self.replaced = vars(module).get("forward")
         self._is_torchs = type(module).forward.__module__.startswith("torch.nn.")
         functools.update_wrapper(self, module.forward, updated=())  # transformers reads the signature
+
+    @property
+    def __code__(self) -> Any:
+        """Some callers read the names of the arguments here."""
+        return self.__wrapped__.__code__  # type: ignore[attr-defined]
 
     @passed_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -58,6 +63,11 @@ def _export_weights(module: nn.Module, state: dict[str, Any], prefix: str, metad
     """A state dict holds the host copies: ordinary tensors, which can be saved, and take no more memory."""
     for key in list(takewhile(lambda key: key.startswith(prefix), reversed(state))):
         value = state[key]
+        if key.endswith("._key"):  # quanto saves the parts of every wrapper, down to this one's
+            for weight in offloaded_weights(module, recurse=False):
+                if weight._key.is_set_to(value):
+                    del state[key]
+                    state[key.removesuffix("._key")] = weight._exported()
         # With `keep_vars` it is the parameter itself, and stays so.
         if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter) and weights_in(value):
             state[key] = rebuilt(value, lambda x: x._exported() if isinstance(x, WeightTensor) else x.cpu())
@@ -71,8 +81,8 @@ def patch(module: nn.Module) -> None:
     if offloaded_weights(module, recurse=False):
         if _export_weights not in module._state_dict_hooks.values():
             module.register_state_dict_post_hook(_export_weights)
-        if FastForward.suits(module) and isinstance(module._parameters.get("weight"), WeightTensor):
-            module.forward = FastForward(module)
+        if isinstance(module._parameters.get("weight"), WeightTensor):
+            speed_up(module)
     if "_apply" not in vars(module) and any(map(weights_in, module.parameters())):
         module._apply = GuardedApply(module)  # type: ignore[method-assign,assignment]
 
@@ -82,7 +92,7 @@ def unpatch(module: nn.Module) -> None:
     forward = attributes.get("forward")
     if isinstance(forward, StepForward):
         attributes["forward"] = forward = forward.replaced
-    if forward is None or isinstance(forward, FastForward):
+    if forward is None or is_fast(forward):
         attributes.pop("forward", None)
     if isinstance(attributes.get("_apply"), GuardedApply):
         del attributes["_apply"]

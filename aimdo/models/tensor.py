@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -21,6 +21,9 @@ from aimdo.models.plan import Use
 from aimdo.models.weight import Weight
 from aimdo.sizes import KiB
 from aimdo.storage.stored import Stored
+
+if TYPE_CHECKING:
+    from aimdo.models.tracing import Outline
 
 _SMALL_MATRIX, _SMALL_VECTOR = 16 * KiB, 256 * KiB
 
@@ -63,6 +66,7 @@ class WeightTensor(torch.Tensor):
     _view: torch.Tensor  # its outline
     _real: torch.Tensor  # the latest view of device memory
     _real_at = 0
+    _traced: Outline | None = None  # the compiler's likeness of a weight has this and `_key`, and nothing else
 
     # With a `__torch_function__`, torch's own modules would leave their fused paths and give other bits.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -139,7 +143,7 @@ class WeightTensor(torch.Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], object]:
         from aimdo.models.tracing import Outline
 
-        return ["_key"], Outline.of(self._view, self.device, 0)
+        return ["_key"], self._traced or Outline.of(self._view, self.device)
 
     @staticmethod
     def __tensor_unflatten__(*parts: Any) -> torch.Tensor:
@@ -191,7 +195,11 @@ class WeightTensor(torch.Tensor):
 
     const_data_ptr = data_ptr
 
-    def untyped_storage(self) -> NoReturn:
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if (
+            self._traced or torch._guards.TracingContext.try_get()
+        ):  # the compiler only asks which tensors share one
+            return super().untyped_storage()
         raise RuntimeError(
             f"{self._use.weight.name!r} is offloaded, and has no storage to share or to look at. Use the model's "
             "state_dict(), or aimdo.restore() it."
@@ -212,7 +220,7 @@ class WeightTensor(torch.Tensor):
         return array
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"offloaded to {self.device}: {self._read()!r}"
+        return f"offloaded to {self.device}: {self._traced or self._read()!r}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         weight, is_parameter = self._use.weight, isinstance(self, torch.nn.Parameter)

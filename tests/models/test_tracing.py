@@ -1,0 +1,168 @@
+"""torch.compile and CUDA graphs."""
+
+import copy
+import shutil
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import aimdo
+from tests.support import Chain, allow, keep_resident, offloaded, on_meta, saved
+
+D = 128
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.conv = nn.Linear(D, 2 * D), nn.Conv1d(D, D, 3, padding=1)
+        self.down = nn.Parameter(torch.randn(2 * D, D) / D)
+
+    def forward(self, x):
+        x = x + self.up(x.to(self.up.weight.dtype)).relu() @ self.down
+        return self.conv(x.transpose(1, 2)).transpose(1, 2).contiguous()
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.positions = nn.Embedding(100, D), nn.Parameter(torch.randn(64, D))
+        self.blocks = nn.ModuleList(Block() for _ in range(10))
+
+    def forward(self, tokens):
+        x = self.embedding(tokens) + self.positions[: tokens.shape[1]]
+        for block in self.blocks:
+            x = block(x)
+        return x @ self.embedding.weight.t()
+
+
+@pytest.fixture(autouse=True)
+def counter():
+    torch._dynamo.reset()
+    yield CompileCounterWithBackend("aot_eager")
+    torch._dynamo.reset()
+
+
+def compiled(model, how, **options):
+    if how == "whole":
+        return torch.compile(model, **options)
+    if how == "within a function":
+        return torch.compile(lambda *args: model(*args) + 0, **options)
+    for each in model.blocks if how == "per block" else [model]:
+        each.compile(**options)
+    return model
+
+
+@pytest.mark.parametrize("how", ["whole", "in place", "per block", "within a function"])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_one_graph_whatever_is_evicted(pager, counter, how, when):
+    model = Net()
+    model.blocks = model.blocks[: 10 if how == "per block" else 2]
+    reference, tokens = copy.deepcopy(model).to(pager.device), torch.randint(100, (2, 7), device=pager.device)
+    if when == "before":
+        run = compiled(model, how, backend=counter, fullgraph=True)
+        run(tokens.cpu())
+        counter.clear()
+    aimdo.offload(model, device=pager.device)
+    if when == "after":
+        run = compiled(model, how, backend=counter, fullgraph=True)
+    for share in 1, 0, 0, 0.5, 1:
+        keep_resident(pager, share)
+        assert torch.equal(run(tokens), reference(tokens))
+        aimdo.release(model)
+    assert counter.frame_count == 1 and pager.stats().pinned_pages == 0
+    aimdo.restore(model)
+    assert torch.equal(run(tokens.cpu()), reference.cpu()(tokens.cpu()))
+
+
+def test_changing_shapes_edits_and_files(pager, counter, tmp_path):
+    reference = Net()
+    del reference.blocks[1:]
+    model = on_meta(Net)
+    del model.blocks[1:]
+    aimdo.offload(model, weights=saved(reference, tmp_path / "m"), device=pager.device)
+    run = torch.compile(model, backend=counter)
+    for length in range(3, 12):
+        tokens = torch.randint(100, (2, length), device=pager.device)
+        for each in model, reference.to(pager.device):
+            each.blocks[0].down.mul_(0.9)
+            each.blocks[0].up.weight.data = each.blocks[0].up.weight * 1.1
+        assert torch.equal(run(tokens), reference(tokens))
+    assert counter.frame_count == 2
+
+
+def test_a_sequential_is_compiled_and_copies_run_ahead(pager, counter):
+    model, reference = offloaded(pager, nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(6))), share=0)
+    run, x = torch.compile(model, backend=counter, fullgraph=True), torch.randn(2, 1024, device=pager.device)
+    assert all(torch.equal(run(x), reference(x)) for _ in range(3))
+    assert counter.frame_count == 1 and pager._streamer.ring._ahead
+
+
+def test_a_graph_break_with_a_view_of_a_weight_across_it(pager, counter):
+    class Broken(Block):
+        def forward(self, x):
+            view = self.down.t()[1:]
+            x = self.up(x)
+            torch._dynamo.graph_break()
+            return nn.functional.linear(x, view) * self.down.abs().max().item()
+
+    model, reference = offloaded(pager, Broken(), share=0)
+    run, x = torch.compile(model, backend=counter), torch.randn(2, D, device=pager.device)
+    assert all(torch.equal(run(x), reference(x)) for _ in range(3))
+
+
+def test_gradients_through_a_compiled_model(pager, counter):
+    model, reference = offloaded(pager, Chain(3, width=D), share=0)
+    for each in model, reference:
+        each.layers[1].weight.requires_grad_(False)
+    x = torch.randn(2, D, device=pager.device)
+    with torch.enable_grad():
+        torch.compile(model, backend=counter, fullgraph=True)(x).sum().backward()
+        reference(x).sum().backward()
+    for one, other in zip(model.parameters(), reference.parameters(), strict=True):
+        assert one.grad is other.grad is None or torch.equal(one.grad, other.grad)
+
+
+def test_what_cannot_be_traced_is_refused(host):
+    model, reference = offloaded(host, Chain(2, width=D))
+    x = torch.randn(2, D)
+    with pytest.raises(Exception, match="edits an offloaded weight"):
+        torch.compile(lambda: model.layers[0].weight.mul_(2), backend="aot_eager", fullgraph=True)()
+    for strict in False, True:
+        with pytest.raises(Exception, match=r"offloaded.*aimdo\.restore\(\)"):
+            torch.export.export(model, (x,), strict=strict)
+    assert torch.equal(model(x), reference(x))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
+@pytest.mark.parametrize("pager", ["host", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_llama_under_inductor(pager):
+    sizes = {"hidden_size": D, "intermediate_size": 2 * D, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, num_hidden_layers=1, **sizes))
+    model, reference = offloaded(pager, model.eval())
+    counter, tokens = CompileCounterWithBackend("inductor"), torch.randint(100, (1, 5), device=pager.device)
+    run = torch.compile(model, backend=counter, fullgraph=True)
+    for share in 1, 0, 1:
+        keep_resident(pager, share)
+        torch.testing.assert_close(run(tokens, use_cache=False).logits, reference(tokens).logits)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.gpu
+def test_inductor_stays_within_the_budget_and_cuda_graphs_leave_the_weights_out(cuda):
+    model, reference = offloaded(cuda, Chain(24))
+    x = torch.randn(4, 1024, device="cuda")
+    expected = reference(x)
+    del reference
+    for mode in "default", "reduce-overhead":
+        run = torch.compile(model, mode=mode)
+        for _ in range(4):
+            torch.testing.assert_close(run(x), expected, rtol=1e-4, atol=1e-4)
+            aimdo.release(model)
+        if mode == "default":
+            allow(cuda, 32 << 20)
+            torch.testing.assert_close(run(x), expected, rtol=1e-4, atol=1e-4)
+            cuda.budget = None
