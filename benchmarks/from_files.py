@@ -25,7 +25,7 @@ import aimdo
 NAME, FOLDER = sys.argv[1], Path(sys.argv[2])
 LARGE, SMALL = FOLDER / "large", [FOLDER / f"small-{number}" for number in range(4)]
 WEIGHTS = "diffusion_pytorch_model.safetensors"
-CHUNK = 4 << 20
+CHUNK = 8 << 20
 
 
 def plain(leave_free):
@@ -40,7 +40,7 @@ def plain(leave_free):
 
 
 def read_rate(threads):
-    """Bytes a second from the large file into a page-locked ring of 128 MiB, with nothing else going on."""
+    """Bytes a second from the large file into a page-locked ring of 256 MiB, with nothing else going on."""
     ring = torch.zeros(threads, 32 // threads, CHUNK, dtype=torch.uint8).pin_memory().numpy()
     size = (LARGE / WEIGHTS).stat().st_size
 

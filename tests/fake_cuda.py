@@ -18,6 +18,8 @@ from aimdo.interrupts import Uninterrupted
 
 MiB = 1 << 20
 Status = driver.CUresult
+NEED_NO_CONTEXT = {"cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxPushCurrent"}
+NEED_NO_CONTEXT |= {"cuEventQuery", "cuEventSynchronize"}
 
 
 class Refused(Exception):
@@ -91,8 +93,9 @@ class FakeDriver:
         method = object.__getattribute__(self, "_" + name)
 
         def call(*args):
-            if name not in ("cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxPushCurrent"):
-                assert getattr(self._thread, "depth", 0), f"{name} was called with no context"
+            if name not in NEED_NO_CONTEXT and not getattr(self._thread, "depth", 0):
+                assert name in ("cuEventRecord", "cuStreamWaitEvent"), f"{name} was called with no context"
+                return (Status.CUDA_ERROR_INVALID_CONTEXT,)
             with self._lock, Uninterrupted():  # no finaliser runs inside a real driver
                 self.calls[name] += 1
                 failing, status = self._failures.get(name, ((), None))

@@ -10,7 +10,9 @@ from aimdo.backends.base import Backend, Memory
 from aimdo.errors import DriverError, NoRoom
 
 _OUT_OF_MEMORY = 2
+_INVALID_CONTEXT = 201
 _NOT_READY = 600
+_LAST_DEFAULT_STREAM = 2  # these handles mean another stream in each context
 _STREAM_NON_BLOCKING = 1
 _EVENT_DISABLE_TIMING = 2
 _HOST_REGISTER_PORTABLE = 1
@@ -69,6 +71,14 @@ class CudaBackend(Backend):
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         return self._check(function, self._in_context(function, *args))
+
+    def _on_event(self, function: Callable[..., Any], *args: Any, stream: int | None = None) -> Any:
+        """Events and streams know their context. Each call lets go of the GIL, which is slow to get back."""
+        if stream is None or stream > _LAST_DEFAULT_STREAM:
+            result = function(*args)
+            if result[0] != _INVALID_CONTEXT:
+                return result
+        return self._in_context(function, *args)
 
     def memory(self) -> Memory:
         return Memory(*self._call(self._cu.cuMemGetInfo))
@@ -137,16 +147,17 @@ class CudaBackend(Backend):
         self._call(self._cu.cuEventDestroy, event)
 
     def record(self, event: int, stream: int) -> None:
-        self._call(self._cu.cuEventRecord, event, stream)
+        self._check(self._cu.cuEventRecord, self._on_event(self._cu.cuEventRecord, event, stream, stream=stream))
 
     def wait(self, stream: int, event: int) -> None:
-        self._call(self._cu.cuStreamWaitEvent, stream, event, 0)
+        wait = self._cu.cuStreamWaitEvent
+        self._check(wait, self._on_event(wait, stream, event, 0, stream=stream))
 
     def finish(self, event: int) -> None:
-        self._call(self._cu.cuEventSynchronize, event)
+        self._check(self._cu.cuEventSynchronize, self._on_event(self._cu.cuEventSynchronize, event))
 
     def is_done(self, event: int) -> bool:
-        result = self._in_context(self._cu.cuEventQuery, event)
+        result = self._on_event(self._cu.cuEventQuery, event)
         if result[0] == _NOT_READY:
             return False
         self._check(self._cu.cuEventQuery, result)

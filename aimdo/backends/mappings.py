@@ -30,6 +30,7 @@ def libc() -> ctypes.CDLL:
     library.mmap.restype = ctypes.c_void_p
     library.mprotect.argtypes = library.madvise.argtypes = [*span, ctypes.c_int]
     library.munmap.argtypes = span
+    library.mincore.argtypes = [*span, ctypes.c_void_p]
     return library
 
 
@@ -63,6 +64,11 @@ class Mapping:
         self.address, self.nbytes, self.is_file = start + lead, nbytes, file >= 0
         if not self.is_file:
             libc().madvise(start, nbytes, _MADV_HUGEPAGE)
+
+    def ends_in_ram(self) -> bool:
+        """Whether the system has the last page cached. Asking about all would take as long as mapping them."""
+        last, answer = (self.address + self.nbytes - 1) // mmap.PAGESIZE * mmap.PAGESIZE, ctypes.c_ubyte()
+        return not libc().mincore(last, 1, ctypes.byref(answer)) and bool(answer.value & 1)
 
     def populate(self, start: int, nbytes: int) -> None:
         """Read some of the file's pages in. Unlike touching them, this is harmless if the file has shrunk."""

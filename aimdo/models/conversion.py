@@ -22,6 +22,15 @@ from aimdo.storage.stored import is_lossless
 Conversion = Callable[[Tensor], Tensor]
 
 
+class Placement(NamedTuple):
+    """The move of a model to the device that its weights are paged on. It needs no check."""
+
+    device: str
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+
 class _Effect(NamedTuple):
     dtype: torch.dtype
     memory_format: torch.memory_format
@@ -60,11 +69,11 @@ class GuardedApply:
     @never_compiled
     def __call__(self, fn: Conversion, *args: Any, **kwargs: Any) -> Any:
         module = self._module
-        effects = self._check(fn)
+        effects = {} if isinstance(fn, Placement) else self._check(fn)
         done = {}
         for name, parameter in module._parameters.items():
             if isinstance(parameter, WeightTensor):
-                if effect := effects[_kind(parameter)]:
+                if effect := effects.get(_kind(parameter)):
                     self._convert(name, parameter, effect, fn)
                 done[name] = parameter
             elif parameter is not None and (self._narrow(name, parameter, fn) or _is_left(parameter, effects)):
@@ -137,4 +146,4 @@ def _kind(tensor: Tensor) -> object:
 
 def _is_left(parameter: Tensor, effects: dict[object, _Effect | None]) -> bool:
     """Whether this is a packed parameter that needs no change. Otherwise its own class decides."""
-    return bool(weights_in(parameter)) and not effects[_kind(parameter)]
+    return bool(weights_in(parameter)) and not effects.get(_kind(parameter))

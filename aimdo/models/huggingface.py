@@ -15,12 +15,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from aimdo.storage.stored import Stored
 
 
 def is_from(library: str, kind: type) -> bool:
     return any(base.__module__.startswith(library + ".") for base in kind.__mro__)
+
+
+class _WithoutInitialization(TorchFunctionMode):
+    """Random numbers for a meta tensor go nowhere, and drawing them takes a third of the time of a build."""
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init" and kwargs and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})
 
 
 @contextmanager
@@ -33,7 +43,8 @@ def meta_parameters() -> Iterator[None]:
             return None
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta), torch.device("cpu"), torch.random.fork_rng([]):
+    hook = register_module_parameter_registration_hook(to_meta)
+    with hook, torch.device("cpu"), torch.random.fork_rng([]), _WithoutInitialization():
         yield
 
 

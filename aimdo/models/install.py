@@ -13,6 +13,7 @@ from aimdo.backends.tensors import outside_inference_mode
 from aimdo.devices import open_pager
 from aimdo.interrupts import Uninterrupted
 from aimdo.models import choice, loading, patches
+from aimdo.models.conversion import Placement
 from aimdo.models.model import PagedModel
 from aimdo.models.packed import as_parameter, leaves, offloaded_weights, rebuilt, weights_in
 from aimdo.models.plan import Plan
@@ -115,7 +116,7 @@ def _take_over(module: nn.Module, name: str, pager: Pager, load: loading.Load | 
     for each in module.modules():
         patches.patch(each)
     with outside_inference_mode():
-        module._apply(lambda tensor: tensor.to(pager.device))  # the small parameters, and the buffers
+        module._apply(Placement(pager.device))  # the small parameters, and the buffers
 
 
 def _page_parts(model: PagedModel, name: str, parameter: Tensor) -> None:

@@ -40,7 +40,7 @@ class StepForward:
     @passed_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = self.__wrapped__  # type: ignore[attr-defined]
-        if torch.compiler.is_exporting():
+        if torch.compiler._is_exporting_flag:  # `is_exporting()` is true in any graph, in some versions
             raise RuntimeError("an offloaded model cannot be exported. Call aimdo.restore() on it first.")
         if torch.compiler.is_dynamo_compiling():  # within a larger graph, steps are found by their laps
             return forward(*args, **kwargs)
@@ -61,16 +61,21 @@ def step_forward(module: nn.Module) -> StepForward | None:
 
 def _export_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
     """A state dict holds the host copies: ordinary tensors, which can be saved, and take no more memory."""
-    for key in list(takewhile(lambda key: key.startswith(prefix), reversed(state))):
+    keys = list(takewhile(lambda key: key.startswith(prefix), reversed(state)))
+    for key in keys:
         value = state[key]
-        if key.endswith("._key"):  # quanto saves the parts of every wrapper, down to this one's
-            for weight in offloaded_weights(module, recurse=False):
-                if weight._key.is_set_to(value):
-                    del state[key]
-                    state[key.removesuffix("._key")] = weight._exported()
         # With `keep_vars` it is the parameter itself, and stays so.
         if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter) and weights_in(value):
             state[key] = rebuilt(value, lambda x: x._exported() if isinstance(x, WeightTensor) else x.cpu())
+    for key in [key for key in keys if key.endswith("._key")]:  # quanto saves a wrapper's parts, even this one's
+        for weight in offloaded_weights(module, recurse=False):
+            if key in state and weight._key.is_set_to(state[key]):
+                del state[key]
+                state[key.removesuffix("._key")] = weight._exported()
+                packed = key.rsplit(".", 2)[0] + "."
+                state.update(
+                    {part: state[part].cpu() for part in keys if part.startswith(packed) and part in state}
+                )
 
 
 def patch_root(module: nn.Module, model: PagedModel) -> None:

@@ -1,6 +1,6 @@
 """Read files with several threads, into memory or, through a page-locked ring, on to the device.
 
-One thread reads a cached file at a fifth of the speed of eight. The threads only read: every driver call is
+One thread reads a cached file at a fraction of the speed of many. The threads only read: every driver call is
 made by the caller, who never holds the pager's lock while it waits for them.
 """
 
@@ -18,8 +18,8 @@ from aimdo.interrupts import Uninterrupted
 from aimdo.sizes import KiB, MiB
 from aimdo.storage.files import bytes_at
 
-THREADS = min(8, 2 * (os.cpu_count() or 1))
-CHUNK = 4 * MiB
+THREADS = min(16, max(4, os.cpu_count() or 1))
+CHUNK = 8 * MiB  # each costs a few changes of thread
 _FEWEST_SLOTS = 16
 
 

@@ -27,7 +27,7 @@ from aimdo.storage.stored import Stored
 if TYPE_CHECKING:
     from aimdo.pager import Pager
 
-_SMALLEST_RING, _LARGEST_RING = 64 * KiB, 128 * MiB
+_SMALLEST_RING, _LARGEST_RING = 64 * KiB, 256 * MiB
 
 
 class Store:
@@ -151,7 +151,10 @@ class Store:
         extent = stored.verbatim
         if extent and extent.file.can_be_locked and self._backend.locks_files:
             memory = Mapping(copy.nbytes, extent.file.descriptor, extent.offset, writable=False)
-            self.threads.spread(memory.populate, copy.nbytes)
+            if memory.ends_in_ram():  # then there is no disk to wait for, and threads would only cost time
+                memory.populate(0, copy.nbytes)
+            else:
+                self.threads.spread(memory.populate, copy.nbytes)
             extent.file.check(extent.key, extent.offset)
             with self._changing():
                 self.ram.put(copy, memory)
@@ -171,7 +174,9 @@ class Store:
             self.ram.make_room(0, self._shelves.everything(), or_all=True)
 
     def _ring_size(self) -> int:
-        return min(max(self.ram.limit // 8, _SMALLEST_RING), _LARGEST_RING)
+        """An eighth of the limit, or all that the threads can use if that is no more than a quarter."""
+        limit = self.ram.limit
+        return _LARGEST_RING if limit >= 4 * _LARGEST_RING else max(limit // 8, _SMALLEST_RING)
 
     def _open_ring(self, shelf: Shelf) -> ReadRing:
         with self._changing():

@@ -9,6 +9,7 @@ import torch
 import aimdo
 from benchmarks.hog import hog
 from tests.support import (
+    LAYER,
     Chain,
     GiB,
     MiB,
@@ -164,10 +165,24 @@ def test_record_stream_holds_a_block_for_the_other_stream(cuda):
     assert [total.item() for total in sums] == [lap * MiB for lap in range(20)]
 
 
-def test_cudnn_benchmark_works(cuda):
-    layer, x = torch.nn.Conv2d(8, 8, 3).cuda(), torch.randn(2, 8, 37, 37, device="cuda")
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-        torch.testing.assert_close(layer(x).cpu(), layer.cpu()(x.cpu()), atol=1e-4, rtol=1e-4)
+def test_cudnn_benchmark_works_under_pressure_and_residency_recovers(cuda):
+    model, x = aimdo.offload(Chain(32), device="cuda"), inputs(cuda)
+    allow(cuda, 96 * MiB)
+
+    def settled():
+        for _ in range(12):
+            model(x)
+        return cuda.stats().resident_bytes
+
+    before = settled()
+    for kind, shape in (torch.nn.Conv2d, (8, 32, 131, 137)), (torch.nn.Conv3d, (2, 32, 29, 41, 43)):
+        layer, image = kind(32, 32, 3), torch.randn(shape)
+        expected = layer(image)
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+            output = aimdo.offload(layer, device="cuda")(image.cuda()).cpu()
+        torch.testing.assert_close(output, expected, atol=1e-3, rtol=1e-3)
+        assert cuda.stats().resident_bytes < before
+    assert settled() >= before - 3 * LAYER
 
 
 def test_a_cuda_graph_keeps_its_memory_and_an_offloaded_model_refuses_capture(cuda):

@@ -54,7 +54,7 @@ def test_a_conversion_keeps_ties_gradients_and_takes_a_memory_format(pager):
 def test_a_conversion_that_cannot_work_changes_nothing(fake):
     model, reference = offloaded(fake, Chain(2))
     fake.budget = LAYER + LAYER // 2
-    with pytest.raises(ValueError, match="the largest layer needs 8.0 MiB"):
+    with pytest.raises(ValueError, match=r"the largest layer needs 8\.0 MiB"):
         model.double()
     x = inputs(fake)
     assert torch.equal(model(x), reference(x))

@@ -60,6 +60,9 @@ def quantized(quantize, device, seed=0):
     torch.manual_seed(seed)
     model = Chain(8)
     quantize(model)
+    if quantize is by_hand:  # `Module.to` would move the wrapper, and not its parts
+        for layer in model.layers:
+            layer.weight = nn.Parameter(layer.weight.to(device), False)
     return model.to(device)
 
 

@@ -109,7 +109,7 @@ def test_a_graph_break_with_a_view_of_a_weight_across_it(pager, counter):
             torch._dynamo.graph_break()
             return nn.functional.linear(x, view) * self.down.abs().max().item()
 
-    model, reference = offloaded(pager, Broken(), share=0)
+    model, reference = offloaded(pager, Broken().requires_grad_(torch.__version__ >= "2.13"), share=0)
     run, x = torch.compile(model, backend=counter), torch.randn(2, D, device=pager.device)
     assert all(torch.equal(run(x), reference(x)) for _ in range(3))
 

@@ -299,7 +299,7 @@ def test_a_read_that_fails_or_is_interrupted_leaves_no_half_filled_weight(pager,
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_file_that_is_truncated_later_is_an_error_and_no_crash(pager, path, layers, warm):
     cache(pager, layers)
-    model, reference = from_file(pager, path, layers=4, share=0)
+    model, _ = from_file(pager, path, layers=4, share=0)
     x = inputs(pager)
     if warm:
         model(x)
