@@ -6,10 +6,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from aimdo.devices import init
 from aimdo.errors import DriverError, PolicyError
+from aimdo.lab.comparison import Comparison, compare
+from aimdo.lab.conformance import check_policy
+from aimdo.lab.recorder import record
+from aimdo.lab.simulation import Result, simulate
+from aimdo.lab.trace import Trace
+from aimdo.lab.watch import watch
 from aimdo.pager import Pager
 from aimdo.policy import Policy
+from aimdo.region import Region
 from aimdo.stats import Stats
-from aimdo.vbar import VBAR, Region, Residency
+from aimdo.vbar import VBAR, Residency
 from aimdo.vrambuf import Buffer
 
 if TYPE_CHECKING:
@@ -23,18 +30,26 @@ __version__ = "0.1.0"
 __all__ = [
     "VBAR",
     "Buffer",
+    "Comparison",
     "DriverError",
     "Pager",
     "Policy",
     "PolicyError",
     "Region",
     "Residency",
+    "Result",
     "Stats",
+    "Trace",
+    "check_policy",
+    "compare",
     "from_pretrained",
     "init",
     "offload",
+    "record",
     "release",
     "restore",
+    "simulate",
+    "watch",
 ]
 
 _Model = TypeVar("_Model")

@@ -40,8 +40,8 @@ class AddressRange:
     def mapped_pages(self, start: int = 0) -> list[int]:
         return [page for page in range(start, self.mapped.rfind(1) + 1) if self.mapped[page]]
 
-    def map(self, pages: range) -> None:
-        """Map those of `pages` that are absent: all of them, or none."""
+    def map(self, pages: range) -> list[int]:
+        """Map those of `pages` that are absent, all of them or none, and return them."""
         done = []
         try:
             for page in pages:
@@ -54,6 +54,7 @@ class AddressRange:
             for page in done:
                 self.unmap(page)
             raise
+        return done
 
     def unmap(self, page: int) -> None:
         """The caller has waited for all work that uses the page."""

@@ -12,7 +12,7 @@ from aimdo.backends.cuda import CudaBackend
 from aimdo.backends.host import HostBackend
 from aimdo.errors import NoRoom
 from aimdo.pager import Pager
-from aimdo.policy import Policy
+from aimdo.policy.naming import Named
 from aimdo.settings import Settings
 from aimdo.sizes import Size
 
@@ -30,7 +30,7 @@ def init(
     device: str | int | torch.device | None = None,
     budget: Size | None = _KEEP,
     headroom: Size = _KEEP,
-    policy: str | Policy | type[Policy] = _KEEP,
+    policy: Named = _KEEP,
     allocator: str = _KEEP,
     page_size: Size = _KEEP,
     host_budget: Size | None = _KEEP,
@@ -42,7 +42,7 @@ def init(
         budget: The most that this process holds on the device, torch's own memory included on a GPU.
             At first `None`: whatever is free.
         headroom: What to leave free for other programs. At first "256MiB".
-        policy: "auto" (at first), "spread", "watermark", or a `Policy`.
+        policy: A `Policy`, its class, its name, "module:Class" or "file.py". At first "auto".
         allocator: "native" (at first), "pluggable" or "off". One for the whole process.
         page_size: For new VBARs and buffers. At first "32MiB".
         host_budget: The most RAM that weights take as a cache of their files, and the most to page-lock.
@@ -50,6 +50,12 @@ def init(
     """
     values = (device, budget, headroom, policy, allocator, page_size, host_budget)
     return open_pager({name: value for name, value in zip(_KEYWORDS, values, strict=True) if value is not _KEEP})
+
+
+def in_use(device: object) -> Pager:
+    """`init(device)`, except that `None` is the only open pager, if there is just one."""
+    pagers = [pager for pager in list(_pagers.values()) if not pager._closed]
+    return pagers[0] if device is None and len(pagers) == 1 else open_pager({"device": device})
 
 
 def open_pager(keywords: dict[str, Any], weight_bytes: int = 0) -> Pager:

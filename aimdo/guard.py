@@ -8,9 +8,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from aimdo.backends.base import Backend
 from aimdo.interrupts import Uninterrupted
+
+A = TypeVar("A")
+T = TypeVar("T")
+_CALLED_BACK = "the pager is waiting for its policy. A policy may only read its view."
 
 
 class Guard:
@@ -27,7 +32,7 @@ class Guard:
         """The context of every change. It does not nest, which is what stops a policy that calls back."""
         with self.lock, Uninterrupted():
             if self.is_changing:
-                raise RuntimeError("the pager is waiting for its policy. A policy may only read its view.")
+                raise RuntimeError(_CALLED_BACK)
             try:
                 self.is_changing, self._device_is_idle = True, False
                 while self.chores and self._backend.can_wait():
@@ -35,6 +40,16 @@ class Guard:
                 yield
             finally:
                 self.is_changing = False
+
+    def while_reading(self, ask: Callable[[A], T], about: A) -> T:
+        """Ask the policy something that changes nothing. The caller holds the lock."""
+        if self.is_changing:
+            raise RuntimeError(_CALLED_BACK)
+        try:
+            self.is_changing = True
+            return ask(about)
+        finally:
+            self.is_changing = False
 
     def wait_for_device(self) -> None:
         """Unmapping does not wait for queued kernels. Once a change is enough: nothing can be pinned meanwhile."""

@@ -72,8 +72,10 @@ class Ledger:
 
     @property
     def used(self) -> int:
-        ranges = self.ranges.copy()  # a finaliser may release one at any moment
-        return sum(addresses.mapped_bytes for addresses in ranges) + self.torch.held
+        used = self.torch.held
+        for addresses in self.ranges.copy():  # a finaliser may release one at any moment
+            used += addresses.mapped_bytes
+        return used
 
     @property
     def room(self) -> int:
@@ -89,6 +91,11 @@ class Ledger:
     @property
     def _in_step(self) -> bool:
         return bool(self.callers) or self.is_lapping
+
+    @property
+    def is_current(self) -> bool:
+        """Whether a call began with a look at free memory, and torch has no cache that a miss would trim."""
+        return bool(self.callers) and self.torch.held <= self._expected
 
     def within_budget(self, nbytes: int) -> bool:
         return self.budget is None or self.used + nbytes <= self.budget
@@ -117,7 +124,8 @@ class Ledger:
 
     def note_taken(self, by_torch: int = 0) -> None:
         """Memory has been taken. torch's own figures show its part only when its allocator has returned."""
-        self.torch = self.torch._replace(held=self.torch.held + by_torch)
+        if by_torch:
+            self.torch = self.torch._replace(held=self.torch.held + by_torch)
         self.peak = max(self.peak, self.used)
         if self._in_step:
             self._held_in_step = max(self._held_in_step, self.torch.held)

@@ -13,23 +13,27 @@ from __future__ import annotations
 
 import itertools
 import logging
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
 
+from aimdo import residency
 from aimdo.addresses import AddressRange
 from aimdo.backends.base import Backend
+from aimdo.display import Shown, Table
 from aimdo.errors import DriverError, NoRoom, PolicyError
 from aimdo.guard import Guard
 from aimdo.ledger import Ledger
+from aimdo.listener import Listener
 from aimdo.policy import Policy
+from aimdo.policy.naming import Named
 from aimdo.referee import Referee
+from aimdo.region import Region
 from aimdo.settings import Settings, check_page_size
 from aimdo.sizes import Size, format_size, parse_size, round_up
 from aimdo.stats import Counters, Stats
-from aimdo.vbar import VBAR, Region
+from aimdo.vbar import VBAR
 from aimdo.vrambuf import Buffer, Staging
 
 if TYPE_CHECKING:
@@ -39,10 +43,12 @@ T = TypeVar("T")
 log = logging.getLogger("aimdo")
 
 
-class Pager:
+class Pager(Shown):
     """The books of one device. Made by `aimdo.init`."""
 
-    def __init__(self, backend: Backend, settings: Settings) -> None:
+    def __init__(self, backend: Backend, settings: Settings, next_use: Callable[[Region], float] | None = None):
+        """Only the simulator has a `next_use`."""
+        self._next_use = next_use
         self.device = backend.name
         self._backend = backend
         self._ledger = Ledger(backend)
@@ -59,6 +65,9 @@ class Pager:
         self._guard = Guard(backend)
         self._lock = self._guard.lock
         self._closed = False
+        self._listener: Listener | None = None
+        self._is_heard = False  # by the listener or the policy, at every fault
+        self._why = ""  # the cause of any eviction that happens now
         self._referee = Referee(self, settings.policy)
         self._configure(settings)
 
@@ -79,7 +88,7 @@ class Pager:
         return self._settings.policy
 
     @policy.setter
-    def policy(self, policy: str | Policy | type[Policy]) -> None:
+    def policy(self, policy: Named) -> None:
         with self._lock:
             self._configure(self._settings.updated(policy=policy))
 
@@ -112,12 +121,17 @@ class Pager:
         with self._guard.changing():
             self._check_open()
             for vbar in self.vbars:
+                vbar._tell("set_watermark_limit")
                 vbar._limit = 0
 
     def stats(self) -> Stats:
         with self._guard.changing():
             self._ledger.measure()
             return Stats._of(self)
+
+    def why(self, name: str) -> str:
+        """Why a weight is resident or not. `name` is as in its model, or "model/name"."""
+        return residency.why(self, name)
 
     def check(self) -> None:
         """Raise `AssertionError` if the books contradict themselves."""
@@ -147,38 +161,69 @@ class Pager:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        return f"<Pager of {self.device}: {format_size(self._ledger.used)} used>"
+
+    def _table(self) -> Table:
+        return residency.of_pager(self)
+
     # Faults
 
     def _look(self) -> bool:
         """Is all calm, so that a hit can go ahead with no more ado?"""
-        calm = not (self._referee.observes or self._guard.chores or self._ledger.may_be_short())
+        calm = not (self._guard.chores or self._ledger.may_be_short())
         self._next_look = monotonic() + self._backend.poll_seconds if calm else 0.0
         return calm
+
+    def _announce(self, region: Region) -> None:
+        if self._listener and not region._vbar._model() and not region._vbar._closed:
+            self._listener.faulted(region)
+        if self._referee.observes and not region._vbar._closed:
+            self._guard.while_reading(self._referee.on_use, region)
 
     def _fault(self, region: Region, calm: bool) -> int | None:
         """Every fault but a plain hit. The caller holds the lock, and takes the pin."""
         ledger = self._ledger
         region._vbar._check_open()
         lapped = region._refused_in == ledger.step and not ledger.callers
-        if calm and region._above_watermark() and not lapped:
-            region._refused_in = ledger.step
-            return None
+        admitted = None
+        if calm and not lapped:  # a refusal changes nothing, so it can be quick
+            if region._above_watermark():
+                admitted = False
+            elif ledger.is_current and region._view.absent_bytes:
+                admitted = self._guard.while_reading(self._referee.admit, region)
+            if admitted is False:
+                region._refused_in = ledger.step
+                return None
 
         with self._guard.changing():
-            if self._referee.observes:
-                self._referee.on_use(region)
             if lapped:  # nobody announces steps, but the loop has come round
                 self._next_step(region._vbar)
                 ledger.is_lapping = True
-            self._settle()
-            if region._above_watermark() or not self._map(region):
+            signature = self._grant(region, bool(admitted))
+            if signature is None:
                 region._refused_in = ledger.step
-                return None
-            region._signature = region._signature or next(self._signatures)
-            region._resident = True
-            return region._signature
+            return signature
 
-    def _map(self, region: Region) -> bool:
+    def _regions_to_prefetch(self, after: Region) -> list[Region]:
+        with self._lock:
+            return self._guard.while_reading(self._referee.prefetch, after)
+
+    def _prefetch(self, region: Region) -> int | None:
+        """A fault that is no use, and takes no pin."""
+        with self._guard.changing():
+            region._last_used = self._faults
+            return self._grant(region, admitted=False)
+
+    def _grant(self, region: Region, admitted: bool) -> int | None:
+        self._settle()
+        if region._above_watermark() or not self._map(region, admitted):
+            return None
+        region._signature = region._signature or next(self._signatures)
+        region._resident = True
+        return region._signature
+
+    def _map(self, region: Region, admitted: bool) -> bool:
         """Map the pages that the region lacks, if the policy finds room for them."""
         ledger, referee, addresses = self._ledger, self._referee, region._vbar._addresses
         missing = addresses.absent_bytes(region._pages)
@@ -186,15 +231,16 @@ class Pager:
             return True
         if ledger.room_for_weights < addresses.absent_bytes(range(region._pages.stop)):
             ledger.trim_for_weights()
-        if not referee.admit(region):
+        if not (admitted or referee.admit(region)):
             return False
+        self._why = f"{referee.name} made room for {region.name} of {region._vbar.name}"
         for last_try in False, True:
             referee.evict(lambda: referee.room_wanted(region) - ledger.room_for_weights)
             missing = addresses.absent_bytes(region._pages)
             if region._above_watermark() or ledger.room_for_weights < missing:
                 return False
             try:
-                addresses.map(region._pages)
+                pages = addresses.map(region._pages)
             except NoRoom:
                 ledger.note_refusal(missing)
             except DriverError as error:
@@ -202,6 +248,8 @@ class Pager:
                     log.warning("%r is refused, because its pages cannot be mapped: %s", region.name, error)
             else:
                 ledger.note_taken()
+                if self._listener:
+                    self._listener.mapped(region, pages)
                 return True
         return False
 
@@ -213,11 +261,12 @@ class Pager:
         ledger.measure()
         if ledger.room < 0 and self._resident_bytes() and self._backend.can_wait():
             ledger.trim_unless_looping()
+            self._why = "another program took memory" if ledger.within_budget(0) else "the budget was exceeded"
             self._evict(lambda: -ledger.room)
             ledger.measure()
 
-    def _make_room(self, nbytes: int, take: Callable[[], T], *, for_torch: bool = False) -> T:
-        """Free `nbytes`, and call `take`, which allocates them or raises `NoRoom`.
+    def _make_room(self, nbytes: int, take: Callable[[], T], user: str) -> T:
+        """Free `nbytes` for `user`, and call `take`, which allocates them or raises `NoRoom`.
 
         torch's idle cache goes first, then weights, then the headroom, and last the ring.
         """
@@ -225,6 +274,7 @@ class Pager:
             if self._guard.is_changing or self._closed:  # it is changing if a policy allocates
                 return take()
             with self._guard.changing():
+                self._why = f"{user} needed {format_size(nbytes)}"
                 for _ in self._ever_more_room(nbytes):
                     if self._ledger.within_budget(nbytes):
                         try:
@@ -232,7 +282,7 @@ class Pager:
                         except NoRoom:
                             self._ledger.note_refusal(nbytes)
                         else:
-                            self._ledger.note_taken(nbytes if for_torch else 0)
+                            self._ledger.note_taken(nbytes if user == "torch" else 0)
                             return taken
                 raise NoRoom(
                     f"cannot make room for {format_size(nbytes)} on {self.device}: {self._ledger.describe()}, "
@@ -272,7 +322,7 @@ class Pager:
         try:
             self._referee.evict(shortfall)
         except PolicyError as error:
-            log.error("%s. Evicting without it.", error)
+            self._referee.overrule(error)
         for vbar in reversed(self.vbars):
             if shortfall() > 0:
                 for page in vbar._evictable_pages():
@@ -281,13 +331,13 @@ class Pager:
 
     # Steps
 
-    def _begin_step(self, vbar: VBAR) -> None:
-        """This thread calls the model in `vbar`. It leaves `_ledger.callers` when the call ends."""
+    def _begin_step(self, vbar: VBAR, thread: int) -> None:
+        """A thread calls the model in `vbar`. It leaves `_ledger.callers` when the call ends."""
         if self.vbars[:1] != [vbar]:
-            vbar.prioritize()
+            vbar._prioritize()
         with self._guard.changing():
             self._next_step(vbar)
-            self._ledger.begin_call(threading.get_ident())
+            self._ledger.begin_call(thread)
 
     def _next_step(self, vbar: VBAR) -> None:
         self._ledger.next_step(weights_want_room=vbar._absent_bytes() > 0)
@@ -295,6 +345,7 @@ class Pager:
 
     def _regrow(self, vbar: VBAR) -> None:
         """Between two steps of a model, its residency may grow back."""
+        self._referee.on_step(vbar)
         absent = vbar._absent_bytes()
         if vbar._watermark < vbar._ceiling:
             wanted = self._referee.regrow(vbar) // vbar.page_size
@@ -330,6 +381,9 @@ class Pager:
     def _buffer_bytes(self) -> int:
         return sum(buffer.size for buffer in self._buffers)
 
+    def _listen(self, listener: Listener | None) -> None:
+        self._listener, self._is_heard = listener, bool(listener) or self._referee.observes
+
     def _page_size(self, page_size: Size | None) -> int:
         return check_page_size(self._settings.page_size if page_size is None else page_size, self._backend)
 
@@ -341,6 +395,8 @@ class Pager:
         """Refuse settings under which the buffers, and one weight at a time, do not fit."""
         self._check_open()
         check_page_size(settings.page_size, self._backend)
+        if getattr(settings.policy, "needs_future", False) and not self._next_use:
+            raise ValueError(f"{type(settings.policy).__name__} needs the future. Use it with aimdo.simulate().")
         weight_bytes = max([weight_bytes, *(vbar._least_budget for vbar in self.vbars)])
         weight_bytes = round_up(weight_bytes, self._backend.granularity)
         buffers = self._buffer_bytes()
@@ -357,6 +413,7 @@ class Pager:
             if settings.policy is not self._referee.policy:
                 self._referee = Referee(self, settings.policy)
             self._settings = settings
+            self._listen(self._listener)
             self._ledger.budget, self._ledger.headroom = settings.budget, settings.headroom
             self._next_look = 0.0
             self._settle()

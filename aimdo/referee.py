@@ -2,57 +2,92 @@
 
 from __future__ import annotations
 
+import logging
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from itertools import islice
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from aimdo.errors import PolicyError
 from aimdo.policy import ModelView, Page, Policy, RegionView, View, Watermark, WeightInfo
+from aimdo.policy.naming import name_of
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager
-    from aimdo.vbar import VBAR, Region
+    from aimdo.region import Region
+    from aimdo.vbar import VBAR
+
+_METHODS = ("victims", "admit", "room_wanted", "regrow", "layout", "prefetch", "on_use", "on_step")
+_MOST_PREFETCHED = 1024
+
+log = logging.getLogger("aimdo")
+
+
+class _Asking:
+    """A context that puts the policy's name on any error. It gives the method."""
+
+    def __init__(self, policy: Policy, name: str) -> None:
+        # An object that is no `Policy` gets the defaults too.
+        self.method = getattr(policy, name, None) or MethodType(getattr(Policy, name), policy)
+        self.is_default = getattr(self.method, "__func__", None) is getattr(Policy, name)
+        self._what = f"policy {type(policy).__name__}.{name}"
+
+    def __enter__(self) -> Any:
+        return self.method
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            raise PolicyError(f"{self._what} failed: {error!r}") from error
 
 
 class Referee:
     def __init__(self, pager: Pager, policy: Policy) -> None:
-        self.policy = policy
-        self.observes = getattr(self._method("on_use"), "__func__", None) is not Policy.on_use
+        self.policy, self.name = policy, f"the policy {name_of(policy)!r}"
+        self.is_strict = False  # whether an error is raised even where the pager could do without the policy
         self._pager = pager
         self._view = View(pager)
+        self._asking = {name: _Asking(policy, name) for name in _METHODS}
+        self.observes = not self._asking["on_use"].is_default
+        self.prefetches = not self._asking["prefetch"].is_default
 
-    def _method(self, name: str) -> Any:
-        """An object that is no `Policy` gets the defaults too."""
-        return getattr(self.policy, name, None) or MethodType(getattr(Policy, name), self.policy)
-
-    @contextmanager
-    def _asking(self, method: str) -> Iterator[Any]:
-        try:
-            yield self._method(method)
-        except Exception as error:
-            raise PolicyError(f"policy {type(self.policy).__name__}.{method} failed: {error!r}") from error
+    def overrule(self, error: PolicyError) -> None:
+        if self.is_strict:
+            raise error
+        log.error("%s. Evicting without it.", error)
 
     def on_use(self, region: Region) -> None:
-        with self._asking("on_use") as on_use:
+        with self._asking["on_use"] as on_use:
             on_use(self._view, region._view)
 
+    def on_step(self, vbar: VBAR) -> None:
+        with self._asking["on_step"] as on_step:
+            on_step(self._view, vbar._view)
+
     def admit(self, region: Region) -> bool:
-        with self._asking("admit") as admit:
+        with self._asking["admit"] as admit:
             return bool(admit(self._view, region._view))
 
     def room_wanted(self, region: Region) -> int:
-        with self._asking("room_wanted") as room_wanted:
+        with self._asking["room_wanted"] as room_wanted:
             return operator.index(room_wanted(self._view, region._view))
 
     def regrow(self, vbar: VBAR) -> int:
-        with self._asking("regrow") as regrow:
+        with self._asking["regrow"] as regrow:
             return operator.index(regrow(self._view, vbar._view))
 
+    def prefetch(self, region: Region) -> list[Region]:
+        """The absent ones among those that the policy names."""
+        with self._asking["prefetch"] as prefetch:
+            named = list(islice(prefetch(self._view, region._view), _MOST_PREFETCHED))
+            if not all(isinstance(each, RegionView) for each in named):
+                raise TypeError(f"it must name regions of the view, not {named!r}")
+            regions = [each._region for each in named if each.model.is_open]
+            return [each for each in regions if each._pager is self._pager and not each._resident]
+
     def layout(self, weights: Sequence[WeightInfo]) -> list[WeightInfo]:
-        with self._asking("layout") as layout:
-            order = [weight for weight, _ in zip(layout(list(weights)), [*weights, None], strict=False)]
+        with self._asking["layout"] as layout:
+            order = list(islice(layout(list(weights)), len(weights) + 1))
             if len(order) != len(weights) or set(order) != set(weights):
                 raise ValueError("a layout must name each of the weights exactly once")
             return order
@@ -64,10 +99,10 @@ class Referee:
         # Enough to name everything several times over. More than that is a generator that never ends.
         most = 16 + 4 * sum(vbar._extent + len(vbar._regions) for vbar in self._pager.vbars)
         most += len(self._pager.vbars)
-        with self._asking("victims") as method:
+        with self._asking["victims"] as method:
             victims = iter(method(self._view, shortfall()))
         while shortfall() > 0:
-            with self._asking("victims"):
+            with self._asking["victims"]:
                 try:
                     victim = next(victims)
                 except StopIteration:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aimdo.backends.base import Backend
-from aimdo.policy import Policy, _resolve
+from aimdo.policy import Policy
+from aimdo.policy.naming import resolve
 from aimdo.sizes import MiB, Size, format_size, parse_size
 
 
@@ -14,7 +15,7 @@ from aimdo.sizes import MiB, Size, format_size, parse_size
 class Settings:
     budget: int | None = None
     headroom: int = 256 * MiB
-    policy: Policy = field(default_factory=lambda: _resolve("auto"))
+    policy: Policy = field(default_factory=lambda: resolve("auto"))
     page_size: int = 32 * MiB
     host_budget: int | None = None
 
@@ -22,7 +23,7 @@ class Settings:
         """These settings with some changed, each as a user would write it."""
         for name, value in given.items():
             if name == "policy":
-                given[name] = _resolve(value)
+                given[name] = resolve(value)
             elif value is not None or name not in ("budget", "host_budget"):
                 given[name] = parse_size(value, name, allow_zero=name == "headroom")
         return replace(self, **given)

@@ -1,28 +1,26 @@
-"""VBARs and their regions.
+"""VBARs.
 
 A VBAR is a range of device addresses for one model. It costs no memory until a region in it is faulted,
-and then only the pages under that region. Pins are counted on regions, so a hit takes the same time
-whatever the size; a page is pinned while any region on it is.
+and then only the pages under that region.
 """
 
 from __future__ import annotations
 
 import enum
-import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from time import monotonic
 from typing import TYPE_CHECKING
 
-from aimdo.backends.tensors import tensor_at
-from aimdo.policy import ModelView, RegionView
+from aimdo import residency
+from aimdo.display import Shown, Table
+from aimdo.policy import ModelView
+from aimdo.region import Region
 from aimdo.sizes import Size, format_size, parse_size, round_up
 
 if TYPE_CHECKING:
-    import torch
-
+    from aimdo.models.model import PagedModel
     from aimdo.pager import Pager
 
 ALIGNMENT = 512
@@ -35,113 +33,7 @@ class Residency(enum.IntFlag):
     PINNED = 2
 
 
-class Region:
-    """A range in a VBAR that holds one weight. Made by `VBAR.alloc`."""
-
-    def __init__(self, vbar: VBAR, offset: int, nbytes: int, name: str) -> None:
-        self.name = name
-        self.nbytes = nbytes
-        self.address = vbar._addresses.address + offset
-        self._vbar = vbar
-        self._pager = vbar._pager
-        self._pages = vbar._addresses.pages(offset, offset + nbytes)
-        self._view = RegionView(vbar._view, len(vbar._regions), name, offset, nbytes)
-        self._resident = False  # granted, and not evicted since: the next fault is a hit
-        self._signature: int | None = None  # None once any of its pages has been unmapped
-        self._pins = 0
-        self._last_used = 0
-        self._refused_in = -1  # the step of its latest refusal
-
-    def fault(self) -> int | None:
-        """Ask for the region. If granted, it is mapped and pinned, and its signature comes back.
-
-        A signature equal to an earlier one means that the contents are still there. `None` means refused:
-        nothing is pinned, and the weight must be streamed.
-        """
-        pager, pinned = self._pager, False
-        try:
-            with pager._lock:
-                self._last_used = pager._faults = pager._faults + 1
-                now = monotonic()
-                calm = (now < pager._next_look and now - pager._faulted_at < pager._pause) or pager._look()
-                pager._faulted_at = now
-                signature = self._signature if calm and self._resident else pager._fault(self, calm)
-                if signature is not None:
-                    self._pins += 1
-                    pinned = True
-                return signature
-        except BaseException:  # Ctrl-C on the way out: the caller will never know of the pin
-            if pinned:
-                self.unpin()
-            raise
-
-    def unpin(self) -> None:
-        """End one granted fault. Work that is already queued on the device may still read the region."""
-        with self._pager._lock:
-            if not self._pins:
-                self._vbar._check_open()
-                raise RuntimeError(
-                    f"region {self.name!r} is not pinned. Call unpin() once for each fault() that did not "
-                    "return None."
-                )
-            self._pins -= 1
-            if not (self._resident or self._pins):
-                self._vbar._after_last_unpin(self)
-
-    @contextmanager
-    def pinned(self) -> Iterator[int | None]:
-        """`fault` on entry, and `unpin` on exit if it was granted."""
-        signature = self.fault()
-        try:
-            yield signature
-        finally:
-            if signature is not None:
-                with self._pager._lock:
-                    pins = self._pins
-                    try:
-                        self.unpin()
-                    except BaseException:  # Ctrl-C on the way in
-                        if self._pins == pins:
-                            self.unpin()
-                        raise
-
-    def tensor(self, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
-        """A view of the region. It can be kept, but may be read or written only while the region is pinned."""
-        self._vbar._check_open()
-        nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes > self.nbytes or min(shape, default=0) < 0:
-            raise ValueError(
-                f"a {dtype} tensor of shape {tuple(shape)} does not fit the {self.nbytes} bytes of region "
-                f"{self.name!r}. Give a smaller shape, or allocate a larger region."
-            )
-        return tensor_at(self._pager.device, self.address, nbytes, dtype, shape, owner=self)
-
-    def _above_watermark(self) -> bool:
-        return self._pages.stop > self._vbar._watermark
-
-    def _evictable(self) -> bool:
-        if self._pins or self._pages.stop <= self._vbar._limit:
-            return False
-        return self._resident or bool(self._orphaned_pages())
-
-    def _orphaned_pages(self) -> list[int]:
-        """Its mapped pages that are under no resident or pinned region."""
-        vbar = self._vbar
-        return [
-            page
-            for page in self._pages
-            if vbar._addresses.mapped[page]
-            and page >= vbar._limit
-            and not any(region._resident or region._pins for region in vbar._regions_on(page))
-        ]
-
-    def _let_go(self) -> None:
-        self._resident = False
-        for page in self._orphaned_pages():
-            self._vbar._unmap(page)
-
-
-class VBAR:
+class VBAR(Shown):
     """A reserved range of device addresses, which may be far larger than the card. Made by `Pager.vbar`."""
 
     def __init__(self, pager: Pager, nbytes: int, name: str, page_size: int) -> None:
@@ -154,6 +46,7 @@ class VBAR:
         self._regions: list[Region] = []
         self._allocated = 0
         self._closed = False
+        self._model: Callable[[], PagedModel | None] = lambda: None  # a weak reference
         self._least_budget = 0  # what its largest weight needs to be streamed
         # These count pages.
         self._extent = 0  # the pages that have a region on them
@@ -199,21 +92,22 @@ class VBAR:
 
     def prioritize(self) -> None:
         """Go above every other VBAR, with the watermark at the end."""
-        with self._changing():
-            self._pager._rank(self, top=True)
-            self._watermark = self._ceiling = len(self._addresses.mapped)
-            for region in self._regions:
-                region._refused_in = -1
+        with self._pager._lock:
+            self._prioritize()
+            self._tell("prioritize")
 
     def deprioritize(self) -> None:
         """Go below every other VBAR."""
         with self._changing():
+            self._tell("deprioritize")
             self._pager._rank(self, top=False)
 
     def set_watermark(self, nbytes: Size) -> None:
         """Move the watermark, and unmap what is above it. It grows no higher until `prioritize`."""
         page = self._to_pages(nbytes, "the watermark")
         with self._changing():
+            self._tell("set_watermark", page * self.page_size)
+            self._pager._why = "set_watermark() was called"
             self._lower_watermark(page)
             self._watermark = self._ceiling = page
 
@@ -221,12 +115,15 @@ class VBAR:
         """Protect the first `nbytes` from eviction."""
         page = self._to_pages(nbytes, "the watermark limit")
         with self._changing():
+            self._tell("set_watermark_limit", page * self.page_size)
             self._limit = page
 
     def evict(self, nbytes: Size) -> int:
         """Lower the watermark until `nbytes` are freed or the limit is reached. Return the bytes freed."""
         nbytes = parse_size(nbytes, "the size to evict", allow_zero=True)
         with self._changing():
+            self._tell("evict", nbytes)
+            self._pager._why = "evict() was called"
             before = self.resident_bytes
             while before - self.resident_bytes < nbytes and self._watermark > self._limit:
                 self._lower_watermark(max(min(self._watermark, self._extent) - 1, self._limit))
@@ -234,17 +131,19 @@ class VBAR:
 
     def close(self) -> None:
         """Give back the pages and the addresses. A pinned page stays until its last unpin."""
-        with self._pager._guard.changing():
-            if not self._closed:
-                self._lower_watermark(0)
-                self._closed = True
-                self._release_if_empty()
+        with self._pager._lock:
+            if not (self._closed or self._model()):
+                self._tell("close")
+            self._close("its VBAR was closed")
 
     def __enter__(self) -> VBAR:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _table(self) -> Table:
+        return residency.of_vbar(self)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -256,11 +155,36 @@ class VBAR:
             self._check_open()
             yield
 
+    def _tell(self, command: str, nbytes: int = 0) -> None:
+        if listener := self._pager._listener:
+            listener.commanded(self._model() or self, command, nbytes)
+
+    def _prioritize(self) -> None:
+        with self._changing():
+            self._pager._rank(self, top=True)
+            self._watermark = self._ceiling = len(self._addresses.mapped)
+            for region in self._regions:
+                region._refused_in = -1
+
+    def _close(self, why: str) -> None:
+        with self._pager._guard.changing():
+            if not self._closed:
+                self._pager._why = why
+                self._lower_watermark(0)
+                self._closed = True
+                self._release_if_empty()
+
     def _succeed(self, old: VBAR) -> None:
         """Take over the limit and the ceiling of the VBAR that this one replaces."""
-        self.set_watermark_limit(old._limit * old.page_size)
-        if old._ceiling < len(old._addresses.mapped):
-            self.set_watermark(old._ceiling * old.page_size)
+        with self._changing():
+            self._limit = self._to_pages(old._limit * old.page_size, "the limit")
+            if old._ceiling < len(old._addresses.mapped):
+                self._watermark = self._ceiling = self._to_pages(old._ceiling * old.page_size, "the watermark")
+
+    def _inherit_reasons(self, old: VBAR) -> None:
+        reasons = {region.name: region._evicted_because for region in old._regions}
+        for region in self._regions:
+            region._evicted_because = reasons.get(region.name, "")
 
     def _split(self, region: Region, cuts: Sequence[int]) -> list[Region]:
         """Replace an unpinned region by its parts between the offsets `cuts`. They keep its contents."""
@@ -311,6 +235,7 @@ class VBAR:
 
     def _after_last_unpin(self, region: Region) -> None:
         with self._pager._guard.changing():
+            self._pager._why = "the watermark had passed it while it was pinned"
             for page in region._pages:
                 if page >= self._watermark and not self._is_pinned(page):
                     self._unmap(page)
@@ -322,10 +247,14 @@ class VBAR:
 
     def _unmap(self, page: int) -> None:
         if self._addresses.mapped[page]:
-            self._pager._guard.wait_for_device()
-            for region in self._regions_on(page):
-                region._resident, region._signature = False, None
+            pager = self._pager
+            pager._guard.wait_for_device()
+            losers = [region for region in self._regions_on(page) if region._signature]  # as any resident one has
+            for region in losers:
+                region._resident, region._signature, region._evicted_because = False, None, pager._why
             self._addresses.unmap(page)
+            if pager._listener:
+                pager._listener.unmapped(self, page, losers, pager._why)
 
     def _check(self) -> None:
         mapped = self._addresses.mapped

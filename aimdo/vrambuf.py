@@ -47,7 +47,7 @@ class Buffer:
             if nbytes > self.size:
                 pages = addresses.pages(self.size, nbytes)
                 try:
-                    self._pager._make_room(addresses.absent_bytes(pages), lambda: addresses.map(pages))
+                    self._pager._make_room(addresses.absent_bytes(pages), lambda: addresses.map(pages), "a buffer")
                 except NoRoom as error:
                     raise error.for_user() from None
         return tensor_at(self._pager.device, self.address, nbytes, torch.uint8, [nbytes], owner=self)
@@ -94,7 +94,7 @@ class Staging:
 
         with pager._guard.changing():
             self._release()
-        pager._make_room(nbytes, take)
+        pager._make_room(nbytes, take, "the ring")
 
     def drop(self) -> None:
         if not self.pinned:

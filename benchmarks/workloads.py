@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 GiB = 1 << 30
 
 
-def _on_gpu(make, seed=0):
+def on_gpu(make, seed=0):
     torch.manual_seed(seed)
     with torch.device("meta"):
         model = make().bfloat16()
@@ -37,7 +37,7 @@ class Flux:
     """Half of FLUX's blocks: 12.3 GB of bfloat16, on 4,096 image and 512 text tokens."""
 
     def __init__(self, double=10, single=19, seed=0):
-        self.model = _on_gpu(lambda: FluxTransformer2DModel(num_layers=double, num_single_layers=single), seed)
+        self.model = on_gpu(lambda: FluxTransformer2DModel(num_layers=double, num_single_layers=single), seed)
         self.nbytes = sum(parameter.nbytes for parameter in self.model.parameters())
         shapes = {
             "hidden_states": (1, 4096, 64),
@@ -79,22 +79,29 @@ class SavedFlux(Flux):
         self.expected, self.nbytes = self.inputs.pop("expected").cpu(), int(self.inputs.pop("nbytes"))
 
 
+def llama():
+    """The shape of Llama 3.2 1B."""
+    sizes = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    config = transformers.LlamaConfig(num_attention_heads=32, num_key_value_heads=8, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
 class Decoder:
-    """The shape of Llama 3.2 1B. It makes one token at a time, so it is bound by kernel launches."""
+    """It makes one token at a time, so it is bound by kernel launches."""
 
     TOKENS = 2
 
-    def __init__(self):
-        config = transformers.LlamaConfig(
-            vocab_size=128256,
-            hidden_size=2048,
-            intermediate_size=8192,
-            num_hidden_layers=16,
-            num_attention_heads=32,
-            num_key_value_heads=8,
-        )
-        self.model = _on_gpu(lambda: transformers.LlamaForCausalLM(config))
+    def __init__(self, make=llama):
+        self.model = on_gpu(make)
         self.model.lm_head.weight = self.model.model.embed_tokens.weight
+        self._token, self._cache = torch.ones(1, 1, dtype=torch.long, device="cuda"), None
+
+    def step(self):
+        """The next token, of a text that never ends."""
+        output = self.model(self._token, past_key_values=self._cache, use_cache=True)
+        self._token, self._cache = output.logits.argmax(-1), output.past_key_values
+        if self._cache.get_seq_length() == 4:  # attention plans anew for each length that it has not seen
+            self._cache = None
 
     def turn(self):
         """The best time of a token. The first is left out: it finds the processor's caches cold."""

@@ -8,6 +8,7 @@ or trips an assertion, every time.
 import ctypes
 import itertools
 import threading
+import time
 from collections import Counter, defaultdict, deque
 
 from cuda.bindings import driver
@@ -42,7 +43,7 @@ class FakeDriver:
         self.streams = set()
         self._accessible = set()
         self._queues, self._done = defaultdict(deque), Counter()
-        self._readings = []
+        self._readings, self._times = [], {}
         self._failures = {}
         self._ids = itertools.count(1)
         self._host = HostBackend()
@@ -220,6 +221,8 @@ class FakeDriver:
     def _cuEventCreate(self, flags):
         event = next(self._ids)
         self.events[event] = 0, 0
+        if not flags:
+            self._times[event] = None
         return (event,)
 
     def _cuEventDestroy(self, event):
@@ -227,7 +230,15 @@ class FakeDriver:
 
     def _cuEventRecord(self, event, stream):
         assert event in self.events
+        if event in self._times:
+            self.launch(stream, lambda: self._times.update({event: time.perf_counter()}))
         self.events[event] = stream, self._done[stream] + len(self._queues[stream])
+
+    def _cuEventElapsedTime(self, first, second):
+        return ((self._times[second] - self._times[first]) * 1e3,)
+
+    def _cuDeviceGetName(self, length, device):
+        return (b"Fake GPU".ljust(length, b"\0"),)
 
     def _cuEventQuery(self, event):
         stream, position = self.events[event]

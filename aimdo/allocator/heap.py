@@ -179,7 +179,7 @@ class Heap:
 
         try:
             if missing and account.pager and not account.pager._closed:
-                account.pager._make_room(missing, take, for_torch=True)
+                account.pager._make_room(missing, take, "torch")
             elif missing:
                 try:
                     take()

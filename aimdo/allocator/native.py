@@ -72,7 +72,7 @@ class Hook:
         try:
             pager = self.pagers.get(runtime.current_device())
             if pager:
-                pager._make_room(nbytes, take, for_torch=True)
+                pager._make_room(nbytes, take, "torch")
             else:
                 take()
             return status

@@ -91,7 +91,11 @@ class Backend(ABC):
     def destroy_stream(self, stream: int) -> None: ...
 
     @abstractmethod
-    def create_event(self) -> int: ...
+    def create_event(self, *, timed: bool = False) -> int: ...
+
+    @abstractmethod
+    def seconds_between(self, first: int, second: int) -> float:
+        """Wait for two timed events, and return the time from the one to the other."""
 
     @abstractmethod
     def destroy_event(self, event: int) -> None: ...
@@ -110,6 +114,10 @@ class Backend(ABC):
     @abstractmethod
     def finish(self, event: int) -> None:
         """Wait for the work that `event` stands for."""
+
+    def product(self) -> str:
+        """What the device is sold as."""
+        return self.name
 
     def can_wait(self) -> bool:
         """Whether this thread may wait for the device."""

@@ -39,7 +39,7 @@ class CudaBackend(Backend):
         self._index = index
         self._cu = cu = driver or load_driver()
         self._check(cu.cuInit, cu.cuInit(0))
-        device = self._check(cu.cuDeviceGet, cu.cuDeviceGet(index))
+        self._device = device = self._check(cu.cuDeviceGet, cu.cuDeviceGet(index))
         # The primary context is the one that torch uses. Like torch, keep it for the life of the process.
         self._context = self._check(cu.cuDevicePrimaryCtxRetain, cu.cuDevicePrimaryCtxRetain(device))
 
@@ -79,6 +79,9 @@ class CudaBackend(Backend):
             if result[0] != _INVALID_CONTEXT:
                 return result
         return self._in_context(function, *args)
+
+    def product(self) -> str:
+        return str(self._call(self._cu.cuDeviceGetName, 128, self._device).partition(b"\0")[0].decode())
 
     def memory(self) -> Memory:
         return Memory(*self._call(self._cu.cuMemGetInfo))
@@ -140,8 +143,13 @@ class CudaBackend(Backend):
     def destroy_stream(self, stream: int) -> None:
         self._call(self._cu.cuStreamDestroy, stream)
 
-    def create_event(self) -> int:
-        return int(self._call(self._cu.cuEventCreate, _EVENT_DISABLE_TIMING))
+    def create_event(self, *, timed: bool = False) -> int:
+        return int(self._call(self._cu.cuEventCreate, 0 if timed else _EVENT_DISABLE_TIMING))
+
+    def seconds_between(self, first: int, second: int) -> float:
+        self.finish(first)
+        self.finish(second)
+        return float(self._call(self._cu.cuEventElapsedTime, first, second)) / 1e3
 
     def destroy_event(self, event: int) -> None:
         self._call(self._cu.cuEventDestroy, event)

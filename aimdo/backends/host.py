@@ -72,8 +72,11 @@ class HostBackend(Backend):
     def destroy_stream(self, stream: int) -> None:
         pass
 
-    def create_event(self) -> int:
+    def create_event(self, *, timed: bool = False) -> int:
         return 0
+
+    def seconds_between(self, first: int, second: int) -> float:
+        return 0.0
 
     def destroy_event(self, event: int) -> None:
         pass

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from aimdo.models.packed import is_packed, leaves, weights_in
+from aimdo.models.spans import span
 from aimdo.models.tensor import worth_paging
-from aimdo.models.weight import span
 
 Group = dict[str, nn.Parameter]
 

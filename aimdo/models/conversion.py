@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from aimdo.backends.dynamo import never_compiled
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.interrupts import Uninterrupted
+from aimdo.models.adoption import replace
 from aimdo.models.packed import as_parameter, weights_in
 from aimdo.models.tensor import WeightTensor, become
 from aimdo.storage.stored import is_lossless
@@ -115,7 +116,7 @@ class GuardedApply:
                         else parameter._read().to(effect.dtype, memory_format=effect.memory_format)
                     )
                 with Uninterrupted():
-                    become(parameter, WeightTensor._parameter(*weight.model.replace(weight, value)))
+                    become(parameter, WeightTensor._parameter(*replace(weight, value)))
             if grad is not None:
                 parameter.grad = fn(grad)
 

@@ -99,7 +99,12 @@ def _for_transformers(model: Any, tensors: dict[str, Stored]) -> dict[str, Store
             table[name] = tensors[key]
     for name, by_pattern in parts.items():
         converter = next(rule for rule in converters if next(iter(by_pattern)) in rule.source_patterns)
-        table[name] = _fused(name, converter, [by_pattern.get(each, []) for each in converter.source_patterns])
+        columns = [by_pattern.get(each, []) for each in converter.source_patterns]
+        only_if_needed = all(getattr(step, "check_dims", False) for step in converter.operations)
+        if only_if_needed and columns[0][0].shape == tuple(own[name].shape):
+            table[name] = columns[0][0]
+        else:
+            table[name] = _fused(name, converter, columns)
     for one, other in getattr(model, "all_tied_weights_keys", {}).items():
         for name, twin in (one, other), (other, one):
             if twin in table:

@@ -13,15 +13,18 @@ from aimdo.backends.tensors import outside_inference_mode
 from aimdo.devices import open_pager
 from aimdo.interrupts import Uninterrupted
 from aimdo.models import choice, loading, patches
+from aimdo.models.adoption import adopt
 from aimdo.models.conversion import Placement
 from aimdo.models.model import PagedModel
 from aimdo.models.packed import as_parameter, leaves, offloaded_weights, rebuilt, weights_in
 from aimdo.models.plan import Plan
+from aimdo.models.spans import joint_span, skew_of
 from aimdo.models.streamer import Streamer
 from aimdo.models.tensor import WeightTensor, become, worth_paging
-from aimdo.models.weight import extent, joint_span, skew_of
+from aimdo.models.weight import extent
 from aimdo.storage.checkpoint import Checkpoint
 from aimdo.storage.progress import Progress
+from aimdo.storage.store import Store
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager
@@ -90,7 +93,7 @@ def install(target: object, checkpoint: Checkpoint | None, prefix: str | None, k
 
 
 def _take_over(module: nn.Module, name: str, pager: Pager, load: loading.Load | None) -> None:
-    streamer, step = Streamer.of(pager), patches.step_forward(module)
+    streamer, step = Streamer.of(pager, Store), patches.step_forward(module)
     homes = {model.pager for model in _models(module)}
     model = step.model if step and homes == {pager} and not step.model.closed else PagedModel(streamer, name)
     if homes - {pager}:  # a closed pager, or another device
@@ -106,7 +109,7 @@ def _take_over(module: nn.Module, name: str, pager: Pager, load: loading.Load | 
         if load:
             load.apply(model)
         for group in choice.plain_groups(module):
-            weight, views = model.adopt(next(iter(group)), list(group.values()))
+            weight, views = adopt(model, next(iter(group)), list(group.values()))
             with Uninterrupted():
                 for parameter, view in zip(group.values(), views, strict=True):
                     become(parameter, WeightTensor._parameter(weight, view))
@@ -125,7 +128,7 @@ def _page_parts(model: PagedModel, name: str, parameter: Tensor) -> None:
     def page(part: Tensor) -> Tensor:
         if not worth_paging(part):
             return part.to(model.pager.device)
-        weight, (view,) = model.adopt(f"{name}.{next(numbers)}", [part])
+        weight, (view,) = adopt(model, f"{name}.{next(numbers)}", [part])
         weight.is_packed = True
         return WeightTensor(weight, view)
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.interrupts import Uninterrupted
 from aimdo.models import huggingface
+from aimdo.models.adoption import adopt_stored
 from aimdo.models.choice import is_pageable, recurrent_parameters
 from aimdo.models.model import PagedModel
 from aimdo.models.packed import as_parameter, offloaded_weights
@@ -52,7 +53,7 @@ class Load:
 
         with Uninterrupted():
             for name, (parameter, stored) in self.stored.items():
-                swap(parameter, WeightTensor._parameter(*model.adopt_stored(name, stored)))
+                swap(parameter, WeightTensor._parameter(*adopt_stored(model, name, stored)))
             for parameter in self._module.parameters():
                 if id(parameter) in self.values:
                     swap(parameter, as_parameter(self.values[id(parameter)]))
@@ -88,14 +89,17 @@ def prepare(module: nn.Module, checkpoint: Checkpoint, prefix: str | None) -> Lo
     load, recurrent = Load(module), recurrent_parameters(module)
     small, unset = [], {}
     for tensor, names, _, is_saved in wanted:
-        name = next((name for name in names if name in table and is_saved), None)
-        if name is None:
+        found = [_fitted(table[name], name, tensor) for name in names if name in table and is_saved]
+        for other in found[1:]:
+            if not other.equals(found[0]):
+                raise ValueError(f"{found[0]} and {other} differ, but the model ties them. Untie them first.")
+        if not found:
             if tensor.is_meta:
                 unset[names[0]] = tensor
         elif is_pageable(tensor, recurrent) and tensor.is_contiguous():
-            load.stored[names[0]] = tensor, _fitted(table[name], name, tensor)
+            load.stored[names[0]] = tensor, found[0]
         else:
-            small.append((tensor, _fitted(table[name], name, tensor)))
+            small.append((tensor, found[0]))
     load.values = _rebuilt_buffers(module, unset, checkpoint)
     load.values |= {id(tensor): value for (tensor, _), value in zip(small, _read(module, small), strict=True)}
     load.bytes_read = sum(stored.file_bytes for _, stored in small)
@@ -137,8 +141,11 @@ def _table(
 
     def under(prefix: str) -> dict[str, Stored]:
         tensors = {key[len(prefix) :]: x for key, x in checkpoint.tensors.items() if key.startswith(prefix)}
+        for key in [key for key in tensors if key not in names and _with_new_norm(key) in names]:
+            tensors[_with_new_norm(key)] = tensors.pop(key)
         return huggingface.translate(module, tensors)
 
+    names = {name for each in wanted for name in each.names}
     if prefix is not None:
         is_bare = prefix and not any(
             key.startswith(prefix) and key[len(prefix) :][:1] != "." for key in checkpoint.tensors
@@ -147,7 +154,6 @@ def _table(
     tables = {"": under("")}
     if not _missing(wanted, tables[""]):
         return tables[""]
-    names = {name for each in wanted for name in each.names}
     votes = Counter(key[:at] for key in checkpoint.tensors for at in _starts(key) if key[at:] in names)
     tables |= {prefix: under(prefix) for prefix, _ in votes.most_common(_MOST_PREFIXES)}
     complete = [prefix for prefix, table in tables.items() if not _missing(wanted, table)]
@@ -157,6 +163,13 @@ def _table(
             "Choose with `prefix`."
         )
     return min(tables.values(), key=lambda table: len(_missing(wanted, table)))
+
+
+def _with_new_norm(key: str) -> str:
+    """torch's two kinds of `weight_norm` name their parameters differently, and the new one loads both."""
+    path, dot, name = key.rpartition(".")
+    number = {"_g": 0, "_v": 1}.get(name[-2:])
+    return key if number is None else f"{path}{dot}parametrizations.{name[:-2]}.original{number}"
 
 
 def _starts(key: str) -> Iterator[int]:

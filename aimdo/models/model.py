@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import torch
-
-from aimdo.backends.dynamo import never_compiled, passed_through
-from aimdo.backends.tensors import outside_inference_mode
-from aimdo.models.autocast import without_cast_cache
 from aimdo.models.plan import Plan
 from aimdo.models.slices import Pins, cut
-from aimdo.models.weight import Weight, joint_span, on_host, outline, skew_of
+from aimdo.models.weight import Weight
 from aimdo.policy import WeightInfo
 from aimdo.referee import Referee
 from aimdo.sizes import round_up
-from aimdo.storage.copies import HostCopy
 from aimdo.storage.shelves import Shelf
-from aimdo.storage.stored import Stored
 from aimdo.vbar import ALIGNMENT, VBAR
 
 if TYPE_CHECKING:
+    import torch
+
     from aimdo.models.streamer import Streamer
 
 _FEWEST_PAGES = 16
@@ -62,31 +56,13 @@ class PagedModel:
     def __reduce__(self) -> NoReturn:
         raise TypeError("an offloaded model cannot be pickled. Save its state_dict(), or aimdo.restore() it.")
 
-    def adopt(self, name: str, tensors: Sequence[torch.Tensor]) -> tuple[Weight, list[torch.Tensor]]:
-        """Make one weight of overlapping `tensors`. Return it, and their outlines."""
-        self.check_open()
-        hosts = on_host(tensors)
-        whole = joint_span(hosts)
-        copy = HostCopy(self.shelf, len(whole), memory=hosts[0].untyped_storage(), address=whole.start)
-        # `.to(device)` aligns a tensor that it moves, and leaves one that is already there as it is.
-        in_place = str(tensors[0].device) == self.pager.device
-        weight = Weight(self, name, copy, hosts[0], skew=skew_of(tensors) if in_place else 0)
-        return self._add(weight), [outline(host) for host in hosts]
-
-    def adopt_stored(self, name: str, stored: Stored) -> tuple[Weight, torch.Tensor]:
-        self.check_open()
-        with outside_inference_mode():
-            counter = torch.empty(0, device="cpu")
-            view = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
-        return self._add(Weight(self, name, HostCopy(self.shelf, stored.nbytes, stored), counter)), view
-
-    def _add(self, weight: Weight) -> Weight:
+    def add(self, weight: Weight) -> Weight:
         store, copy = self.streamer.store, weight.copy
         self._weights[weight] = self.pager._guard.after_death(weight, lambda: store.ram.remove(copy))
         store.add(copy)
         return weight
 
-    def lay_out(self) -> VBAR:
+    def lay_out(self, why: str = "its model got a new layout") -> VBAR:
         """Give every weight a region, in the policy's order. A new order means a new VBAR."""
         self.check_open()
         pager = self.pager
@@ -99,14 +75,17 @@ class PagedModel:
             old = self.vbar if self.vbar and not self.vbar._closed else None
             size = sum(round_up(weight.nbytes, ALIGNMENT) for weight in order) or ALIGNMENT
             vbar = pager.vbar(size, self.name, self._page_size(size))
+            vbar._model = weakref.ref(self)
             if old:
                 vbar._succeed(old)
-            self._give_up_vbar()
+            self._give_up_vbar(why)
             vbar._least_budget = max((weight.nbytes for weight in order), default=0)
             for weight in order:
-                weight.region = vbar.alloc(weight.nbytes, weight.name)
+                weight.settle_in(weight, vbar.alloc(weight.nbytes, weight.name))
                 if weight.slices:
                     cut(weight, weight.slices[0].stop)
+            if old:
+                vbar._inherit_reasons(old)
             self.vbar, self._layout = vbar, layout
         self._laid_out_for = occasion
         return self.vbar
@@ -125,30 +104,29 @@ class PagedModel:
         assert region is not None
         return region.address
 
-    def replace(self, old: Weight, value: torch.Tensor | Stored) -> tuple[Weight, torch.Tensor]:
-        """Adopt `value` in the place of `old`. If it is the same size, it gets the region too."""
-        if isinstance(value, Stored):
-            new, view = self.adopt_stored(old.name, value)
-        else:
-            new, (view,) = self.adopt(old.name, [value])
+    def hand_over(self, old: Weight, new: Weight) -> None:
+        """`new` takes the place of `old`. If it is the same size, it gets the region too."""
         self.plan = Plan()  # these would keep `old` alive
         old.traced.clear()
         new.is_packed = old.is_packed
         new.first_use, new.reuse = old.first_use, old.reuse
         if old.region and not old.region._pins and new.nbytes == old.nbytes:
             self.streamer.forget(old)
-            new.region, old.region = old.region, None
+            new.settle_in(new, old.region)
+            old.region = None
             self._layout[self._layout.index(old.identity)] = new.identity
-        return new, view
 
     def release(self) -> None:
         """Give back the device memory, and the RAM that files can replace. The next call takes them again."""
         with self.streamer.lock:
             if not self.closed:
+                if listener := self.pager._listener:
+                    listener.commanded(self, "release")
                 self._layout = []
-                self.lay_out().deprioritize()
+                vbar = self.lay_out("its model was released")
                 self.streamer.store.release(self.shelf)
                 with self.pager._guard.changing():
+                    self.pager._rank(vbar, top=False)
                     self.pager._staging.drop()
                     self.pager._ledger.measure()
                     self.pager._ledger.trim()
@@ -164,58 +142,47 @@ class PagedModel:
             page_size //= 2
         return page_size
 
-    def _give_up_vbar(self) -> None:
+    def _give_up_vbar(self, why: str) -> None:
         vbar, self.vbar = self.vbar, None
         for weight in self._weights:
             weight.region, weight.streamed = None, False
             for place in weight.slices:
                 place.region = None
         if vbar:
-            vbar.close()
+            vbar._close(why)
 
-    @passed_through
-    def call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run one step."""
-        thread = threading.get_ident()
-        if thread in self.callers:
-            return forward(*args, **kwargs)
-        try:
-            self._begin(thread)
-            result = without_cast_cache(forward, *args, **kwargs)
-            self._end(thread, completed=True)
-            return result
-        except BaseException:  # not `finally`, which would be cut short by a Ctrl-C in `_end` itself
-            self._end(thread, completed=False)
-            raise
-
-    @never_compiled
-    def _begin(self, thread: int) -> None:
+    def begin(self, thread: int) -> None:
+        """A call starts. Whatever happens, `end` must follow."""
         with self.streamer.lock:
             self.check_not_captured()
+            if listener := self.pager._listener:
+                listener.began(self, thread)
             vbar = self._current_vbar()
             outer = self.streamer.outermost.setdefault(thread, self)
             if outer is self:
                 self.streamer.ring.next_step()
-                self.pager._begin_step(vbar)
+                self.pager._begin_step(vbar, thread)
             else:
                 self._join(outer, vbar)
             self.callers.add(thread)
             self.streamer.store.begin_call(self.shelf)
             self.plan.begin()
             self._lap = None
+            if listener:
+                listener.resumed()
 
     def _join(self, outer: PagedModel, vbar: VBAR) -> None:
         """Within the step of `outer`, rise above idle models only. Rising above all would mean taking turns."""
         outer._inner.add(self)
         family, vbars = [model.vbar for model in (outer, *outer._inner)], self.pager.vbars
         if any(higher not in family for higher in vbars[: vbars.index(vbar)]):
-            vbar.prioritize()
+            vbar._prioritize()
         with self.pager._guard.changing():
             self.pager._regrow(vbar)
 
-    @never_compiled
-    def _end(self, thread: int, *, completed: bool) -> None:
+    def end(self, thread: int, *, completed: bool) -> None:
         with self.streamer.lock:
+            was_running = thread in self.callers
             if self.streamer.outermost.get(thread) is self:
                 self.pager._ledger.callers.discard(thread)
                 del self.streamer.outermost[thread]
@@ -227,6 +194,8 @@ class PagedModel:
                 _, (_, holder) = self.held.popitem()
                 if isinstance(holder, Pins):
                     holder.unpin()
+            if was_running and (listener := self.pager._listener):
+                listener.ended(self, thread, completed)
 
     def _learn(self) -> None:
         self.plan.complete()
@@ -243,8 +212,7 @@ class PagedModel:
         ledger, before = self.pager._ledger, self.vbar
         if ledger.callers:
             return False
-        is_backward = torch._C._current_graph_task_id() >= 0  # which is the tail of the call before it
-        if self._lap != ledger.step and not is_backward:
+        if self._lap != ledger.step:
             if self._lap == ledger.step - 1:
                 self._learn()
             elif self.is_learning:
@@ -256,7 +224,7 @@ class PagedModel:
             self.streamer.store.begin_call(self.shelf)
         vbar = self._current_vbar()
         if self.pager.vbars[0] is not vbar:
-            vbar.prioritize()
+            vbar._prioritize()
             return True
         return vbar is not before
 
@@ -270,8 +238,10 @@ class PagedModel:
     def close(self) -> None:
         """Free the device memory and unlock the host copies, which the tensors keep."""
         with self.streamer.lock:
+            if not self.closed and (listener := self.pager._listener):
+                listener.commanded(self, "close")
             self.closed = True
-            self._give_up_vbar()
+            self._give_up_vbar("its model was closed")
             with self.pager._guard.changing():
                 for free_host_copy in list(self._weights.values()):
                     free_host_copy()

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 import torch
 
 from aimdo.backends.tensors import outside_inference_mode
+from aimdo.models.picks import PICKERS
 from aimdo.models.plan import Use
-from aimdo.models.slices import PICKERS, cut_if_sliced
+from aimdo.models.slices import cut_if_sliced
 from aimdo.models.weight import Weight
 
 if TYPE_CHECKING:
@@ -147,7 +148,8 @@ class Operation:
                 result = self._func(*_map(real, args), **{name: _map(real, v) for name, v in kwargs.items()})
             return _map(lambda output: self._without_aliases(output, tensors, reals), result)
 
-        result = streamer.run(list(uses.values()), work, written, as_layer=traits.channels is not None)
+        is_backward = torch._C._current_graph_task_id() >= 0  # no new call, but the tail of the one before
+        result = streamer.run(list(uses.values()), work, written, traits.channels is not None and not is_backward)
         for weight in uses:
             if weight.model.is_learning and traits.channels is not None:
                 weight.note_product(result, traits.channels)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from aimdo.backends.dynamo import passed_through
+from aimdo.backends.dynamo import never_compiled, passed_through
+from aimdo.models.autocast import without_cast_cache
 from aimdo.models.conversion import GuardedApply
 from aimdo.models.layers import is_fast, speed_up
 from aimdo.models.model import PagedModel
@@ -21,6 +23,25 @@ from aimdo.models.tensor import WeightTensor
 def _compilable(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo begins no graph in one of torch's own functions, such as `Sequential.forward`. It does here."""
     return forward(*args, **kwargs)
+
+
+never_compiled(PagedModel.begin)
+never_compiled(PagedModel.end)
+
+
+@passed_through
+def run_step(model: PagedModel, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    thread = threading.get_ident()
+    if thread in model.callers:
+        return forward(*args, **kwargs)
+    try:
+        model.begin(thread)
+        result = without_cast_cache(forward, *args, **kwargs)
+        model.end(thread, completed=True)
+        return result
+    except BaseException:  # not `finally`, which would be cut short by a Ctrl-C in `end` itself
+        model.end(thread, completed=False)
+        raise
 
 
 class StepForward:
@@ -46,9 +67,8 @@ class StepForward:
             return forward(*args, **kwargs)
         if self.model.closed and not self.model.pager._closed:  # restored, but someone kept this object
             return forward(*args, **kwargs)
-        return self.model.call(
-            functools.partial(_compilable, forward) if self._is_torchs else forward, args, kwargs
-        )
+        forward = functools.partial(_compilable, forward) if self._is_torchs else forward
+        return run_step(self.model, forward, args, kwargs)
 
 
 def step_forward(module: nn.Module) -> StepForward | None:

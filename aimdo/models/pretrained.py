@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from aimdo.models.huggingface import is_from, meta_parameters
+from aimdo.models.huggingface import is_from, meta_parameters, translate
 from aimdo.models.install import install
 from aimdo.models.packed import as_parameter
 from aimdo.models.tensor import become
@@ -37,7 +37,12 @@ def load(
         folder = _download(kind, str(name), is_pipeline, subfolder, variant)
     if is_pipeline:
         return _pipeline(kind, folder / subfolder, dtype, variant, keywords)
-    return _model(kind, folder / subfolder, dtype, Checkpoint(folder / subfolder, variant), keywords)
+    model = _model(kind, folder / subfolder, dtype, Checkpoint(folder / subfolder, variant), keywords)
+    if is_from("diffusers", kind):
+        model.register_to_config(_name_or_path=str(name))
+    else:
+        model.name_or_path = model.config.name_or_path = str(name)
+    return model
 
 
 def _download(kind: Any, name: str, is_pipeline: bool, subfolder: str, variant: str | None) -> Path:
@@ -89,6 +94,8 @@ def _model(
     build = _diffusers_model if is_from("diffusers", kind) else _transformers_model
     with meta_parameters():
         model = build(kind, folder, dtype, checkpoint)
+    if is_from("transformers", kind):
+        _supply_parameters(model, checkpoint)
     install(model.eval(), checkpoint, None, keywords)
     return model
 
@@ -113,9 +120,7 @@ def _transformers_model(kind: Any, folder: Path, dtype: torch.dtype | None, chec
     dtype = dtype or config.dtype or next(stored, torch.float32)
     model = (getattr(kind, "from_config", None) or kind._from_config)(config, dtype=dtype)
     patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
-    _keep_in_float32(
-        model, [name for name, _ in model.named_parameters() if any(re.search(p, name) for p in patterns)]
-    )
+    _convert(model, lambda name: torch.float32 if any(re.search(each, name) for each in patterns) else None)
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model
@@ -131,14 +136,32 @@ def _diffusers_model(kind: Any, folder: Path, dtype: torch.dtype | None, checkpo
     with _default_dtype(dtype or torch.float32):
         model = kind.from_config(config)
     kept = set(model._keep_in_fp32_modules or ())
-    _keep_in_float32(model, [name for name, _ in model.named_parameters() if kept & set(name.split("."))])
+    _convert(model, lambda name: torch.float32 if kept & set(name.split(".")) else dtype)
     return model
 
 
-def _keep_in_float32(model: nn.Module, names: list[str]) -> None:
-    for parameter in map(model.get_parameter, names):
-        if parameter.is_floating_point():
-            become(parameter, as_parameter(parameter.detach().float()))
+def _convert(model: nn.Module, dtype_of: Callable[[str], torch.dtype | None]) -> None:
+    """Change the dtypes of the tensors that a checkpoint fills."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        dtype = dtype_of(name)
+        if dtype and isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and dtype != tensor.dtype:
+            tensor.data = tensor.data.to(dtype)
+
+
+def _supply_parameters(model: Any, checkpoint: Checkpoint) -> None:
+    """As transformers does: untie what is stored with two values, and compute what is left out on purpose."""
+    table = translate(model, dict(checkpoint.tensors))
+    for name, source in list(model.all_tied_weights_keys.items()):
+        if name in table and source in table and not table[name].to(table[source].dtype).equals(table[source]):
+            path, _, own_name = name.rpartition(".")
+            setattr(model.get_submodule(path), own_name, nn.Parameter(model.get_parameter(name).detach()))
+            del model.all_tied_weights_keys[name]
+    for name, parameter in model.named_parameters():
+        if name not in table and any(
+            re.search(each, name) for each in model._keys_to_ignore_on_load_missing or ()
+        ):
+            become(parameter, as_parameter(torch.zeros_like(parameter, device="cpu")))
+            model._init_weights(model.get_submodule(name.rpartition(".")[0]))
 
 
 @contextmanager

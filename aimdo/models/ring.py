@@ -199,4 +199,6 @@ class Ring:
         backend.record(slot.event, self.stream)
         self._slots.append(slot)
         self._end = position + nbytes
+        if listener := self._pager._listener:
+            listener.copied(use, streamed=True)
         return slot

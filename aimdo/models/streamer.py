@@ -7,18 +7,18 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-import torch
-
 from aimdo.models.plan import Use
 from aimdo.models.ring import Ring
 from aimdo.models.slices import Pins, slices_under
 from aimdo.models.weight import Place, Weight
-from aimdo.storage.store import Store
-from aimdo.vbar import Region
+from aimdo.region import Region
 
 if TYPE_CHECKING:
+    import torch
+
     from aimdo.models.model import PagedModel
     from aimdo.pager import Pager
+    from aimdo.storage.store import Store
 
 T = TypeVar("T")
 
@@ -30,22 +30,22 @@ class Streamer:
     time. It is taken before the pager's lock. torch's allocations never take it.
     """
 
-    def __init__(self, pager: Pager) -> None:
+    def __init__(self, pager: Pager, store: Store) -> None:
         self.pager = pager
         self.lock = threading.RLock()
         self.models: weakref.WeakSet[PagedModel] = weakref.WeakSet()
         self.outermost: dict[int, PagedModel] = {}  # by thread, the model whose step it is
         self.keyed: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()  # for compiled code
-        self.store = Store(pager)
+        self.store = store
         self.ring = Ring(pager, self.store)
         self._backend = pager._backend
         self._filled = self._backend.create_event()  # the latest upload into a region
         self._closed = False
 
     @classmethod
-    def of(cls, pager: Pager) -> Streamer:
+    def of(cls, pager: Pager, make_store: Callable[[Pager], Store]) -> Streamer:
         with pager._guard.changing():
-            pager._streamer = pager._streamer or cls(pager)
+            pager._streamer = pager._streamer or cls(pager, make_store(pager))
             return pager._streamer
 
     def pin(self, use: Use, as_layer: bool = False) -> Region | Pins | None:
@@ -57,17 +57,24 @@ class Streamer:
         model, stream = weight.model, self._backend.current_stream()
         if stream and not model.callers:
             model.check_not_captured()
+        pager = self.pager
+        if pager._listener:
+            pager._listener.used(use, as_layer)
         model.plan.seen.append(use)
         region = weight.region
         if region and (signature := region.fault()):  # as in `_pin_places`, but this is the hot path
             if signature != weight.signature or stream != weight.stream or weight.host._version != weight.version:
                 self._fill(weight, weight, region.address + weight.skew, signature, stream)
+            if pager._referee.prefetches:
+                self._prefetch(use)
             return region
         pins = None if region else self._pin_places(use, stream)
         if pins is None and as_layer and not model.callers and model.runs_unannounced():
             pins = self._pin_places(use, stream)
         weight.streamed = pins is None
         model.has_streamed |= weight.streamed
+        if pager._referee.prefetches:
+            self._prefetch(use)
         return pins
 
     def _pin_places(self, use: Use, stream: int) -> Pins | None:
@@ -87,6 +94,13 @@ class Streamer:
         return pins
 
     def _fill(self, weight: Weight, place: Place, address: int, signature: int, stream: int) -> None:
+        self._upload(weight, place, address, signature)
+        self._backend.wait(stream, self._filled)
+        place.stream = stream
+        if listener := self.pager._listener:
+            listener.resumed()
+
+    def _upload(self, weight: Weight, place: Place, address: int, signature: int) -> None:
         backend, version = self._backend, weight.host._version
         if signature != place.signature or version != place.version:
             if signature == place.signature:
@@ -96,8 +110,20 @@ class Streamer:
             backend.record(self._filled, self.ring.stream)
             place.stream, weight.streamed = None, False
             place.signature, place.version = signature, version
-        backend.wait(stream, self._filled)
-        place.stream = stream
+            if listener := self.pager._listener:
+                listener.copied(Use(weight, place.start, place.stop), streamed=False)
+
+    def _prefetch(self, use: Use) -> None:
+        """Before the work on `use` is queued, so that what the policy expects next is copied beside it."""
+        places = slices_under(use) if use.weight.slices else [use.weight]
+        if places and places[-1].region:
+            for region in self.pager._regions_to_prefetch(places[-1].region):
+                weight = region._weight()
+                if weight and (signature := self.pager._prefetch(region)):
+                    place = next(place for place in weight.places if place.region is region)
+                    self._upload(weight, place, weight.model.place(weight) + weight.skew + place.start, signature)
+        if listener := self.pager._listener:
+            listener.resumed()
 
     def stream(self, uses: Sequence[Use], work: Callable[[list[int]], T]) -> T:
         """Call `work` with the addresses of refused `uses`. After an exception, call `recover`."""
@@ -105,16 +131,28 @@ class Streamer:
             copies = [self.private_copy(use) for use in uses]
             return work([copy.data_ptr() for copy in copies])
         stream = self._backend.current_stream()
-        result = work(self.ring.claim(uses, stream))
+        addresses, listener = self.ring.claim(uses, stream), self.pager._listener
+        if listener:
+            listener.resumed()
+        result = work(addresses)
+        if listener:
+            listener.paused()
         self.ring.finish(stream, uses[-1].weight.model.plan.streamed_after(uses[-1]))
+        if listener:
+            listener.resumed()
         return result
 
     def private_copy(self, use: Use) -> torch.Tensor:
         """The bytes of `use` in memory of torch's own."""
+        import torch
+
         nbytes, lead = use.stop - use.start, use.lead
         copy = torch.empty(lead + nbytes, dtype=torch.uint8, device=self.pager.device)[lead:]
         stream = self._backend.current_stream()
         self.store.upload(use.weight.host_copy(), use.start, nbytes, copy.data_ptr(), stream, True)
+        if listener := self.pager._listener:
+            listener.copied(use, streamed=True)
+            listener.resumed()
         return copy
 
     def run(
@@ -128,6 +166,8 @@ class Streamer:
 
         No weight may be in `uses` twice.
         """
+        import torch
+
         addresses: dict[Use, int] = {}
 
         def work_and_write_back(streamed: list[int]) -> T:
@@ -187,6 +227,8 @@ class Streamer:
                 place.signature = None
 
     def before_edit(self, weight: Weight) -> None:
+        import torch
+
         self.forget(weight)
         if not weight.copy.loan:  # which takes the edit itself, so that the borrower sees it
             self.store.own(weight.copy)

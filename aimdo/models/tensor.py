@@ -16,6 +16,7 @@ import torch
 
 from aimdo.backends.dynamo import never_compiled
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
+from aimdo.models.adoption import adopt, adopt_stored, replace
 from aimdo.models.operations import Operation
 from aimdo.models.plan import Use
 from aimdo.models.weight import Weight
@@ -177,7 +178,7 @@ class WeightTensor(torch.Tensor):
             other: torch.Tensor = WeightTensor(value._use.weight, value._view)
         elif value.device == self.device and worth_paging(value):
             with weight.model.streamer.lock:
-                other = WeightTensor(*weight.model.replace(weight, value))
+                other = WeightTensor(*replace(weight, value))
         else:
             other = value.detach()
         if isinstance(other, WeightTensor) and (other.device, _geometry(other)) == (self.device, _geometry(self)):
@@ -229,9 +230,9 @@ class WeightTensor(torch.Tensor):
         model = copy.deepcopy(weight.model, memo)
         with model.streamer.lock:
             if stored := self._stored():
-                new, view = model.adopt_stored(weight.name, stored)
+                new, view = adopt_stored(model, weight.name, stored)
             else:
-                new, (view,) = model.adopt(weight.name, [self._read().clone()])
+                new, (view,) = adopt(model, weight.name, [self._read().clone()])
         new.is_packed = weight.is_packed
         return (WeightTensor._parameter if is_parameter else WeightTensor)(new, view).requires_grad_(
             self.requires_grad

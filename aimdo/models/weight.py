@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
-
-import torch
 
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.models.plan import Use
-from aimdo.storage.copies import HostCopy
-from aimdo.vbar import ALIGNMENT, Region
+from aimdo.region import Region
 
 if TYPE_CHECKING:
+    import torch
+
     from aimdo.models.model import PagedModel
     from aimdo.models.tensor import WeightTensor
-
-_CPU_ALIGNMENT = 64
+    from aimdo.storage.copies import HostCopy
 
 
 def extent(tensor: torch.Tensor) -> int:
@@ -28,50 +26,10 @@ def extent(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.itemsize
 
 
-def span(tensor: torch.Tensor) -> range:
-    """The addresses of those bytes."""
-    return range(tensor.data_ptr(), tensor.data_ptr() + extent(tensor))
-
-
-def joint_span(tensors: Iterable[torch.Tensor]) -> range:
-    spans = [span(tensor) for tensor in tensors]
-    return range(min(each.start for each in spans), max(each.stop for each in spans))
-
-
-def skew_of(tensors: Sequence[torch.Tensor]) -> int:
-    """How far they begin past the boundary that torch allocates on. Kernels are chosen by that."""
-    return joint_span(tensors).start % (_CPU_ALIGNMENT if tensors[0].is_cpu else ALIGNMENT)
-
-
-def on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """CPU tensors that overlap as `tensors` do, with the same strides. CPU memory is shared, not copied."""
-    first = tensors[0]
-    with outside_inference_mode():
-        if first.is_cpu and not any(tensor.is_inference() for tensor in tensors):
-            return [tensor.detach() for tensor in tensors]
-        storage, whole = first.untyped_storage(), joint_span(tensors)
-        start = storage.data_ptr()
-        if not first.is_cpu:
-            offset = (whole.start - start) // 16 * 16  # aligned for every dtype
-            storage, start = storage[offset : whole.stop - start].cpu(), start + offset  # type: ignore
-        return [
-            torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
-                storage, (tensor.data_ptr() - start) // tensor.itemsize, tensor.shape, tensor.stride()
-            )
-            for tensor in tensors
-        ]
-
-
-def outline(tensor: torch.Tensor) -> torch.Tensor:
-    """A meta tensor that lies in its storage as `tensor` does."""
-    with outside_inference_mode():
-        size = int(tensor.storage_offset()) + extent(tensor) // tensor.itemsize
-        whole = torch.empty(size, dtype=tensor.dtype, device="meta")
-        return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
 def _over(storage: object, offset: int, view: torch.Tensor) -> torch.Tensor:
     """A CPU tensor like `view`, which begins at that byte of `storage`."""
+    import torch
+
     with outside_inference_mode():
         empty = torch.empty(0, dtype=view.dtype, device="cpu")
         return empty.set_(storage, offset // view.itemsize, view.shape, view.stride())  # type: ignore
@@ -119,6 +77,9 @@ class Weight(Place):
     def places(self) -> Sequence[Place]:
         return self.slices or [self]
 
+    def settle_in(self, place: Place, region: Region) -> None:
+        place.region, region._weight = region, weakref.ref(self)
+
     def use_by(self, view: torch.Tensor) -> Use:
         if not view.numel():
             return Use(self, 0, 0)
@@ -147,6 +108,8 @@ class Weight(Place):
 
     def alias(self, view: torch.Tensor) -> torch.Tensor:
         """`view` on the CPU for a user, on a storage that borrows the bytes, and so cannot move or free them."""
+        import torch
+
         with self.model.streamer.lock:
             copy = self.host_copy()
             storage = self.model.streamer.store.lend(copy) if copy.stored else self._public()

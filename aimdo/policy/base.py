@@ -17,6 +17,9 @@ class Policy(ABC):
     and answer; they must not call the pager or use torch.
     """
 
+    needs_future = False
+    """Set this if the policy reads `RegionView.next_use`. It then runs only in a simulation."""
+
     @abstractmethod
     def victims(self, view: View, nbytes: int) -> Iterable[Victim]:
         """Name what goes, first things first, to free `nbytes`.
@@ -40,6 +43,17 @@ class Policy(ABC):
 
     def on_use(self, view: View, region: RegionView) -> None:  # noqa: B027
         """Hear of every fault, before it is granted or refused."""
+
+    def on_step(self, view: View, model: ModelView) -> None:  # noqa: B027
+        """Hear that `model` starts a step."""
+
+    def prefetch(self, view: View, region: RegionView) -> Iterable[RegionView]:
+        """Name regions to make resident now, so that their copies run beside the work on `region`.
+
+        Each is admitted and makes room as if it were a miss. Streamed weights need none of this: they are
+        copied ahead in the order that the model has shown.
+        """
+        return ()
 
     def layout(self, weights: Sequence[WeightInfo]) -> Iterable[WeightInfo]:
         """Order a model's weights in its VBAR, lowest address first. They come in declaration order.

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager
-    from aimdo.vbar import VBAR, Region
+    from aimdo.region import Region
+    from aimdo.vbar import VBAR
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +77,7 @@ class View:
 class ModelView:
     """One VBAR. Sizes are in bytes."""
 
-    __slots__ = ("_name", "_reference")
+    __slots__ = ("__weakref__", "_name", "_reference")
 
     def __init__(self, vbar: VBAR) -> None:
         self._name = vbar.name
@@ -95,6 +96,16 @@ class ModelView:
     @property
     def name(self) -> str:
         return self._name
+
+    @property
+    def is_open(self) -> bool:
+        """False once the model is gone, or has a new layout and with it a new view."""
+        vbar = self._reference()
+        return vbar is not None and not vbar._closed
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._vbar.resident_bytes
 
     @property
     def size(self) -> int:
@@ -139,7 +150,7 @@ class ModelView:
 class RegionView:
     """One region, which is one weight. As a victim: let it go. A page goes when its last region does."""
 
-    __slots__ = ("_index", "_model", "_name", "_nbytes", "_offset")
+    __slots__ = ("__weakref__", "_index", "_model", "_name", "_nbytes", "_offset")
 
     def __init__(self, model: ModelView, index: int, name: str, offset: int, nbytes: int) -> None:
         self._model, self._index, self._name, self._offset, self._nbytes = model, index, name, offset, nbytes
@@ -178,6 +189,24 @@ class RegionView:
     @property
     def pinned(self) -> bool:
         return self._region._pins > 0
+
+    @property
+    def evictable(self) -> bool:
+        """Whether it may be named as a victim now."""
+        return self._model.is_open and self._region._evictable()
+
+    @property
+    def uses(self) -> int:
+        """How many faults it has had."""
+        return self._region._uses
+
+    @property
+    def next_use(self) -> float:
+        """How many uses on the device come before its next one; infinity if it has none. See `needs_future`."""
+        region = self._region
+        if region._pager._next_use is None:
+            raise RuntimeError("the future is known only in aimdo.simulate()")
+        return region._pager._next_use(region)
 
     @property
     def last_used(self) -> int:

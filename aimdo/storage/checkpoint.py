@@ -48,7 +48,9 @@ def _choose(folder: Path, variant: str | None) -> list[Path]:
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     tag = f".{variant.lower()}" if variant else ""
     for stem in _USUAL_STEMS:
-        for ending in f"{tag}.safetensors", f".safetensors.index{tag}.json", f"{tag}.safetensors.index.json":
+        endings = [f".safetensors.index{tag}.json", f"{tag}.safetensors.index.json"]
+        endings.insert(0 if stem == "model" else 2, f"{tag}.safetensors")  # with both, each library has its choice
+        for ending in endings:
             if usual := [path for path in paths if path.name.lower() == stem + ending]:
                 return usual[:1]
     if indexes := [path for path in paths if path.name.lower().endswith(f".safetensors.index{tag}.json")]:

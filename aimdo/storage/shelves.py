@@ -16,9 +16,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from aimdo.storage.copies import HostCopy
 from aimdo.storage.progress import Progress
+
+if TYPE_CHECKING:
+    from aimdo.storage.copies import HostCopy
 
 _STALE_STEPS = 8
 

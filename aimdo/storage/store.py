@@ -58,6 +58,7 @@ class Store:
 
     def settle(self) -> None:
         """`host_budget` may have changed."""
+        self._end_loans()
         if self._ring and not self._ring_size() // 2 <= self._ring.memory.nbytes <= self._ring_size():
             self._close_ring()
         self._shrink()

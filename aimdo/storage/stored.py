@@ -16,6 +16,7 @@ import torch
 from aimdo.storage.files import File
 
 _ELEMENTS_AT_ONCE = 1 << 18  # a conversion's scratch memory stays small, and in the processor's cache
+_BYTES_COMPARED = 1 << 20
 
 
 class Extent(NamedTuple):
@@ -73,6 +74,17 @@ class Stored:
             if part.dtypes != parts[0].dtypes or part.shape[1:] != parts[0].shape[1:]:
                 raise ValueError(f"{part} and {parts[0]} make one tensor, but differ in dtype or shape.")
         return Stored(tuple(extent for part in parts for extent in part.extents), tuple(shape), parts[0].dtypes)
+
+    def equals(self, other: Stored) -> bool:
+        if self == other or (self.shape, self.dtype) != (other.shape, other.dtype):
+            return self == other
+        for start in range(0, self.nbytes, _BYTES_COMPARED):
+            ours, theirs = (bytearray(min(_BYTES_COMPARED, self.nbytes - start)) for _ in range(2))
+            self.read(start, memoryview(ours))
+            other.read(start, memoryview(theirs))
+            if ours != theirs:
+                return False
+        return True
 
     def read(self, start: int, target: memoryview) -> None:
         """Fill `target` with the tensor's bytes from `start` on. Any thread may do this."""

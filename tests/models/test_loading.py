@@ -150,3 +150,26 @@ def test_a_model_stays_in_its_file_when_it_gets_a_new_pager(pager, path):
     assert aimdo.init(pager.device).stats().host_bytes == LAYER and torch.equal(model(x), reference(x))
     aimdo.init(pager.device).close()
     assert torch.equal(aimdo.restore(model)(x.cpu()), reference.cpu()(x.cpu()))
+
+
+def test_tied_weights_that_are_stored_twice_must_agree(host, tmp_path):
+    def tied():
+        model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128))
+        model[1].weight = model[0].weight
+        return model
+
+    state = {key: value.clone() for key, value in tied().state_dict().items()}
+    save_file(state, tmp_path / "same")
+    assert torch.equal(aimdo.offload(tied(), weights=tmp_path / "same", device="cpu")[1].weight, state["0.weight"])
+    state["1.weight"][-1, -1] += 1
+    save_file(state, tmp_path / "other")
+    with pytest.raises(ValueError, match=r"'0.weight'.*'1.weight'.*differ, but the model ties them"):
+        aimdo.offload(tied(), weights=tmp_path / "other", device="cpu")
+
+
+def test_the_old_keys_of_weight_norm(host, tmp_path):
+    state = {"0.weight_g": torch.rand(128, 1), "0.weight_v": torch.randn(128, 128), "0.bias": torch.randn(128)}
+    save_file(state, tmp_path / "m")
+    model, reference = (nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(128, 128))) for _ in "ab")
+    reference.load_state_dict(state)
+    assert torch.equal(aimdo.offload(model, weights=tmp_path / "m", device="cpu")[0].weight, reference[0].weight)

@@ -90,3 +90,63 @@ def test_what_the_helper_cannot_load_is_named(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "gptq"}}))
     with pytest.raises(ValueError, match="is quantized"):
         aimdo.from_pretrained(kind, tmp_path)
+
+
+def deepseek():
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 32, "q_lora_rank": 32}
+    experts = {"n_routed_experts": 8, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
+    model = transformers.DeepseekV3ForCausalLM(
+        transformers.DeepseekV3Config(vocab_size=99, **sizes, **heads, **experts)
+    )
+    model.model.layers[0].mlp.gate.e_score_correction_bias.normal_(5, 0.02)  # a buffer that stays in float32
+    return model
+
+
+def marian():
+    """Its positions are parameters that are not saved."""
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+    tokens = {"vocab_size": 99, "pad_token_id": 0, "decoder_start_token_id": 0}
+    return transformers.MarianMTModel(transformers.MarianConfig(d_model=64, **sizes, **tokens))
+
+
+def tied_in_name_only():
+    config = transformers.GPT2Config(n_layer=1, n_embd=96, vocab_size=99, tie_word_embeddings=False)
+    model = transformers.GPT2LMHeadModel(config)
+    model.config.tie_word_embeddings = True
+    return model
+
+
+def qwen_vl():
+    """Its experts are transposed as they are loaded, but only if their shape calls for it."""
+    text = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4}
+    text |= {"vocab_size": 99, "num_experts": 4, "moe_intermediate_size": 48}
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "out_hidden_size": 128}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config=text, vision_config=vision | {"deepstack_visual_indexes": []}
+    )
+    return transformers.Qwen3VLMoeForConditionalGeneration(config)
+
+
+def sd3():
+    """Its positions are a buffer that is made in float32, and cast as it is loaded."""
+    sizes = {"num_layers": 1, "attention_head_dim": 32, "num_attention_heads": 2, "caption_projection_dim": 64}
+    return pytest.importorskip("diffusers").SD3Transformer2DModel(pos_embed_max_size=16, **sizes)
+
+
+@pytest.mark.parametrize("make", [deepseek, marian, tied_in_name_only, qwen_vl, sd3])
+def test_values_and_dtypes_are_those_that_the_library_loads(tmp_path, make):
+    original = make()
+    original.save_pretrained(tmp_path, save_original_format=False)
+    reference = type(original).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    model = aimdo.from_pretrained(type(original), tmp_path, dtype=torch.bfloat16, device="cpu")
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
+    assert model.config._name_or_path == str(tmp_path)
+
+
+def test_new_shards_beside_an_old_file_are_chosen_as_diffusers_does(tmp_path):
+    old, new = sd3(), sd3()
+    old.save_pretrained(tmp_path)
+    new.save_pretrained(tmp_path, max_shard_size="200KB")
+    model = aimdo.from_pretrained(type(new), tmp_path, device="cpu")
+    assert torch.equal(model.proj_out.weight, new.proj_out.weight)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import aimdo
+from aimdo.models.patches import run_step
 from tests.support import LAYER, ROOT, Chain, allow, inputs, offloaded, uploads
 
 
@@ -72,7 +73,7 @@ def test_every_kernel_reads_its_own_weight_whichever_stream_is_late(fake, driver
 
     for lap in range(8):
         driver.current_stream = 102 - lap % 2
-        paged.call(step, (range(10) if lap != 5 else [9, 2, 7, 7, 0],), {})
+        run_step(paged, step, (range(10) if lap != 5 else [9, 2, 7, 7, 0],), {})
     fake._backend.synchronize()
     assert sorted(seen) == [(index, index) for index in sorted(wanted)]
 

@@ -1,0 +1,103 @@
+"""Tables that show themselves in a notebook, in a terminal and as plain text. Names in them stay text."""
+
+from __future__ import annotations
+
+import difflib
+import html
+import io
+from collections.abc import Iterable
+from itertools import groupby
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+BLUE = "#0072b2"
+_HTML_RUNS = '<span style="color:#b0b0b0">{}</span>', f'<span style="color:{BLUE}">{{}}</span>'
+_BLOCKS = "&#9617;", "&#9608;"  # these differ without colour too: GitHub strips styles
+_CELLS = 24
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def no_such_weight(name: str, names: Iterable[str]) -> ValueError:
+    close = difflib.get_close_matches(str(name)[:200], list(names), n=1, cutoff=0.0)
+    return ValueError(f"there is no weight {name!r}." + (f" The nearest is {close[0]!r}." if close else ""))
+
+
+class Bar(NamedTuple):
+    """Which parts of something are resident."""
+
+    cells: tuple[bool, ...]
+    share: float
+
+    @classmethod
+    def of(cls, spans: Iterable[tuple[int, int]], size: int) -> Bar:
+        """`spans` are the offsets and sizes of the resident parts."""
+        filled, width = [0.0] * _CELLS, max(size, 1) / _CELLS
+        for start, nbytes in spans:
+            for cell in range(int(start / width), min(int((start + nbytes) / width) + 1, _CELLS)):
+                filled[cell] += max(min(start + nbytes, (cell + 1) * width) - max(start, cell * width), 0) / width
+        return cls(tuple(part >= 0.5 for part in filled), sum(filled) / _CELLS)
+
+    def runs(self) -> list[tuple[bool, int]]:
+        return [(resident, len(list(run))) for resident, run in groupby(self.cells)]
+
+
+class Table(NamedTuple):
+    title: str
+    rows: list[list[str | Bar]]
+    """The first has the headings."""
+    note: str = ""
+
+
+class Shown:
+    """For a class that has a `_table`."""
+
+    def _table(self) -> Table:
+        raise NotImplementedError
+
+    def __rich__(self) -> RenderableType:
+        from rich import console, table
+        from rich.text import Text
+
+        def cell(value: str | Bar) -> Text:
+            if isinstance(value, str):
+                return Text(printable(value))
+            parts = [("#" * count, BLUE) if resident else ("." * count, "dim") for resident, count in value.runs()]
+            return Text.assemble(*parts, f" {value.share:4.0%}", no_wrap=True)
+
+        title, (headings, *rows), note = self._table()
+        shown = table.Table(box=None, pad_edge=False)
+        for index, heading in enumerate(headings):
+            least = _CELLS + 5 if rows and isinstance(rows[0][index], Bar) else None
+            shown.add_column(cell(heading), justify="right" if index else "left", overflow="fold", min_width=least)
+        for row in rows:
+            shown.add_row(*map(cell, row))
+        return console.Group(*([cell(title)] if title else []), shown, *([cell(note)] if note else []))
+
+    def __str__(self) -> str:
+        from rich.console import Console
+
+        text = io.StringIO()
+        Console(file=text, width=120, color_system=None, force_jupyter=False).print(self.__rich__())
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        def cell(value: str | Bar) -> str:
+            if isinstance(value, str):
+                return html.escape(printable(value))
+            runs = "".join(_HTML_RUNS[resident].format(_BLOCKS[resident] * n) for resident, n in value.runs())
+            return f'<code style="white-space:pre;background:none">{runs} {value.share:4.0%}</code>'
+
+        def line(tag: str, row: list[str | Bar]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{cell(value)}</{tag}>" for value in row) + "</tr>"
+
+        title, (headings, *rows), note = self._table()
+        table = f"<table><thead>{line('th', headings)}</thead>{''.join(line('td', row) for row in rows)}</table>"
+        return (title and f"<p><b>{cell(title)}</b></p>") + table + (note and f"<p>{cell(note)}</p>")

@@ -1,0 +1,204 @@
+"""A trace as a file: a header, one record on each line, and a last line that shows that nothing is cut off."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import json
+import reprlib
+import zlib
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, get_type_hints
+
+from aimdo.lab.exports import replacing
+from aimdo.lab.records import COMMANDS, DECISIONS, STEPS, USES, Decision, Event, Hardware, Model, Weight
+
+if TYPE_CHECKING:
+    from aimdo.lab.trace import Trace
+
+VERSION = 1
+LONGEST_LINE = 1 << 16
+LARGEST_NUMBER = 1 << 48
+
+_TYPES = {kind: get_type_hints(kind) for kind in (Hardware, Model, Weight, Event, Decision)}
+_SUBJECTS = dict.fromkeys(USES, "weight") | dict.fromkeys(STEPS + COMMANDS, "model") | {"memory": ""}
+_WORDS = {int: "a whole number from 0 to 2**48", float: "a number from 0 to 2**48", str: "text", bool: "a boolean"}
+
+
+def write(path: Path, trace: Trace) -> None:
+    with replacing(path) as file:
+        is_packed = path.suffix.lower() == ".gz"
+        with io.TextIOWrapper(gzip.GzipFile("", "wb", 6, file, 0) if is_packed else file, "ascii") as text:
+            for record in _records(trace):
+                line = json.dumps(record, separators=(",", ":"), allow_nan=False)
+                if len(line) >= LONGEST_LINE:
+                    raise ValueError(f"a {record['type']} of this trace is over {LONGEST_LINE} letters long.")
+                text.write(line + "\n")
+
+
+def _records(trace: Trace) -> Iterator[dict[str, Any]]:
+    yield {"type": "aimdo trace", "version": VERSION, "note": trace.note}
+    yield {"type": "hardware", **trace.hardware._asdict()}
+    for number, model in enumerate(trace.models):
+        yield {"type": "model", "id": number, **_given(model)}
+    for number, weight in enumerate(trace.weights):
+        yield {"type": "weight", "id": number, **_given(weight)}
+    for event in trace.events:
+        fields = _given(event)
+        del fields["kind"]
+        fields.pop("subject", None)
+        if event.kind in USES:
+            fields["nbytes"] = event.nbytes
+            if event.nbytes == trace.weights[event.subject].nbytes:
+                del fields["nbytes"]
+        subject = _SUBJECTS[event.kind]
+        yield {"type": event.kind, **({subject: event.subject} if subject else {}), **fields}
+    for decision in trace.decisions:
+        yield {"type": "decision", **_given(decision)}
+    yield {"type": "finish"}
+
+
+def _given(record: Any) -> dict[str, Any]:
+    defaults = record._field_defaults
+    return {name: value for name, value in record._asdict().items() if value != defaults.get(name)}
+
+
+def read(path: Path, trace: Trace) -> None:
+    reader, number = _Reader(trace), 1
+    try:
+        with path.open("rb") as file, _text(file) as text:
+            for number in count(1):  # noqa: B007
+                if not (line := text.readline(LONGEST_LINE + 1)):
+                    break
+                reader.add(line)
+        if not reader.is_finished:
+            number = max(number - 1, 1)
+            raise ValueError(
+                'the trace is cut off here. To use what there is, add the line {"type": "finish"}'
+                if reader.has_begun
+                else "the file is empty"
+            )
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"{str(path)!r}, line {number}: the file is cut off or damaged ({error}).") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{str(path)!r}, line {number}: {error}.") from None
+
+
+def _text(file: io.BufferedReader) -> IO[str]:
+    data = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    return io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), errors="surrogateescape")
+
+
+class _Reader:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._numbers: dict[str, dict[int, int]] = {"model": {}, "weight": {}}  # by the file's ids
+        self.has_begun = self.is_finished = False
+
+    def add(self, line: str) -> None:
+        if len(line) > LONGEST_LINE:
+            raise ValueError(f"a line of a trace has at most {LONGEST_LINE} letters")
+        if line.isspace():
+            return
+        try:
+            line.encode()
+            record = json.loads(line)
+        except UnicodeError:
+            raise ValueError("this is not UTF-8 text") from None
+        except json.JSONDecodeError as error:
+            raise ValueError(f"this is cut off, or not JSON ({error.msg}, at column {error.colno})") from None
+        fields = {name.lower(): value for name, value in record.items()} if isinstance(record, dict) else {}
+        kind = str(fields.pop("type", "")).strip().lower()
+        if self.is_finished:
+            raise ValueError('there is more after the line of type "finish"')
+        if self.has_begun:
+            self._add_record(kind, fields)
+        else:
+            self._begin(kind, fields)
+
+    def _begin(self, kind: str, fields: dict[str, Any]) -> None:
+        if kind != "aimdo trace":
+            raise ValueError('this is no trace: one begins with a line of type "aimdo trace"')
+        version = _checked("version", fields.get("version"), int)
+        if version != VERSION:
+            raise ValueError(f"the trace has version {version}, and this aimdo reads {VERSION}. Upgrade aimdo")
+        self._trace.note, self.has_begun = _checked("note", fields.get("note", ""), str), True
+
+    def _add_record(self, kind: str, fields: dict[str, Any]) -> None:
+        trace = self._trace
+        if kind in _SUBJECTS:
+            trace.events.append(self._event(kind, fields))
+        elif kind == "decision":
+            self._renumber(fields, *(name for name in ("model", "weight") if name in fields))
+            decision = _made(Decision, fields)
+            if decision.kind.lower() not in DECISIONS:
+                raise ValueError(f"unknown decision {reprlib.repr(decision.kind)}")
+            if decision.model < 0 and decision.kind.lower() not in ("ring", "torch"):
+                raise ValueError("'model' is missing")
+            trace.decisions.append(decision._replace(kind=decision.kind.lower()))
+        elif kind == "model":
+            self._declare(kind, fields)
+            trace.models.append(_made(Model, fields))
+        elif kind == "weight":
+            self._declare(kind, fields)
+            self._renumber(fields, "model")
+            trace.weights.append(_made(Weight, fields, positive=("nbytes",)))
+        elif kind == "hardware":
+            trace.hardware = _made(Hardware, fields, positive=("link", "page_size"))
+        elif kind == "finish":
+            self.is_finished = True
+        else:
+            raise ValueError(f"unknown type {reprlib.repr(kind)}")
+
+    def _event(self, kind: str, fields: dict[str, Any]) -> Event:
+        if subject := _SUBJECTS[kind]:
+            self._renumber(fields, subject)
+            fields["subject"] = fields.pop(subject)
+        event: Event = _made(Event, fields | {"kind": kind})
+        if kind in USES:
+            weight = self._trace.weights[event.subject]
+            if "nbytes" not in fields:
+                event = event._replace(nbytes=max(weight.nbytes - event.offset, 0))
+            if event.offset + event.nbytes > weight.nbytes:
+                raise ValueError(f"this use ends past the {weight.nbytes} bytes of {weight.name!r}")
+        return event
+
+    def _declare(self, kind: str, fields: dict[str, Any]) -> None:
+        numbers, given = self._numbers[kind], _checked("id", fields.pop("id", None), int)
+        if given in numbers:
+            raise ValueError(f"there is a {kind} with the id {given} already")
+        numbers[given] = len(numbers)
+
+    def _renumber(self, fields: dict[str, Any], *kinds: str) -> None:
+        for kind in kinds:
+            given = _checked(kind, fields.get(kind), int)
+            if given not in self._numbers[kind]:
+                raise ValueError(f"no earlier line declares a {kind} with the id {given}")
+            fields[kind] = self._numbers[kind][given]
+
+
+def _made(kind: Any, fields: dict[str, Any], positive: tuple[str, ...] = ()) -> Any:
+    types = _TYPES[kind]
+    for name, value in fields.items():
+        if name not in types:
+            raise ValueError(f"unknown field {reprlib.repr(name)}")
+        fields[name] = _checked(name, value, types[name])
+        if name in positive and value < 1:
+            raise ValueError(f"{name!r} must be at least 1")
+    try:
+        return kind(**fields)
+    except TypeError:
+        raise ValueError(f"{next(name for name in types if name not in fields)!r} is missing") from None
+
+
+def _checked(name: str, value: Any, kind: type) -> Any:
+    if kind in (int, float):
+        if type(value) in (int, float) and 0 <= value <= LARGEST_NUMBER and kind(value) == value:
+            return kind(value)
+    elif type(value) is kind:
+        return value
+    raise ValueError(
+        f"{name!r} is missing" if value is None else f"{name!r} must be {_WORDS[kind]}, not {reprlib.repr(value)}"
+    )

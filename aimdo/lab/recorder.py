@@ -1,0 +1,234 @@
+"""`aimdo.record`: listen to a pager, and make a `Trace`."""
+
+from __future__ import annotations
+
+import statistics
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from aimdo import devices
+from aimdo.lab import calibration, records
+from aimdo.lab.journal import Journal
+from aimdo.lab.records import USES, Decision, Event
+from aimdo.lab.stopwatch import Mark, Stopwatch, intervals
+from aimdo.lab.trace import Trace
+from aimdo.models.model import PagedModel
+from aimdo.models.plan import Use
+from aimdo.models.weight import Weight
+from aimdo.region import Region
+from aimdo.vbar import VBAR
+
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
+
+_SHORTEST_STALL = 20e-6
+_MISS_OVER_STREAM = 3  # a recording seldom has misses that are typical, but both are Python
+
+
+@contextmanager
+def record(device: Any = None, *, note: str = "") -> Iterator[Trace]:
+    """Record the uses of weights on a device. The trace is filled in when the block ends, however it ends.
+
+    Args:
+        device: As in `init`. `None` is the one that is in use.
+        note: Text to keep in the trace.
+    """
+    pager, trace = devices.in_use(device), Trace(note=str(note))
+    recorder = Recorder(pager, trace)
+    try:
+        with _between_uses(pager):
+            recorder.start()
+        yield trace
+    finally:
+        with _between_uses(pager):
+            if pager._listener is recorder:
+                recorder.finish()
+
+
+@contextmanager
+def _between_uses(pager: Pager) -> Iterator[None]:
+    with pager._streamer.lock if pager._streamer else nullcontext(), pager._guard.changing():
+        yield
+
+
+class Recorder(Journal):
+    """It keeps no model alive."""
+
+    def __init__(self, pager: Pager, trace: Trace) -> None:
+        super().__init__(pager)
+        self._trace, self._watch = trace, Stopwatch(pager._backend)
+        self._lock = threading.RLock()  # the last of all: nothing else is taken under it
+        self._models: weakref.WeakKeyDictionary[PagedModel | VBAR, int] = weakref.WeakKeyDictionary()
+        self._weights: weakref.WeakKeyDictionary[Weight | Region, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._learning: set[int] = set()  # models whose weights do not know their reuse yet
+        self._threads: dict[int, int] = {}
+        self._demands: list[tuple[str, int, int, int, int]] = []
+        self._marks: list[Mark] = []
+        self._streamed: list[Mark] = []
+        self._paused_at: float | None = None
+        self._held = 0
+        self._mourners: list[weakref.finalize[..., Any]] = []
+        self._gone: list[int] = []
+
+    def start(self) -> None:
+        pager = self.pager
+        if pager._listener:
+            raise RuntimeError(f"{pager.device} is being recorded already. Use that recording's trace.")
+        pager._backend.synchronize()
+        pager._ledger.measure()
+        if not pager._staging.size:  # with room to spare, torch's cache may hold far more than it needs
+            pager._ledger.trim()
+        self._watch.moment()
+        for vbar in reversed(pager.vbars):
+            if vbar.resident_bytes:
+                self.note_residency(vbar)
+        pager._listen(self)
+
+    def finish(self) -> None:
+        pager, trace = self.pager, self._trace
+        pager._listen(None)
+        for mourner in self._mourners:
+            mourner.detach()
+        try:
+            self._demand("")
+        finally:
+            self._watch.close()
+        for model in list(self._models):
+            self._update_weights(model)
+        kinds = [demand[:2] for demand in self._demands]
+        for (kind, subject, offset, nbytes, thread), mark, (host, device, waits) in zip(
+            self._demands, self._marks, intervals(self._marks, kinds), strict=False
+        ):
+            trace.events.append(Event(kind, subject, offset, nbytes, _us(host), _us(device), waits, thread))
+            if kind in USES and (stall := mark.resumes.device - mark.arrives.device) > _SHORTEST_STALL:
+                at = _us(mark.arrives.device - self._marks[0].arrives.device + self._marks[0].arrives.host)
+                model_number = trace.weights[subject].model
+                self.decisions.append(Decision("stall", at, model_number, subject, offset, nbytes, _us(stall)))
+        trace.decisions = sorted(self.decisions, key=lambda decision: decision.at_us)
+        trace.hardware = self._hardware()
+
+    def _hardware(self) -> records.Hardware:
+        pager = self.pager
+        hardware = calibration.measure(pager._backend)
+        if self._streamed and hardware.overlaps:
+            stream_us = _us(statistics.median(m.resumes.host - m.arrives.host + m.aside for m in self._streamed))
+            hardware = hardware._replace(stream_us=stream_us, miss_us=_MISS_OVER_STREAM * stream_us)
+        budget = max(pager._ledger.room + pager._ledger.used, 0)
+        return hardware._replace(budget=budget, page_size=pager._settings.page_size)
+
+    # Demand
+
+    def used(self, use: Use, as_layer: bool) -> None:
+        weight, start, stop = use
+        number = self.weight_numbers(weight)[1]
+        if weight.slices and not self._trace.weights[number].slice_bytes:
+            self._update_weights(weight.model)
+        self._demand("use" if as_layer or weight.model.callers else "look", number, start, stop - start)
+
+    def faulted(self, region: Region) -> None:
+        self._demand("use", self.weight_numbers(region)[1], 0, region.nbytes)
+
+    def began(self, model: PagedModel, thread: int) -> None:
+        self._demand("begin", self.model_number(model), thread=thread)
+
+    def ended(self, model: PagedModel, thread: int, completed: bool) -> None:
+        super().ended(model, thread, completed)
+        number = self.model_number(model)
+        if number in self._learning and not model.is_learning:
+            self._learning.remove(number)
+            self._update_weights(model)
+        self._demand("end" if completed else "fail", number, thread=thread)
+
+    def commanded(self, target: PagedModel | VBAR, command: str, nbytes: int = 0) -> None:
+        self._demand(command, self.model_number(target), nbytes=nbytes)
+
+    def paused(self) -> None:
+        self._paused_at = self._watch.now()
+
+    def resumed(self) -> None:
+        with self._lock:
+            if self._marks and self._paused_at is not None:
+                self._marks[-1].aside += self._watch.now() - self._paused_at
+                self._streamed.append(self._marks[-1])
+            elif self._marks:
+                self._marks[-1].resumes, self._marks[-1].aside = self._watch.moment(), 0.0
+            self._paused_at = None
+
+    def mapped(self, region: Region, pages: Sequence[int]) -> None:
+        super().mapped(region, pages)
+        if not region._vbar._model():
+            self.resumed()
+
+    def _demand(self, kind: str, subject: int = 0, offset: int = 0, nbytes: int = 0, thread: int = 0) -> None:
+        pager = self.pager
+        with self._lock:
+            moment, demands = self._watch.moment(), []
+            while self._gone:
+                demands.append(("close", self._gone.pop(), 0, 0, 0))
+                self.decisions.append(Decision("unmap", self.now_us(), demands[-1][1]))
+            held = pager._ledger.torch.held + (pager._buffer_bytes() if pager._buffers else 0)
+            if held != self._held:
+                self._held = held
+                demands.append(("memory", 0, 0, held, 0))
+                self.decisions.append(Decision("torch", self.now_us(), nbytes=held))
+            thread = self._threads.setdefault(thread, len(self._threads)) if thread else 0
+            for demand in *demands, (kind, subject, offset, nbytes, thread):
+                self._marks.append(Mark(moment, moment))
+                self._demands.append(demand)
+            self._paused_at = None
+            self._marks[-1].aside = self._watch.now() - moment.host
+
+    # Names
+
+    def now_us(self) -> float:
+        return _us(self._watch.now())
+
+    def model_number(self, owner: PagedModel | VBAR) -> int:
+        with self._lock:
+            if owner not in self._models:
+                self._declare(owner)
+            return self._models[owner]
+
+    def weight_numbers(self, weight: Weight | Region) -> tuple[int, int]:
+        if (numbers := self._weights.get(weight)) is None:
+            with self._lock:
+                owner = weight._vbar if isinstance(weight, Region) else weight.model
+                self.model_number(owner)
+                self._update_weights(owner)
+                numbers = self._weights[weight]
+        return numbers
+
+    def _declare(self, owner: PagedModel | VBAR) -> None:
+        number = self._models[owner] = len(self._trace.models)
+        if isinstance(owner, VBAR):
+            self._trace.models.append(records.Model(owner.name, owner.size, owner.page_size))
+        else:
+            self._trace.models.append(records.Model(owner.name, warm=not owner.is_learning))
+            self._learning.add(number)
+        self._mourners.append(weakref.finalize(owner, self._gone.append, number))
+        self._update_weights(owner)
+        vbar = owner if isinstance(owner, VBAR) else owner.vbar
+        if vbar and vbar._limit:
+            self._demand("set_watermark_limit", number, nbytes=vbar._limit * vbar.page_size)
+        if vbar and vbar._ceiling < len(vbar._addresses.mapped):
+            self._demand("set_watermark", number, nbytes=vbar._ceiling * vbar.page_size)
+
+    def _update_weights(self, owner: PagedModel | VBAR) -> None:
+        model, table = self._models[owner], self._trace.weights
+        weights: list[Weight | Region] = [*(owner._regions if isinstance(owner, VBAR) else owner._weights)]
+        with self._lock:
+            for each in weights:
+                if isinstance(each, Region):
+                    entry = records.Weight(model, each.name, each.nbytes)
+                else:
+                    size = each.slices[0].stop if each.slices else 0
+                    entry = records.Weight(model, each.name, each.stop, each.skew, each.reuse, size)
+                _, number = self._weights.setdefault(each, (model, len(table)))
+                table[number : number + 1] = [entry]
+
+
+def _us(seconds: float) -> float:
+    return max(round(seconds * 1e6, 1), 0.0)

@@ -1,0 +1,89 @@
+"""What traces and results are made of. docs/traces.md describes the same fields as they are saved."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Hardware(NamedTuple):
+    """The machine, as far as paging feels it."""
+
+    name: str = "unknown"
+    link: float = 25e9
+    """Bytes a second from page-locked memory to the device."""
+    budget: int = 0
+    """What the process could hold on the device. 0 is unknown."""
+    page_size: int = 32 << 20
+    map_us: float = 60.0
+    """For one page. This and the next three are time on the host."""
+    unmap_us: float = 60.0
+    miss_us: float = 150.0
+    """To grant a miss and queue its copy, apart from the pages."""
+    stream_us: float = 50.0
+    """To pass one use through the ring."""
+    overlaps: bool = True
+    """Whether copies run beside the compute. On the host back end they do not."""
+
+
+class Model(NamedTuple):
+    name: str
+    size: int = 0
+    """Only a VBAR that was allocated by hand has this and `page_size`. It keeps its layout."""
+    page_size: int = 0
+    warm: bool = False
+    """It had been called before the recording began."""
+
+
+class Weight(NamedTuple):
+    model: int
+    name: str
+    nbytes: int
+    skew: int = 0
+    """Bytes of padding before it, which keep its alignment."""
+    reuse: float = 0.0
+    """As in `WeightInfo`."""
+    slice_bytes: int = 0
+    """If it is used a slice at a time, as fused experts are."""
+
+    def part(self, offset: int, nbytes: int) -> str:
+        is_slice = self.slice_bytes and nbytes <= self.slice_bytes + self.skew
+        return f"{self.name}[{offset // self.slice_bytes}]" if is_slice else self.name
+
+
+USES = ("use", "look")
+"""A look is a use by anything but a layer, outside a call."""
+STEPS = ("begin", "end", "fail")
+COMMANDS = ("prioritize", "deprioritize", "set_watermark", "set_watermark_limit", "evict", "release", "close")
+
+
+class Event(NamedTuple):
+    """Demand: one thing that the program asked for, and its own time from there to the next."""
+
+    kind: str
+    """One of the three groups above, or "memory": torch and buffers now hold `nbytes`."""
+    subject: int = 0
+    """For a use, a weight. Otherwise a model."""
+    offset: int = 0
+    nbytes: int = 0
+    host_us: float = 0.0
+    device_us: float = 0.0
+    waits: bool = False
+    """The host then waited for the device."""
+    thread: int = 0
+
+
+DECISIONS = ("map", "unmap", "watermark", "evict", "upload", "stream", "stall", "ring", "torch")
+
+
+class Decision(NamedTuple):
+    """One thing that the pager did."""
+
+    kind: str
+    at_us: float
+    model: int = -1
+    weight: int = -1
+    offset: int = 0
+    """In the weight, if there is one. Otherwise in the VBAR."""
+    nbytes: int = 0
+    lasts_us: float = 0.0
+    why: str = ""

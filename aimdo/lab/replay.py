@@ -1,0 +1,257 @@
+"""Play a trace's demand through the real pager, policy, plan and ring, on a virtual device."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from aimdo.lab.journal import Journal
+from aimdo.lab.records import USES, Decision, Event, Hardware
+from aimdo.lab.trace import Trace
+from aimdo.lab.virtual import COMPUTE, NoMemory, VirtualBackend, VirtualStore, VirtualTorch
+from aimdo.models.model import PagedModel
+from aimdo.models.plan import Use
+from aimdo.models.slices import cut_if_sliced
+from aimdo.models.streamer import Streamer
+from aimdo.models.weight import Weight
+from aimdo.pager import Pager
+from aimdo.region import Region
+from aimdo.settings import Settings
+from aimdo.sizes import MiB
+from aimdo.vbar import VBAR
+
+_SHORTEST_STALL_US = 1.0
+
+
+class Step(NamedTuple):
+    """One call of a model, from the end of the call before it."""
+
+    model: str
+    seconds: float
+    uploaded_bytes: int
+
+
+class Replay(Journal):
+    def __init__(
+        self, trace: Trace, hardware: Hardware, settings: Settings, speed: float, own_pages: bool
+    ) -> None:
+        """With `own_pages`, VBARs that were allocated by hand keep their page size."""
+        pages = [settings.page_size, *(model.page_size for model in trace.models if own_pages)]
+        self._backend = VirtualBackend(hardware, math.gcd(2 * MiB, *pages))
+        super().__init__(Pager(self._backend, settings, self._next_use))
+        self.pager._referee.is_strict = True
+        self.pager._ledger.tenant = self._torch = VirtualTorch()
+        self.pager._listen(self)
+        self._streamer = Streamer.of(self.pager, VirtualStore)  # type: ignore[arg-type]
+        self._trace, self._hardware, self._speed, self._own_pages = trace, hardware, speed, own_pages
+        self._owners: dict[int, PagedModel | VBAR] = {}
+        self._weights: dict[int, Weight | Region] = {}
+        self._model_numbers: dict[PagedModel | VBAR, int] = {}
+        self._weight_numbers: dict[Weight | Region, tuple[int, int]] = {}
+        self._members: dict[int, list[int]] = {}
+        for number, weight in enumerate(trace.weights):
+            self._members.setdefault(weight.model, []).append(number)
+        self._uses: dict[tuple[int, int, int], Use | Region] = {}
+        self._signatures: dict[Region, int] = {}
+        self._all_events: Sequence[Event] = ()
+        self._future: dict[tuple[int, int], list[int]] = {}
+        self._position = 0  # counts uses
+        self._event = Event("")
+        self._missed = False
+        self._since = 0.0  # when the device could have begun the work of the current event
+        self._begin_counting()
+
+    def run(self, warm_up: Sequence[Event], events: Sequence[Event]) -> None:
+        self._all_events = [*warm_up, *events]
+        if warm_up:
+            self._play(warm_up)
+            self._backend.synchronize()
+            self._begin_counting()
+        self._play(events)
+
+    def _begin_counting(self) -> None:
+        self.start_us = self._backend.host
+        self.uses = self.hits = 0
+        self.steps: list[Step] = []
+        self.computed: list[tuple[float, float, Event]] = []  # the start and the duration of each use's work
+        self.pager._counters.uploaded_bytes = 0
+        self._step_began = self.start_us, 0
+        self.decisions, self._watermarks, self._ring = [Decision("torch", 0.0, nbytes=self._torch.held)], {}, 0
+        for vbar in self.pager.vbars:
+            self.note_residency(vbar)
+
+    @property
+    def elapsed_us(self) -> float:
+        """Copies for a step that never comes do not count."""
+        return max(self._backend.host, self._backend.streams[COMPUTE]) - self.start_us
+
+    def _play(self, events: Sequence[Event]) -> None:
+        backend, streamer, uses, work = self._backend, self._streamer, self._uses, self._work
+        streams, stream_us = backend.streams, self._hardware.stream_us
+        for event in events:
+            self._event, self._missed = event, False
+            self._since = max(backend.host, streams[COMPUTE])
+            if event.kind not in USES:
+                self._other(event)
+                continue
+            use = uses.get(event[1:4]) or self._first_use(event)  # type: ignore[arg-type]
+            self._position += 1
+            if isinstance(use, Region):
+                self._use_by_hand(use)
+            elif region := streamer.pin(use, event.kind == "use"):
+                work()
+                region.unpin()
+            else:
+                self._missed = True
+                backend.host += stream_us
+                streamer.stream([use], work)
+            self.uses += 1
+            self.hits += not self._missed
+
+    def _work(self, addresses: object = None) -> None:
+        """The program's own, up to its next demand."""
+        backend, event = self._backend, self._event
+        start, lasts = max(backend.host, backend.streams[COMPUTE]), event.device_us / self._speed
+        backend.streams[COMPUTE] = start + lasts
+        backend.host = max(backend.host + event.host_us, start + lasts if event.waits else 0.0)
+        if event.kind in USES:
+            self.computed.append((start - self.start_us, lasts, event))
+            if start > self._since + _SHORTEST_STALL_US:
+                model, at = self._trace.weights[event.subject].model, self._since - self.start_us
+                self.decisions.append(Decision("stall", at, model, *event[1:4], start - self._since))
+
+    def _use_by_hand(self, region: Region) -> None:
+        """As a simple client would: it copies on its own stream, when it must."""
+        signature = region.fault()
+        if signature is None or signature != self._signatures.get(region):
+            self._missed = True
+            self._backend.upload(0, 0, region.nbytes, COMPUTE)
+            self.pager._counters.uploaded_bytes += region.nbytes
+            (start, lasts), kind = self._backend.latest_copy, "upload" if signature else "stream"
+            numbers = self.weight_numbers(region)
+            self.decisions.append(Decision(kind, start - self.start_us, *numbers, 0, region.nbytes, lasts))
+        self._work()
+        if signature:
+            self._signatures[region] = signature
+            region.unpin()
+
+    def _other(self, event: Event) -> None:
+        if event.kind == "memory":
+            self._hold(event.nbytes)
+        elif event.kind == "close":
+            self._close(event.subject)
+        elif isinstance(owner := self._owner(event.subject), VBAR):
+            self._command(owner, event)
+        elif event.kind == "begin" and event.thread not in owner.callers:
+            owner.begin(event.thread)
+        elif event.kind in ("end", "fail") and event.thread in owner.callers:
+            owner.end(event.thread, completed=event.kind == "end")
+            if event.thread not in self._streamer.outermost:
+                self._end_step(owner.name)
+        elif event.kind == "release":
+            owner.release()
+        else:
+            self._command(owner.vbar or owner.lay_out(), event)
+        self._work()
+
+    def _end_step(self, name: str) -> None:
+        now, uploaded = self.start_us + self.elapsed_us, self.pager._counters.uploaded_bytes
+        self.steps.append(Step(name, (now - self._step_began[0]) / 1e6, uploaded - self._step_began[1]))
+        self._step_began = now, uploaded
+
+    @staticmethod
+    def _command(vbar: VBAR, event: Event) -> None:
+        if event.kind in ("prioritize", "deprioritize"):
+            getattr(vbar, event.kind)()
+        elif event.kind in ("set_watermark", "set_watermark_limit", "evict"):
+            getattr(vbar, event.kind)(event.nbytes)
+
+    def _hold(self, nbytes: int) -> None:
+        def take() -> None:
+            self._torch.held = nbytes
+
+        if nbytes > self._torch.held:
+            self.pager._make_room(nbytes - self._torch.held, take, "torch")
+        take()
+        self.pager._ledger.measure()
+        self.decisions.append(Decision("torch", self.now_us(), nbytes=nbytes))
+
+    def _close(self, number: int) -> None:
+        if owner := self._owners.pop(number, None):
+            for thread in list(owner.callers) if isinstance(owner, PagedModel) else ():
+                owner.end(thread, completed=False)  # type: ignore[union-attr]
+            owner.close()
+            self._uses.clear()
+
+    # Models come into being when they are first mentioned
+
+    def _owner(self, number: int) -> PagedModel | VBAR:
+        if number not in self._owners:
+            name, size, page_size, _ = self._trace.models[number]
+            own_page_size = page_size if self._own_pages and page_size else None
+            owner = self.pager.vbar(size, name, own_page_size) if size else PagedModel(self._streamer, name)
+            self._owners[number], self._model_numbers[owner] = owner, number
+            for index in self._members.get(number, ()):
+                self._weights[index] = weight = self._new_weight(owner, index)
+                self._weight_numbers[weight] = number, index
+            if isinstance(owner, PagedModel):
+                owner.lay_out()
+        return self._owners[number]
+
+    def _new_weight(self, owner: PagedModel | VBAR, number: int) -> Weight | Region:
+        entry = self._trace.weights[number]
+        if isinstance(owner, VBAR):
+            return owner.alloc(entry.nbytes, entry.name)
+        nothing: Any = NoMemory(entry.nbytes)
+        return owner.add(Weight(owner, entry.name, nothing, nothing, entry.skew))
+
+    def _first_use(self, event: Event) -> Use | Region:
+        entry = self._trace.weights[event.subject]
+        self._owner(entry.model)
+        use: Use | Weight | Region = self._weights[event.subject]
+        if isinstance(use, Weight):
+            use.reuse = entry.reuse
+            use = Use(use, event.offset, event.offset + event.nbytes)
+            if event.nbytes == entry.slice_bytes:
+                cut_if_sliced(use)
+        self._uses[event.subject, event.offset, event.nbytes] = use
+        return use
+
+    def _next_use(self, region: Region) -> float:
+        """The positions of uses are listed only if a policy asks."""
+        weights = self._trace.weights
+        if not self._future:
+            for position, event in enumerate((each for each in self._all_events if each.kind in USES), 1):
+                size = weights[event.subject].slice_bytes or weights[event.subject].nbytes
+                for start in -1, *range(event.offset // size * size, event.offset + event.nbytes, size):
+                    self._future.setdefault((event.subject, start), []).append(position)
+        weight = region._weight()
+        start = self.offset_in_weight(region) if weight and weight.slices else -1
+        positions = self._future.get((self.weight_numbers(weight or region)[1], start), [])
+        index = bisect_right(positions, self._position)
+        return positions[index] - self._position - 1 if index < len(positions) else math.inf
+
+    # As a journal
+
+    def now_us(self) -> float:
+        return self._backend.host - self.start_us
+
+    def model_number(self, owner: PagedModel | VBAR) -> int:
+        return self._model_numbers[owner]
+
+    def weight_numbers(self, weight: Weight | Region) -> tuple[int, int]:
+        return self._weight_numbers[weight]
+
+    def mapped(self, region: Region, pages: Sequence[int]) -> None:
+        self._backend.host += self._hardware.miss_us
+        super().mapped(region, pages)
+
+    def copied(self, use: Use, *, streamed: bool) -> None:
+        start, lasts = self._backend.latest_copy
+        self.note_copy(use, streamed, start - self.start_us, lasts)
+        if not streamed:  # unless it is a prefetch, it is this use's miss
+            event = self._event
+            overlaps = use.start < event.offset + event.nbytes and event.offset < use.stop
+            self._missed |= overlaps and self._weight_numbers[use.weight][1] == event.subject

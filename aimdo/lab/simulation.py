@@ -1,0 +1,171 @@
+"""`aimdo.simulate`: read the arguments, replay the trace, and sum up."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from aimdo.display import Table
+from aimdo.lab import exports
+from aimdo.lab.floor import floor_us
+from aimdo.lab.history import History
+from aimdo.lab.records import USES, Decision, Event
+from aimdo.lab.replay import Replay, Step
+from aimdo.lab.trace import Trace
+from aimdo.policy.naming import Named, name_of
+from aimdo.settings import Settings
+from aimdo.sizes import KiB, MiB, Size, format_size, parse_size, round_up
+
+LINKS = {"pcie3": 12e9, "pcie4": 24e9, "pcie5": 48e9}
+"""What sixteen lanes carry in practice."""
+
+_WARM_UP_STEPS = 6
+
+
+@dataclass(repr=False, kw_only=True)
+class Result(History):
+    """What `aimdo.simulate` predicts."""
+
+    policy: str
+    budget: int
+    seconds: float
+    floor_seconds: float
+    """No policy can be quicker."""
+    stall_seconds: float
+    """For how long paging held the compute up."""
+    uploaded_bytes: int
+    hit_ratio: float
+    """The share of the uses that found their weight resident."""
+    steps: list[Step]
+    _computed: list[tuple[float, float, Event]] = field(default_factory=list)
+
+    @property
+    def step_seconds(self) -> float:
+        """The median step. Without steps, the whole."""
+        return statistics.median([step.seconds for step in self.steps] or [self.seconds])
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the timeline for ui.perfetto.dev or chrome://tracing."""
+        work = (
+            Decision("compute", start, self.weights[event.subject].model, *event[1:4], lasts)
+            for start, lasts, event in self._computed
+        )
+        exports.perfetto(Path(path).expanduser(), self, work)
+
+    def _end_us(self) -> float:
+        return max(self.seconds * 1e6, super()._end_us())
+
+    def _table(self) -> Table:
+        title = (
+            f"{self.policy} in {format_size(self.budget)}: {self.seconds:.3f} s, floor {self.floor_seconds:.3f} s"
+        )
+        note = (
+            f"{len(self.steps)} steps of {self.step_seconds * 1e3:.1f} ms, {self.stall_seconds:.3f} s of stalls, "
+            f"hit ratio {self.hit_ratio:.2f}"
+        )
+        return Table(title, self._by_model(), note)
+
+
+def simulate(
+    trace: Trace | str | os.PathLike[str],
+    policy: Named = "auto",
+    budget: Size | None = None,
+    *,
+    page_size: Size | None = None,
+    link: Size | None = None,
+    speed: float = 1.0,
+    warm: bool = True,
+) -> Result:
+    """Predict a run under another policy, budget or machine. What is left out is as it was recorded.
+
+    Args:
+        trace: A trace, or what `Trace.load` takes.
+        policy: As in `init`, or "belady".
+        budget: A size. "50%" is that share of the weights, on top of torch's own memory.
+        link: "pcie3", "pcie4", "pcie5", or a size a second, such as "12GB".
+        speed: How many times as fast the device computes.
+        warm: Whether models that had run before the recording are warmed up, by their last steps.
+    """
+    trace = trace if isinstance(trace, Trace) else Trace.load(trace)
+    if isinstance(speed, bool) or not isinstance(speed, int | float) or not 0 < speed < math.inf:
+        raise ValueError(f"`speed` is a positive number, not {speed!r}.")
+    hardware = trace.hardware if link is None else trace.hardware._replace(link=_link(link), overlaps=True)
+    page_bytes = parse_size(hardware.page_size if page_size is None else page_size, "page_size")
+    if page_bytes % (4 * KiB):
+        raise ValueError(f"`page_size` must be a multiple of 4 KiB, and {page_bytes} is not.")
+    nbytes = budget_bytes(trace, budget, page_bytes)
+    settings = Settings().updated(budget=nbytes, headroom=0, policy=policy, page_size=page_bytes)
+    warm_up = _warm_up(trace) if warm else []
+
+    replay = Replay(trace, hardware, settings, speed, own_pages=page_size is None)
+    replay.run(warm_up, trace.events)
+    return Result(
+        models=list(trace.models),
+        weights=list(trace.weights),
+        decisions=replay.decisions,
+        policy=name_of(settings.policy),
+        budget=nbytes,
+        seconds=replay.elapsed_us / 1e6,
+        floor_seconds=floor_us(trace, hardware.link, speed, nbytes, is_warm=bool(warm_up)) / 1e6,
+        stall_seconds=sum(each.lasts_us for each in replay.decisions if each.kind == "stall") / 1e6,
+        uploaded_bytes=replay.pager._counters.uploaded_bytes,
+        hit_ratio=replay.hits / max(replay.uses, 1),
+        steps=replay.steps,
+        _computed=replay.computed,
+    )
+
+
+def _link(link: Size) -> float:
+    name = re.sub(r"[ _-]|\.0$", "", str(link).lower())
+    try:
+        return LINKS.get(name) or parse_size(link.strip().removesuffix("/s") if isinstance(link, str) else link)
+    except ValueError:
+        raise ValueError(
+            f"unknown link {link!r}. Give one of {', '.join(LINKS)}, or a rate such as '12GB'."
+        ) from None
+
+
+def budget_bytes(trace: Trace, budget: Size | None, page_bytes: int) -> int:
+    others = max((event.nbytes for event in trace.events if event.kind == "memory"), default=0)
+    if isinstance(budget, str) and (share := re.fullmatch(r"\s*(\d{1,6}(\.\d{1,6})?)\s*%\s*", budget)):
+        nbytes = others + int(float(share[1]) / 100 * sum(weight.nbytes for weight in trace.weights))
+    elif budget is None:
+        nbytes = trace.hardware.budget or 1 << 50
+    else:
+        nbytes = parse_size(budget, "budget")
+    paged = (weight.nbytes + weight.skew for weight in trace.weights if not trace.models[weight.model].size)
+    largest = round_up(max(paged, default=0), math.gcd(2 * MiB, page_bytes))
+    if nbytes < max(others + largest, 1):
+        raise ValueError(
+            f"a budget of {format_size(nbytes)} is too small for this trace: torch holds {format_size(others)}, "
+            f"and the largest weight needs {format_size(largest)}."
+        )
+    return nbytes
+
+
+def _warm_up(trace: Trace) -> list[Event]:
+    """The shortest end of the trace that has enough steps of each warm model, repeated if it has too few."""
+    events = trace.events
+    total = Counter(e.subject for e in events if e.kind == "begin" and trace.models[e.subject].warm)
+    wanted = Counter({model: min(steps, _WARM_UP_STEPS) for model, steps in total.items()})
+    start, depth = len(events), 0
+    while start and total and (+wanted or depth > 0):
+        start -= 1
+        depth += {"end": 1, "fail": 1, "begin": -1}.get(events[start].kind, 0)
+        if events[start].kind == "begin":
+            wanted[events[start].subject] -= 1
+
+    def is_warm(event: Event) -> bool:
+        model = trace.weights[event.subject].model if event.kind in USES else event.subject
+        return event.kind == "memory" or (model in total and event.kind != "close")
+
+    if not total:
+        return []
+    state = [event for event in events[:start] if event.kind in ("memory", "set_watermark", "set_watermark_limit")]
+    laps = max(-(-_WARM_UP_STEPS // sum(total.values())), 2 if min(total.values()) == 1 else 1)
+    return list(filter(is_warm, state + events[start:] * laps))

@@ -1,0 +1,127 @@
+"""The program's own time between two demands, on the host and on the device, with the paging left out.
+
+Each demand is a `Mark` with two moments: it *arrives*, and when the paging is done the program *resumes*. A
+moment is read from the host's clock, and from a timer queued on the program's stream. Whatever lies between
+the two is paging or a stall. From one mark's resumption to the next one's arrival is the program's own.
+
+The device reaches a timer some time after the host has queued it. That *lag* tells who waited for whom:
+
+- No lag: the device was idle, so its time is no more than the host's.
+- A lag that vanishes within one interval: the host waited for the device. Where that is the rule for a kind of
+  demand, it is taken to hold even when there was no lag to show it.
+- A lag of many demands: the host may have been held up by the full queue, so its time is capped.
+"""
+
+from __future__ import annotations
+
+import statistics
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from time import perf_counter
+from typing import NamedTuple
+
+from aimdo.backends.base import Backend
+
+_MOST_TIMERS = 1 << 14
+_NO_LAG, _CLEAR_LAG = 25e-6, 100e-6
+_DRIFT = 1e-4  # between the two clocks
+_FULL_QUEUE = 48  # demands
+
+
+@dataclass(slots=True)
+class Moment:
+    host: float
+    device: float = 0.0
+
+
+@dataclass(slots=True)
+class Mark:
+    arrives: Moment
+    resumes: Moment
+    aside: float = 0.0
+    """Time on the host, after `resumes`, that was not the program's."""
+
+
+class Interval(NamedTuple):
+    host: float
+    device: float
+    waits: bool
+
+
+class Stopwatch:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._spare: list[int] = []
+        self._unread: list[tuple[Moment, int]] = []  # the first has been read: the others count from it
+        self._start = perf_counter()
+
+    def now(self) -> float:
+        return perf_counter() - self._start
+
+    def moment(self) -> Moment:
+        backend, moment = self._backend, Moment(self.now())
+        if backend.is_ram or backend.is_capturing(stream := backend.current_stream()):
+            moment.device = moment.host
+        else:
+            timer = self._spare.pop() if self._spare else backend.create_event(timed=True)
+            self._unread.append((moment, timer))
+            backend.record(timer, stream)
+            if len(self._unread) > _MOST_TIMERS:
+                self._read(_MOST_TIMERS // 2)
+        return moment
+
+    def close(self) -> None:
+        """Wait for the device, and read every timer."""
+        try:
+            self._read(len(self._unread) - 1)
+        finally:
+            for timer in self._spare + [timer for _, timer in self._unread]:
+                self._backend.destroy_event(timer)
+            self._spare, self._unread = [], []
+
+    def _read(self, count: int) -> None:
+        for (before, old), (moment, timer) in pairwise(self._unread[: count + 1]):
+            moment.device = before.device + self._backend.seconds_between(old, timer)
+        self._spare += [timer for _, timer in self._unread[: max(count, 0)]]
+        del self._unread[: max(count, 0)]
+
+
+def intervals(marks: Sequence[Mark], kinds: Sequence[Hashable]) -> Iterator[Interval]:
+    """One for each mark but the last."""
+    lags = list(_lags(marks))
+    votes: Counter[Hashable] = Counter()
+    for kind, ((_, before), (after, _)) in zip(kinds, pairwise(lags), strict=False):
+        if before > _CLEAR_LAG:
+            votes[kind] += 1 if after < _NO_LAG else -1
+
+    hosts = [max(b.arrives.host - a.resumes.host - a.aside, 0.0) for a, b in pairwise(marks)]
+    reached = [mark.arrives.device for mark in marks]
+    queued = [
+        index - bisect_right(reached, reached[index] - lag, 0, index) for index, (lag, _) in enumerate(lags[:-1])
+    ]
+    usual = statistics.median([host for host, n in zip(hosts, queued, strict=True) if n < _FULL_QUEUE] or [0.0])
+
+    for index, (mark, following) in enumerate(pairwise(marks)):
+        host, device = hosts[index], max(following.arrives.device - mark.resumes.device, 0.0)
+        before, after = lags[index][1], lags[index + 1][0]
+        waits = after < _NO_LAG and (before > _CLEAR_LAG or votes[kinds[index]] > 0)
+        if waits:
+            host = min(host, device)
+        elif after < _NO_LAG:
+            device = min(device, host)
+        elif queued[index] >= _FULL_QUEUE:
+            host = min(host, max(device, 2 * usual))
+        yield Interval(host, device, waits)
+
+
+def _lags(marks: Sequence[Mark]) -> Iterator[tuple[float, float]]:
+    """At each arrival and resumption. The least difference between the clocks so far counts as no lag."""
+    least, when = float("inf"), 0.0
+    for mark in marks:
+        arrives, resumes = mark.arrives, mark.resumes
+        least = min(least + (arrives.host - when) * _DRIFT, arrives.device - arrives.host)
+        when = arrives.host
+        yield arrives.device - arrives.host - least, resumes.device - resumes.host - least

@@ -1,0 +1,62 @@
+"""A trace: what a program asked of its weights, which any policy can replay, and what the pager then did."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from aimdo.display import Table
+from aimdo.lab import exports, jsonl
+from aimdo.lab.history import History
+from aimdo.lab.records import USES, Event, Hardware
+
+_SHIPPED = Path(__file__).with_name("traces")
+_ENDING = ".jsonl.gz"
+
+
+def shipped() -> list[str]:
+    return sorted(path.name.removesuffix(_ENDING) for path in _SHIPPED.glob("*" + _ENDING))
+
+
+@dataclass(repr=False, kw_only=True)
+class Trace(History):
+    """Made by `aimdo.record`. `events` is the demand. A simulation ignores `decisions`."""
+
+    events: list[Event] = field(default_factory=list)
+    hardware: Hardware = field(default_factory=Hardware)
+    note: str = ""
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Trace:
+        """Read a file, or one of the traces that come with aimdo: "diffusion", "llm", "moe" or "pipeline"."""
+        file = Path(path).expanduser()
+        if not file.is_file() and str(path).lower() in shipped():
+            file = _SHIPPED / (str(path).lower() + _ENDING)
+        if not file.exists():
+            raise FileNotFoundError(f"there is no file {str(path)!r}. aimdo's own traces are {shipped()}.")
+        trace = cls()
+        jsonl.read(file, trace)
+        return trace
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON Lines, compressed if the name ends in ".gz"."""
+        jsonl.write(Path(path).expanduser(), self)
+
+    def export(self, path: str | os.PathLike[str], format: str = "perfetto") -> None:
+        """Write for another tool: "perfetto" (and Chrome's tracing), or libCacheSim's "oracleGeneral"."""
+        if format.lower() == "perfetto":
+            exports.perfetto(Path(path).expanduser(), self)
+        elif format.lower() == "oraclegeneral":
+            exports.oracle_general(Path(path).expanduser(), self)
+        else:
+            raise ValueError(f"unknown format {format!r}. Choose 'perfetto' or 'oracleGeneral'.")
+
+    def _table(self) -> Table:
+        kinds = Counter(event.kind for event in self.events)
+        title = (
+            f"A trace of {sum(kinds[kind] for kind in USES):,} uses in {kinds['begin']:,} steps, on "
+            f"{self.hardware.name} with a link of {self.hardware.link / 1e9:.1f} GB/s"
+        )
+        return Table(title, self._by_model(), self.note)

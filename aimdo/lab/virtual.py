@@ -1,0 +1,129 @@
+"""A device that exists only as clocks: one for the host, one for the compute, and one for the link."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import TYPE_CHECKING, Any
+
+from aimdo.backends.base import Backend, Memory
+from aimdo.lab.records import Hardware
+from aimdo.ledger import TorchUsage
+
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
+
+COMPUTE, COPY = 0, 1
+_BOUNDLESS = 1 << 60
+_COPY_US = 3.0  # what each copy takes, whatever its size
+
+
+class VirtualBackend(Backend):
+    """Times are in microseconds. It never runs out of memory, so only the budget limits the pager."""
+
+    name = "the simulated device"
+    poll_seconds = math.inf
+
+    def __init__(self, hardware: Hardware, granularity: int) -> None:
+        self.hardware, self.granularity = hardware, granularity
+        self.host = 0.0
+        self.streams = [0.0, 0.0]  # when each will have done all that is queued
+        self.latest_copy = 0.0, 0.0  # its start and its duration
+        self._events: dict[int, float] = {}
+        self._numbers = itertools.count(1)
+
+    def memory(self) -> Memory:
+        return Memory(_BOUNDLESS, _BOUNDLESS)
+
+    def reserve(self, nbytes: int) -> int:
+        return 0
+
+    def map(self, address: int, nbytes: int) -> None:
+        self.host += self.hardware.map_us
+
+    def unmap(self, address: int, nbytes: int) -> None:
+        self.host += self.hardware.unmap_us
+
+    def upload(self, address: int, source: int, nbytes: int, stream: int) -> None:
+        streams, lasts = self.streams, _COPY_US + nbytes / self.hardware.link * 1e6
+        start = max(self.host, streams[stream], streams[COPY])
+        streams[stream] = streams[COPY] = start + lasts
+        self.latest_copy = start, lasts
+        if not self.hardware.overlaps:
+            self.synchronize()
+
+    def synchronize(self) -> None:
+        self.host = max(self.host, *self.streams)
+
+    def current_stream(self) -> int:
+        return COMPUTE
+
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
+    def create_stream(self) -> int:
+        return COPY
+
+    def create_event(self, *, timed: bool = False) -> int:
+        return next(self._numbers)
+
+    def record(self, event: int, stream: int) -> None:
+        self._events[event] = self.streams[stream]
+
+    def wait(self, stream: int, event: int) -> None:
+        if (done := self._events.get(event, 0.0)) > self.streams[stream]:
+            self.streams[stream] = done
+
+    def _nothing(self, *arguments: Any, **keywords: Any) -> Any:
+        """What takes no time, and what a replay never asks for."""
+
+    release = destroy_stream = destroy_event = lock_host = unlock_host = _nothing
+    download = is_done = finish = seconds_between = _nothing
+
+
+class VirtualStore:
+    """Stands for a `Store` in which every weight is in page-locked RAM."""
+
+    def __init__(self, pager: Pager) -> None:
+        self._backend, self._counters = pager._backend, pager._counters
+        self.ram = self
+
+    def upload(self, copy: object, start: int, nbytes: int, address: int, stream: int, streamed: bool) -> None:
+        self._backend.upload(address, 0, nbytes, stream)
+        self._counters.uploaded_bytes += nbytes
+
+    def _nothing(self, *arguments: object) -> None:
+        pass
+
+    add = remove = expect = begin_call = release = close = _nothing
+
+
+class NoMemory:
+    """Stands for both a weight's host copy and its tensor, which is never edited or moved."""
+
+    address = _version = 0
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+    def data_ptr(self) -> int:
+        return 0
+
+    def untyped_storage(self) -> NoMemory:
+        return self
+
+
+class VirtualTorch:
+    """torch's allocator, which holds what the trace says."""
+
+    asks_first = True
+    reserve = 0
+
+    def __init__(self) -> None:
+        self.held = 0
+
+    def usage(self) -> TorchUsage:
+        return TorchUsage(self.held)
+
+    def trim(self) -> None:
+        pass

@@ -1,0 +1,31 @@
+"""`aimdo.watch`: a pager's residency, redrawn while a long run goes on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from aimdo import devices
+
+
+@contextmanager
+def watch(device: Any = None, *, seconds: float = 0.5) -> Iterator[None]:
+    """Show residency on the terminal, anew every `seconds`. Anywhere else it is shown once, at the end."""
+    from rich.console import Console
+    from rich.live import Live
+
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise ValueError(f"`seconds` is a positive number, not {seconds!r}.")
+    console = Console(stderr=True, force_jupyter=False)
+    # Text that is printed meanwhile goes above the table, unless it is not for the terminal at all.
+    shares_terminal = Console().is_terminal
+    with Live(
+        devices.in_use(device),
+        console=console,
+        refresh_per_second=1 / seconds,
+        redirect_stdout=shares_terminal,
+        redirect_stderr=False,  # the pager logs under its lock, which drawing takes
+    ):
+        yield

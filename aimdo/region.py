@@ -1,0 +1,137 @@
+"""Regions: faults, pins and signatures.
+
+Pins are counted on regions, so a hit takes the same time whatever the size. A page is pinned while any region
+on it is.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from aimdo.backends.tensors import tensor_at
+from aimdo.policy import RegionView
+
+if TYPE_CHECKING:
+    import torch
+
+    from aimdo.models.weight import Weight
+    from aimdo.vbar import VBAR
+
+
+class Region:
+    """A range in a VBAR that holds one weight. Made by `VBAR.alloc`."""
+
+    def __init__(self, vbar: VBAR, offset: int, nbytes: int, name: str) -> None:
+        self.name = name
+        self.nbytes = nbytes
+        self.address = vbar._addresses.address + offset
+        self._vbar = vbar
+        self._pager = vbar._pager
+        self._pages = vbar._addresses.pages(offset, offset + nbytes)
+        self._view = RegionView(vbar._view, len(vbar._regions), name, offset, nbytes)
+        self._resident = False  # granted, and not evicted since: the next fault is a hit
+        self._signature: int | None = None  # None once any of its pages has been unmapped
+        self._pins = 0
+        self._last_used = self._uses = 0
+        self._weight: Callable[[], Weight | None] = lambda: None  # a weak reference, in the VBAR of a model
+        self._evicted_because = ""
+        self._refused_in = -1  # the step of its latest refusal
+
+    def fault(self) -> int | None:
+        """Ask for the region. If granted, it is mapped and pinned, and its signature comes back.
+
+        A signature equal to an earlier one means that the contents are still there. `None` means refused:
+        nothing is pinned, and the weight must be streamed.
+        """
+        pager, pinned = self._pager, False
+        try:
+            with pager._lock:
+                self._last_used = pager._faults = pager._faults + 1
+                self._uses += 1
+                if pager._is_heard:
+                    pager._announce(self)
+                now = monotonic()
+                calm = (now < pager._next_look and now - pager._faulted_at < pager._pause) or pager._look()
+                pager._faulted_at = now
+                signature = self._signature if calm and self._resident else pager._fault(self, calm)
+                if signature is not None:
+                    self._pins += 1
+                    pinned = True
+                return signature
+        except BaseException:  # Ctrl-C on the way out: the caller will never know of the pin
+            if pinned:
+                self.unpin()
+            raise
+
+    def unpin(self) -> None:
+        """End one granted fault. Work that is already queued on the device may still read the region."""
+        with self._pager._lock:
+            if not self._pins:
+                self._vbar._check_open()
+                raise RuntimeError(
+                    f"region {self.name!r} is not pinned. Call unpin() once for each fault() that did not "
+                    "return None."
+                )
+            self._pins -= 1
+            if not (self._resident or self._pins):
+                self._vbar._after_last_unpin(self)
+
+    @contextmanager
+    def pinned(self) -> Iterator[int | None]:
+        """`fault` on entry, and `unpin` on exit if it was granted."""
+        signature = self.fault()
+        try:
+            yield signature
+        finally:
+            if signature is not None:
+                with self._pager._lock:
+                    pins = self._pins
+                    try:
+                        self.unpin()
+                    except BaseException:  # Ctrl-C on the way in
+                        if self._pins == pins:
+                            self.unpin()
+                        raise
+
+    def tensor(self, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+        """A view of the region. It can be kept, but may be read or written only while the region is pinned."""
+        self._vbar._check_open()
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes > self.nbytes or min(shape, default=0) < 0:
+            raise ValueError(
+                f"a {dtype} tensor of shape {tuple(shape)} does not fit the {self.nbytes} bytes of region "
+                f"{self.name!r}. Give a smaller shape, or allocate a larger region."
+            )
+        return tensor_at(self._pager.device, self.address, nbytes, dtype, shape, owner=self)
+
+    def _above_watermark(self) -> bool:
+        return self._pages.stop > self._vbar._watermark
+
+    def _evictable(self) -> bool:
+        if self._pins or self._pages.stop <= self._vbar._limit:
+            return False
+        if self._resident:
+            return True
+        return self._vbar._addresses.mapped.find(1, self._pages.start, self._pages.stop) >= 0 and bool(
+            self._orphaned_pages()
+        )
+
+    def _orphaned_pages(self) -> list[int]:
+        """Its mapped pages that are under no resident or pinned region."""
+        vbar = self._vbar
+        return [
+            page
+            for page in self._pages
+            if vbar._addresses.mapped[page]
+            and page >= vbar._limit
+            and not any(region._resident or region._pins for region in vbar._regions_on(page))
+        ]
+
+    def _let_go(self) -> None:
+        self._resident = False
+        for page in self._orphaned_pages():
+            self._vbar._unmap(page)

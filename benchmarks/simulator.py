@@ -1,0 +1,93 @@
+"""Compare the simulator with GPU 0, and measure what recording costs and how quick a replay is."""
+
+import statistics
+import time
+
+import torch
+import traces
+from tables import table
+from workloads import empty_caches, timed
+
+import aimdo
+
+POLICIES = ("auto", "watermark", "lru")
+SHARES, RECORDED_AT = (0.8, 0.5, 0.3), 0.65
+WARM_UP = 6
+
+
+def steps(step, times):
+    """The median time in milliseconds, and the mean bytes uploaded."""
+    pager = aimdo.init()
+    before = pager.stats().uploaded_bytes
+    ms = statistics.median(timed(step)[0] for _ in range(times))
+    return ms, (pager.stats().uploaded_bytes - before) / times
+
+
+def cost_of_recording(step, times):
+    ratios = []
+    for _ in range(3):
+        plain, _ = steps(step, times)
+        with aimdo.record():
+            ratios.append(steps(step, times)[0] / plain)
+    return statistics.median(ratios)
+
+
+def measure(workload):
+    """Yield a row for each policy and budget."""
+    (model,), step, times, _ = workload()
+    weights, others = traces.offload([model], step)
+
+    def start(policy, share):
+        aimdo.release(model)
+        empty_caches()
+        aimdo.init(policy=policy, budget=others + int(share * weights))
+        traces.run(step, WARM_UP)
+
+    with aimdo.init() as pager:
+        start("auto", RECORDED_AT)
+        print(
+            f"{workload.__name__}: a recorded step takes {cost_of_recording(step, times // 2):.3f} of a plain one"
+        )
+        with aimdo.record() as trace:
+            traces.run(step, times)
+        for policy in POLICIES:
+            for share in SHARES:
+                start(policy, share)
+                ms, uploaded = steps(step, times // 2)
+                result = aimdo.simulate(trace, policy, pager.budget)
+                predicted = result.step_seconds * 1e3, result.uploaded_bytes / len(result.steps)
+                yield workload.__name__, policy, share, ms, uploaded, *predicted
+
+
+def accuracy():
+    rows = [row for workload in (traces.diffusion, traces.llm) for row in measure(workload)]
+    lines, errors = [], []
+    for name, policy, share, ms, uploaded, our_ms, our_uploaded in rows:
+        errors.append((our_ms / ms - 1, our_uploaded / uploaded - 1))
+        figures = f"{ms:.1f} ms", f"{our_ms:.1f} ms", *(f"{error:+.1%}" for error in errors[-1])
+        lines.append([name, policy, f"{share:.0%}", *figures])
+    print()
+    table(["Workload", "Policy", "Fits", "Measured", "Simulated", "Error in time", "Error in bytes"], *lines)
+    for what, column in zip(("time", "bytes"), zip(*errors, strict=True), strict=True):
+        print(f"{what}: median {statistics.median(map(abs, column)):.1%}, worst {max(map(abs, column)):.1%}")
+
+
+def replay_speed():
+    def rate(name, policy, budget, times):
+        trace = aimdo.Trace.load(name)
+        trace.events *= times
+        start = time.perf_counter()
+        aimdo.simulate(trace, policy, budget, warm=False)
+        return f"{sum(event.kind == 'use' for event in trace.events) / (time.perf_counter() - start):,.0f}"
+
+    cases = [("diffusion", "auto", "110%"), ("diffusion", "auto", "75%"), ("diffusion", "auto", "25%")]
+    cases += [("moe", "auto", "50%"), ("diffusion", "lru", "75%")]
+    rows = ([*case, rate(*case, 3), rate(*case, 30)] for case in cases)
+    table(["Trace", "Policy", "Budget", "Uses a second", "With ten times the trace"], *rows)
+
+
+if __name__ == "__main__":
+    if torch.cuda.is_available():
+        with torch.no_grad():
+            accuracy()
+    replay_speed()

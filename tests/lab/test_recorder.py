@@ -1,0 +1,191 @@
+import gc
+import threading
+import time
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+import aimdo
+from aimdo.lab import stopwatch
+from tests.support import LAYER, PAGE, WIDTH, Chain, allow, inputs, keep_resident, offloaded, paged, touch, uploads
+
+
+def kinds(records):
+    return Counter(record.kind for record in records)
+
+
+def copied(history):
+    return sum(each.nbytes for each in history.decisions if each.kind in ("upload", "stream"))
+
+
+def run(model, x, steps=6):
+    for _ in range(steps):
+        model(x)
+
+
+def test_demand_is_the_same_at_any_budget_and_decisions_are_not(pager):
+    traces = []
+    for layers in 40, 8:
+        (model, reference), x = offloaded(pager, Chain()), inputs(pager)
+        allow(pager, layers * LAYER)
+        before = pager.stats().uploaded_bytes
+        with aimdo.record(note="mine") as trace:
+            outputs = [model(x) for _ in range(3)]
+        assert all(torch.equal(output, reference(x)) for output in outputs)
+        assert copied(trace) == pager.stats().uploaded_bytes - before
+        traces.append(trace)
+        pager.budget = None
+        aimdo.restore(model)
+    roomy, tight = ([event[:4] for event in each.events if event.kind != "memory"] for each in traces)
+    assert roomy == tight and Counter(event[0] for event in tight) == {"use": 36, "begin": 3, "end": 3}
+    assert [weight.name for weight in trace.weights] == [f"layers.{i}.weight" for i in range(12)]
+    assert not kinds(traces[0].decisions)["stream"] and kinds(traces[1].decisions)["stream"]
+    assert trace.note == "mine" and trace.hardware.link > 1e8 and pager._listener is None
+
+
+@pytest.mark.parametrize("policy", ["auto", "spread", "watermark", "lru", "mru", "lfu", "random", "s3fifo"])
+def test_a_replay_uploads_what_a_real_run_does_at_another_budget(pager, policy):
+    x = inputs(pager)
+
+    def program():
+        first, second = (aimdo.offload(Chain(layers), device=pager.device) for layers in (14, 6))
+        run(first, x, 4), run(second, x, 3), run(first, x, 2)
+        aimdo.release(first)
+        run(second, x, 2), run(first, x, 2)
+        aimdo.restore(first), aimdo.restore(second)
+
+    program()  # torch takes what it needs
+    with aimdo.record() as trace:
+        program()
+    pager.policy = policy
+    pager.budget = pager.stats().torch_bytes + 10 * LAYER
+    predicted = aimdo.simulate(trace, policy, pager.budget).uploaded_bytes
+    assert uploads(pager, program) == pytest.approx(predicted, rel=0 if pager.device == "cpu" else 0.1)
+
+
+def test_a_recording_that_begins_late_is_replayed_warm(pager):
+    model, x = aimdo.offload(Chain(), device=pager.device), inputs(pager)
+    run(model, x)
+    keep_resident(pager, 0.5)
+    run(model, x)
+    with aimdo.record() as trace:
+        measured = uploads(pager, lambda: run(model, x, 2))
+    assert aimdo.simulate(trace).uploaded_bytes == measured < aimdo.simulate(trace, warm=False).uploaded_bytes
+
+
+def test_time_is_the_programs_own(host, monkeypatch):
+    model, x = aimdo.offload(Chain(3, width=128), device="cpu"), torch.randn(1, 128)
+    keep_resident(host, 0)
+    clock, upload = [0.0], host._backend.upload
+    monkeypatch.setattr(stopwatch, "perf_counter", lambda: clock[0])
+
+    def spend(seconds):
+        clock[0] += seconds
+
+    monkeypatch.setattr(host._backend, "upload", lambda *arguments: (upload(*arguments), spend(7)))
+    with aimdo.record() as trace:
+        for _ in range(3):
+            model(x, between=lambda index: spend(index / 1000))
+    times = [(event.host_us, event.device_us) for event in trace.events if event.kind == "use"]
+    assert times == [(1000, 1000), (2000, 2000), (0, 0)] * 3
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stack = nn.Parameter(torch.randn(8, WIDTH, WIDTH))
+
+    def forward(self, x, picks):
+        return sum(x @ self.stack[pick] for pick in picks)
+
+
+def test_slices_are_uses_of_their_own(pager):
+    model, x = aimdo.offload(Experts(), device=pager.device), inputs(pager)
+    with aimdo.record() as trace:
+        measured = uploads(pager, lambda: [model(x, picks) for picks in ([1, 5], [5, 2])])
+    assert [event[2:4] for event in trace.events if event.kind == "use"] == [
+        (i * LAYER, LAYER) for i in (1, 5, 5, 2)
+    ]
+    assert aimdo.simulate(trace).uploaded_bytes == measured == 3 * LAYER
+    assert "uploads 1" in trace.why("stack[5]") and "uploads 3" in trace.why("Experts/stack")
+
+
+def test_a_vbar_by_hand_keeps_its_layout_and_its_commands(pager):
+    allow(pager, 4 * PAGE)
+    vbar, regions = paged(pager, 6, "mine")
+    with aimdo.record() as trace:
+        granted = touch(*regions, *regions)
+        vbar.evict(PAGE)
+        granted += touch(*regions)
+        vbar.prioritize()
+        granted += touch(*regions)
+    replayed = aimdo.simulate(trace)
+    assert kinds(replayed.decisions)["stream"] == granted.count(False) > 0
+    assert "because evict() was called" in trace.why("region 2") + trace.why("region 3")
+    real, virtual = ([each.offset for each in h.decisions if each.kind == "map"] for h in (trace, replayed))
+    assert real == virtual
+
+
+def test_torchs_memory_and_buffers_are_demand(pager):
+    model, x = aimdo.offload(Chain(), device=pager.device), inputs(pager)
+    allow(pager, 14 * LAYER)
+    with aimdo.record() as trace:
+        run(model, x, 2)
+        pager.buffer(8 * LAYER).get(8 * LAYER).zero_()
+        with pager.buffer(8 * LAYER) as buffer:
+            buffer.get(8 * LAYER)
+            run(model, x, 2)
+    assert max(event.nbytes for event in trace.events if event.kind == "memory") >= 8 * LAYER
+    evicted = [each for each in trace.decisions if each.kind == "evict"]
+    assert evicted[0].why == "a buffer needed 32.0 MiB" and kinds(aimdo.simulate(trace).decisions)["evict"]
+
+
+def test_it_keeps_no_model_alive_and_survives_an_exception(pager):
+    x = inputs(pager)
+    with pytest.raises(ZeroDivisionError), aimdo.record() as trace:
+        model = aimdo.offload(Chain(2), device=pager.device)
+        model(x)
+        reference = weakref.ref(model.forward.model)
+        del model
+        gc.collect()
+        assert reference() is None
+        aimdo.offload(Chain(2), device=pager.device)(x, between=lambda index: 1 / (1 - index))
+    demand = [event.kind for event in trace.events if event.kind != "memory"]
+    assert demand == ["begin", "use", "use", "end", "close", "begin", "use", "fail"]
+    assert aimdo.simulate(trace).uploaded_bytes == 3 * LAYER
+
+
+def test_threads(pager):
+    models, x = [aimdo.offload(Chain(4), device=pager.device) for _ in range(2)], inputs(pager)
+    allow(pager, 6 * LAYER)
+
+    def work(model):
+        for _ in range(5):
+            model(x, between=lambda index: time.sleep(0.001))
+
+    with aimdo.record() as trace:
+        threads = [threading.Thread(target=work, args=[model]) for model in models]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert {event.thread for event in trace.events} == {0, 1}
+    assert len(aimdo.simulate(trace, budget="50%").steps) == kinds(trace.events)["end"] == 10
+
+
+def test_one_recording_at_a_time(host):
+    with aimdo.record() as trace:
+        with pytest.raises(RuntimeError, match="being recorded already"), aimdo.record():
+            pass
+        touch(*paged(host, 2)[1])
+    assert kinds(trace.events) == {"use": 2}
+
+
+def test_timers_are_used_again_and_freed(driver, fake, monkeypatch):
+    monkeypatch.setattr(stopwatch, "_MOST_TIMERS", 8)
+    _, regions = paged(fake, 2)
+    with aimdo.record() as trace:
+        for _ in range(50):
+            touch(*regions)
+        assert len(driver.events) <= 10
+    assert len(trace.events) == 100 and not driver.events and not driver.locked
