@@ -143,8 +143,8 @@ class Ledger:
                 self._trimmed_in = self.step
             self._held_in_step = self._traffic_of_growth = 0
             self.measure()
-            if self._at_last_look:
-                self._at_last_look = self._at_last_look._replace(held=self.torch.held)
+            if self._at_last_look:  # what is left was in use, so this step counts as the one that made it
+                self._at_last_look = self._at_last_look._replace(held=0)
 
     def trim_unless_looping(self) -> None:
         """Trim, unless an earlier step just did: then torch needs its whole cache, and weights must go."""

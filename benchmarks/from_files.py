@@ -67,12 +67,15 @@ def with_accelerate(folder, fits):
     )
 
 
-def with_diffusers(folder, fits, way):
-    load = functools.partial(FluxTransformer2DModel.from_pretrained, folder, torch_dtype=torch.bfloat16)
-    if not fits:
-        return load(device_map="cuda") if way else load().cuda()
-    model = load()
-    model.enable_group_offload(torch.device("cuda"), num_blocks_per_group=1, use_stream=way, low_cpu_mem_usage=way)
+def with_diffusers(folder, fits):
+    return FluxTransformer2DModel.from_pretrained(folder, torch_dtype=torch.bfloat16).cuda()
+
+
+def with_group_offload(folder, fits):
+    model = FluxTransformer2DModel.from_pretrained(folder, torch_dtype=torch.bfloat16)
+    model.enable_group_offload(
+        torch.device("cuda"), num_blocks_per_group=1, use_stream=True, low_cpu_mem_usage=True
+    )
     return model
 
 
@@ -83,7 +86,7 @@ def squeeze(leave_free, fits):
     leave_free(fits and fits + GiB)
 
 
-def first_output(leave_free, load):
+def first_output(leave_free, load, shares=(None, 0.5)):
     """A small model goes first, so that no contender is charged for imports or for loading kernels."""
 
     def run(flux, share):
@@ -97,10 +100,10 @@ def first_output(leave_free, load):
         flux.model = None
         return ms, torch.equal(output.cpu(), flux.expected)
 
-    for share in None, 0.5:
+    for share in shares:
         run(SavedFlux(SMALL[0]), share)
         times, same = zip(*(run(SavedFlux(LARGE), share) for _ in range(2)), strict=True)
-        report("first", share=share, ms=min(times), times=times, same=all(same))
+        report("first", way=load.__name__, share=share, ms=min(times), times=times, same=all(same))
 
 
 def steady_steps(leave_free):
@@ -156,8 +159,8 @@ def ours(leave_free):
 
 
 def diffusers(leave_free):
-    for way in False, True:
-        first_output(leave_free, functools.partial(with_diffusers, way=way))
+    first_output(leave_free, with_diffusers, shares=[None])
+    first_output(leave_free, with_group_offload)
 
 
 if __name__ == "__main__":

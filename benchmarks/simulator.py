@@ -38,21 +38,22 @@ def measure(workload):
     weights, others = traces.offload([model], step)
 
     def start(policy, share):
-        aimdo.release(model)
+        """With a new pager, which knows nothing of the runs before it."""
+        aimdo.init().close()
         empty_caches()
-        aimdo.init(policy=policy, budget=others + int(share * weights))
+        aimdo.offload(model, policy=policy, budget=others + int(share * weights))
         traces.run(step, WARM_UP)
+        return aimdo.init()
 
-    with aimdo.init() as pager:
-        start("auto", RECORDED_AT)
+    with start("auto", RECORDED_AT):
         print(
             f"{workload.__name__}: a recorded step takes {cost_of_recording(step, times // 2):.3f} of a plain one"
         )
         with aimdo.record() as trace:
             traces.run(step, times)
-        for policy in POLICIES:
-            for share in SHARES:
-                start(policy, share)
+    for policy in POLICIES:
+        for share in SHARES:
+            with start(policy, share) as pager:
                 ms, uploaded = steps(step, times // 2)
                 result = aimdo.simulate(trace, policy, pager.budget)
                 predicted = result.step_seconds * 1e3, result.uploaded_bytes / len(result.steps)

@@ -82,15 +82,17 @@ def from_files(results, plain):
     find = functools.partial(select, results)
 
     def first(name, share):
-        return min((run["ms"] for run in find("first", contender=name, share=share)), default=None)
+        return min((run["ms"] for run in find("first", way=f"with_{name}", share=share)), default=None)
 
     def firsts(name):
         for share in None, 0.5:
             ms, ours = first(name, share), first("aimdo", share)
             yield f"{ms / 1e3:.2f} s ({ms / ours:.1f})" if ms and ours else ""
 
-    names = "aimdo", "diffusers", "accelerate"
-    table(["From the file to the first output", "All fits", "50% fits"], *([n, *firsts(n)] for n in names))
+    lines = [
+        [name.replace("_", " "), *firsts(name)] for name in ("aimdo", "diffusers", "group_offload", "accelerate")
+    ]
+    table(["From the file to the first output", "All fits", "50% fits"], *lines)
 
     rows = [("Step, all streamed weights cached", run, floor(plain, run["share"])) for run in find("cached")]
     rows += [("Switch", run, upload_ms(plain, run["missing"]) + plain["ms"]) for run in find("switch")]

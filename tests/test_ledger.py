@@ -124,3 +124,21 @@ def test_one_layer_can_have_nearly_everything_and_the_model_survives_asking_for_
     with pytest.raises(NoRoom):
         model(x, between=asking(65 * MiB))
     assert torch.equal(model(x), reference(x))
+
+
+def test_what_was_in_use_during_a_trim_is_given_back_later(fake, activations):
+    model, _ = offloaded(fake, Chain(12))
+    fake.budget = 12 * LAYER + 16 * MiB
+
+    def tune(index):
+        """As cuDNN does when it tries its algorithms, while a large input is alive."""
+        if index == 5:
+            image = activations.allocate(40 * MiB)
+            activations.spike(8 * MiB)
+            fake._ledger.measure()
+            fake._ledger.trim()
+            activations.free(image)
+
+    for between in None, None, tune, *[None] * 10:
+        uploaded = uploads(fake, lambda between=between: model(inputs(fake), between=between))
+    assert uploaded == 0

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from aimdo.pager import Pager
 
 _SHORTEST_STALL = 20e-6
-_MISS_OVER_STREAM = 3  # a recording seldom has misses that are typical, but both are Python
+_MISS_OVER_STREAM = 2.5  # a recording seldom has misses that are typical, but both are Python
 
 
 @contextmanager
@@ -115,7 +115,7 @@ class Recorder(Journal):
         hardware = calibration.measure(pager._backend)
         if self._streamed and hardware.overlaps:
             stream_us = _us(statistics.median(m.resumes.host - m.arrives.host + m.aside for m in self._streamed))
-            hardware = hardware._replace(stream_us=stream_us, miss_us=_MISS_OVER_STREAM * stream_us)
+            hardware = hardware._replace(stream_us=stream_us, miss_us=round(_MISS_OVER_STREAM * stream_us, 1))
         budget = max(pager._ledger.room + pager._ledger.used, 0)
         return hardware._replace(budget=budget, page_size=pager._settings.page_size)
 
@@ -154,7 +154,8 @@ class Recorder(Journal):
                 self._marks[-1].aside += self._watch.now() - self._paused_at
                 self._streamed.append(self._marks[-1])
             elif self._marks:
-                self._marks[-1].resumes, self._marks[-1].aside = self._watch.moment(), 0.0
+                self._marks[-1].resumes = moment = self._watch.moment()
+                self._marks[-1].aside = self._watch.now() - moment.host
             self._paused_at = None
 
     def mapped(self, region: Region, pages: Sequence[int]) -> None:

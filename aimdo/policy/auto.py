@@ -1,64 +1,97 @@
 """The default policy: the best that there is. Unlike the named ones, it may change between releases.
 
-It is "spread" with a layout that knows where the time goes. "spread" streams the same share of the bytes
-everywhere. But if one part of a model has many bytes for its compute, as FLUX's double blocks have, the
-link falls behind there, and then idles in the rest. Streamed bytes should be even over *time*.
+It is "spread" with three changes.
 
-So cut the step into two halves of equal time, order the weights of each half in the same way, and merge the
-two orders so that both halves give up bytes at the same rate. Any prefix of the result is even over the
-halves, the quarters, and so on. Time is estimated from the shapes of the first call, so the layout is the
-same in every run. Weights that this call did not use go on top, where they claim no room.
+1. Streamed bytes are spread evenly over time (`layout.py`). Unused weights go on top, where they claim no room.
+2. A model whose steps use different weights keeps its most used pages, wherever they lie (`popular.py`).
+3. A model that only *visits*, as a text encoder does between runs of a denoiser, does not displace the model
+   that will run for longer. A turn is a run of calls with no other model's between them. While a turn is no
+   longer than the model's last, it ranks below those that have since had turns at least twice as long.
 """
 
 from __future__ import annotations
 
-from bisect import bisect
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
+from aimdo.policy.base import Victim
+from aimdo.policy.layout import even_over_time
+from aimdo.policy.popular import Popularity
 from aimdo.policy.spread import SpreadPolicy
-from aimdo.policy.view import WeightInfo
+from aimdo.policy.view import ModelView, RegionView, View, WeightInfo
+from aimdo.policy.watermark import sweep
 
-_MEMORY_BOUND = 256  # with less reuse than this, a product takes as long as reading the weight does
-_WORTH_A_NEW_LAYOUT = 0.1  # the share of the bytes that must be unused, or outliers
+
+@dataclass
+class _Habits:
+    turn: int = 0
+    calls: int = 0  # in that turn
+    last_turn: int = 0
+    last_calls: int = 0
+    popularity: Popularity = field(default_factory=Popularity)
 
 
 class AutoPolicy(SpreadPolicy):
     name = "auto"
 
+    def __init__(self) -> None:
+        self._habits: WeakKeyDictionary[ModelView, _Habits] = WeakKeyDictionary()
+        self._turn = 0
+
+    def __reduce__(self) -> tuple[type[AutoPolicy], tuple[()]]:
+        """What it has learned is about live models, so a copy starts afresh."""
+        return type(self), ()
+
     def layout(self, weights: Sequence[WeightInfo]) -> list[WeightInfo]:
-        used = sorted((w for w in weights if w.first_use is not None), key=lambda w: w.first_use or 0)
-        unused = [weight for weight in weights if weight.first_use is None]
-        misplaced = _bytes(unused) + _bytes(_outliers(used))
-        if not used or misplaced <= _WORTH_A_NEW_LAYOUT * _bytes(weights):
-            return super().layout(weights)
-        return _first_to_go(used)[::-1] + super().layout(unused)
+        used = even_over_time(weights) or []
+        return used + super().layout([weight for weight in weights if not used or weight.first_use is None])
 
+    def on_step(self, view: View, model: ModelView) -> None:
+        habits = self._habits.get(model) or self._habits.setdefault(model, _Habits())
+        if not 0 < habits.turn == self._turn:
+            self._turn += 1
+            habits.last_turn, habits.last_calls, habits.turn, habits.calls = (
+                habits.turn,
+                habits.calls,
+                self._turn,
+                0,
+            )
+        habits.calls += 1
+        if habits.popularity.step(model):
+            habits.popularity.choose(model, model.resident_bytes + self._room_for(view, model))
 
-def _time(weight: WeightInfo) -> float:
-    return weight.nbytes * max(weight.reuse, _MEMORY_BOUND)
+    def victims(self, view: View, nbytes: int) -> Iterator[Victim]:  # type: ignore[override]
+        for model in reversed(self._ranked(view)):
+            popularity = self._popularity(model)
+            yield from popularity.victims(model) if popularity else sweep(model)
 
+    def admit(self, view: View, region: RegionView) -> bool:
+        if not (popularity := self._popularity(region.model)):
+            return True
+        if not popularity.wants(region):
+            return False
+        lacking = region.absent_bytes - self._room_for(view, region.model)
+        return lacking <= 0 or lacking <= popularity.unwanted_bytes(region.model)
 
-def _bytes(weights: Sequence[WeightInfo]) -> int:
-    return sum(weight.nbytes for weight in weights)
+    def room_wanted(self, view: View, region: RegionView) -> int:
+        return region.absent_bytes if self._popularity(region.model) else super().room_wanted(view, region)
 
+    def regrow(self, view: View, model: ModelView) -> int:
+        return model.size if self._popularity(model) else super().regrow(view, model)
 
-def _outliers(weights: list[WeightInfo]) -> list[WeightInfo]:
-    """Those whose time for each byte is under half of the mean, or over twice."""
-    nbytes, time = _bytes(weights), sum(map(_time, weights))
-    return [weight for weight in weights if not 0.5 <= _time(weight) / weight.nbytes * nbytes / time <= 2]
+    def _popularity(self, model: ModelView) -> Popularity | None:
+        habits = self._habits.get(model)
+        return habits.popularity if habits and habits.popularity.is_irregular else None
 
+    def _ranked(self, view: View) -> list[ModelView]:
+        models = view.models
+        top = self._habits.get(models[0]) if models else None
+        if not top or top.turn != self._turn or top.calls > top.last_calls:
+            return models
 
-def _first_to_go(weights: list[WeightInfo]) -> list[WeightInfo]:
-    """`weights` come in call order."""
-    if len(weights) == 1:
-        return weights
-    ends = list(accumulate(map(_time, weights)))
-    middle = min(max(bisect(ends, ends[-1] / 2), 1), len(weights) - 1)
-    rate: dict[WeightInfo, float] = {}  # the bytes per time that its half has given up when it goes
-    for half in weights[:middle], weights[middle:]:
-        given, time = 0, sum(map(_time, half))
-        for weight in _first_to_go(half):
-            rate[weight] = (given + weight.nbytes / 2) / time
-            given += weight.nbytes
-    return sorted(rate, key=rate.__getitem__)
+        def stays(model: ModelView) -> bool:
+            habits = self._habits.get(model)
+            return bool(habits and habits.turn > top.last_turn and habits.calls >= 2 * top.last_calls)
+
+        return sorted(models, key=lambda model: not stays(model))

@@ -25,8 +25,7 @@ class SpreadPolicy(WatermarkPolicy):
         return [weights[i] for i in sorted(range(len(weights)), key=lambda i: i * _GOLDEN % 1)]
 
     def regrow(self, view: View, model: ModelView) -> int:
-        models = view.models
-        room = view.room + sum(lower.evictable_bytes for lower in models[models.index(model) + 1 :])
+        room = self._room_for(view, model)
         if model.absent_bytes(0, model.extent) <= room + view.staging_bytes:
             return model.size  # with nothing left to stream, the ring's memory can hold weights
         stops = range(model.page_size, model.extent + 1, model.page_size)
@@ -35,3 +34,10 @@ class SpreadPolicy(WatermarkPolicy):
     def room_wanted(self, view: View, region: RegionView) -> int:
         """Count the request once. The plain rule counts it twice, which would undo each regrowth."""
         return holes_below(region)
+
+    def _ranked(self, view: View) -> list[ModelView]:
+        return view.models
+
+    def _room_for(self, view: View, model: ModelView) -> int:
+        models = self._ranked(view)
+        return view.room + sum(lower.evictable_bytes for lower in models[models.index(model) + 1 :])

@@ -20,9 +20,7 @@ class WatermarkPolicy(Policy):
     def victims(self, view: View, nbytes: int) -> Iterator[Watermark]:
         """The sweep: from the lowest model up, lower each watermark a page at a time, down to its limit."""
         for model in reversed(view.models):
-            while model.watermark > model.limit:
-                top = min(model.watermark, model.extent)
-                yield Watermark(model, max(top - model.page_size, model.limit))
+            yield from sweep(model)
 
     def admit(self, view: View, region: RegionView) -> bool:
         """Always: it is the sweep that refuses a region, by taking the watermark below its end."""
@@ -39,6 +37,12 @@ class WatermarkPolicy(Policy):
 
     def regrow(self, view: View, model: ModelView) -> int:
         return model.watermark
+
+
+def sweep(model: ModelView) -> Iterator[Watermark]:
+    while model.watermark > model.limit:
+        top = min(model.watermark, model.extent)
+        yield Watermark(model, max(top - model.page_size, model.limit))
 
 
 def holes_below(region: RegionView) -> int:

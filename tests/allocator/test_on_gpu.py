@@ -174,7 +174,7 @@ def test_cudnn_benchmark_works_under_pressure_and_residency_recovers(cuda):
             model(x)
         return cuda.stats().resident_bytes
 
-    before = settled()
+    before, allocated = settled(), torch.cuda.memory_allocated()
     for kind, shape in (torch.nn.Conv2d, (8, 32, 131, 137)), (torch.nn.Conv3d, (2, 32, 29, 41, 43)):
         layer, image = kind(32, 32, 3), torch.randn(shape)
         expected = layer(image)
@@ -182,7 +182,8 @@ def test_cudnn_benchmark_works_under_pressure_and_residency_recovers(cuda):
             output = aimdo.offload(layer, device="cuda")(image.cuda()).cpu()
         torch.testing.assert_close(output, expected, atol=1e-3, rtol=1e-3)
         assert cuda.stats().resident_bytes < before
-    assert settled() >= before - 3 * LAYER
+    workspaces = torch.cuda.memory_allocated() - allocated  # libraries keep these
+    assert settled() >= before - workspaces - 3 * LAYER, cuda.stats()
 
 
 def test_a_cuda_graph_keeps_its_memory_and_an_offloaded_model_refuses_capture(cuda):

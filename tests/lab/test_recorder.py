@@ -160,7 +160,6 @@ def test_it_keeps_no_model_alive_and_survives_an_exception(pager):
 
 def test_threads(pager):
     models, x = [aimdo.offload(Chain(4), device=pager.device) for _ in range(2)], inputs(pager)
-    allow(pager, 6 * LAYER)
 
     def work(model):
         for _ in range(5):
