@@ -82,7 +82,7 @@ class Referee:
             named = list(islice(prefetch(self._view, region._view), _MOST_PREFETCHED))
             if not all(isinstance(each, RegionView) for each in named):
                 raise TypeError(f"it must name regions of the view, not {named!r}")
-            regions = [each._region for each in named if each.model.is_open]
+            regions = [each._region for each in named if each.is_open]
             return [each for each in regions if each._pager is self._pager and not each._resident]
 
     def layout(self, weights: Sequence[WeightInfo]) -> list[WeightInfo]:
@@ -130,6 +130,8 @@ class Referee:
             if not vbar._limit <= page < len(vbar._addresses.mapped) or vbar._is_pinned(page):
                 raise ValueError(f"{victim!r} is pinned, below the model's limit or past its end")
             return lambda: vbar._unmap(page)
+        if not victim.is_open:
+            raise ValueError(f"{victim!r} has been cut into slices")
         region = victim._region
         if region._pins or region._pages.stop <= vbar._limit:
             raise ValueError(f"{victim!r} is pinned, or below the model's limit")

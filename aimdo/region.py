@@ -32,10 +32,11 @@ class Region:
         self._vbar = vbar
         self._pager = vbar._pager
         self._pages = vbar._addresses.pages(offset, offset + nbytes)
-        self._view = RegionView(vbar._view, len(vbar._regions), name, offset, nbytes)
+        self._view = RegionView(self, offset)
         self._resident = False  # granted, and not evicted since: the next fault is a hit
         self._signature: int | None = None  # None once any of its pages has been unmapped
         self._pins = 0
+        self._is_cut = False  # its parts have taken its place
         self._last_used = self._uses = 0
         self._weight: Callable[[], Weight | None] = lambda: None  # a weak reference, in the VBAR of a model
         self._evicted_because = ""

@@ -189,7 +189,7 @@ class VBAR(Shown):
     def _split(self, region: Region, cuts: Sequence[int]) -> list[Region]:
         """Replace an unpinned region by its parts between the offsets `cuts`. They keep its contents."""
         with self._changing():
-            start, index = region._view.offset, region._view._index
+            start, index = region._view.offset, self._regions.index(region)
             parts = [
                 Region(self, start + first, stop - first, f"{region.name}[{number}]")
                 for number, (first, stop) in enumerate(pairwise([0, *cuts, region.nbytes]))
@@ -197,8 +197,7 @@ class VBAR(Shown):
             for part in parts:
                 part._resident, part._signature = region._resident, region._signature
             self._regions[index : index + 1] = parts
-            for later in range(index, len(self._regions)):
-                self._regions[later]._view._index = later
+            region._is_cut, region._resident = True, False
             return parts
 
     def _to_pages(self, nbytes: Size, what: str) -> int:
@@ -222,6 +221,20 @@ class VBAR(Shown):
     def _evictable_pages(self) -> list[int]:
         pinned = self._pinned_pages()
         return [page for page in reversed(self._addresses.mapped_pages(self._limit)) if page not in pinned]
+
+    def _evictable_bytes(self) -> int:
+        pinned = sum(page >= self._limit for page in self._pinned_pages())
+        return (self._addresses.mapped.count(1, self._limit, self._extent) - pinned) * self.page_size
+
+    def _evictable_regions(self) -> list[Region]:
+        """Those that are `_evictable`. Asking each is slow, and needed only if a page is under no resident one."""
+        held, covered, end = [region for region in self._regions if region._resident or region._pins], 0, 0
+        for region in held:
+            start, stop = region._pages.start, region._pages.stop
+            covered, end = covered + stop - (start if start > end else end), stop
+        if covered * self.page_size < self.resident_bytes:
+            return [region for region in self._regions if region._evictable()]
+        return [region for region in held if not region._pins and region._pages.stop > self._limit]
 
     def _lower_watermark(self, to: int) -> None:
         """Unmap the pages that the watermark passes. Those that are pinned go at their last unpin."""

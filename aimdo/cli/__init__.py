@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
 import aimdo
+from aimdo.cli import simulate
+from aimdo.display import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,15 +19,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     demo = commands.add_parser("demo", help="watch two models share too little memory")
     demo.add_argument("--device", help="cuda, cuda:N or cpu (default: the GPU, if there is one)")
     demo.add_argument("--budget", default="512MiB", help="the models are sized to it (default: %(default)s)")
-    demo.add_argument("--policy", default="auto", help="auto, spread or watermark (default: %(default)s)")
+    demo.add_argument("--policy", default="auto", help="a name, module:Class or file.py (default: %(default)s)")
+    simulate.add_options(commands.add_parser("simulate", help="compare policies and budgets on a trace"))
     options = parser.parse_args(arguments)
 
-    from aimdo.cli.demo import run
-
+    if ":" in str(options.policy):
+        sys.path.append(os.getcwd())  # the module may be here, as it may under `python -m aimdo`
     try:
+        if options.command == "simulate":
+            return simulate.run(options)
+        from aimdo.cli.demo import run
+
         return run(options.device, options.budget, options.policy)
-    except (ValueError, RuntimeError) as error:
-        print(f"aimdo: {error}", file=sys.stderr)
+    except (ValueError, TypeError, RuntimeError, OSError) as error:
+        print(f"aimdo: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

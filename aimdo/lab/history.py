@@ -43,10 +43,14 @@ class History(Shown):
         )
 
     def plot(self, kind: str = "residency") -> Figure:
-        """A matplotlib figure: "residency", "memory", or for a result, "timeline"."""
+        """A matplotlib figure of "residency" or of "memory", over time."""
         from aimdo.lab import plots
 
-        return plots.draw(self, kind)
+        if kind not in ("residency", "memory"):
+            raise ValueError(
+                f"unknown picture {kind!r}. Choose 'residency' or 'memory', or for a result 'timeline'."
+            )
+        return plots.residency(self) if kind == "residency" else plots.memory(self, self._budget())
 
     def _story(self, number: int, index: str) -> str:
         weight = self.weights[number]
@@ -61,6 +65,9 @@ class History(Shown):
             last = next(each for each in reversed(own) if each.kind == "evict")
             return f"{story} It was last evicted at {last.at_us / 1e3:.1f} ms, because {last.why}."
         return story + (" It was never evicted: the policy refused it a place." if counts["stream"] else "")
+
+    def _budget(self) -> int:
+        raise NotImplementedError
 
     def _end_us(self) -> float:
         return max((each.at_us + each.lasts_us for each in self.decisions), default=0.0)

@@ -1,0 +1,169 @@
+"""Pictures, with matplotlib. The colours are Okabe and Ito's, which colour-blind readers can tell apart."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
+
+import numpy
+
+from aimdo.display import printable
+from aimdo.sizes import GiB, MiB, format_size
+
+try:
+    from matplotlib.collections import PolyCollection
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+    from matplotlib.patches import Patch
+except ImportError as error:
+    raise ImportError("pictures need matplotlib. Run `pip install matplotlib`.") from error
+
+if TYPE_CHECKING:
+    from aimdo.lab.comparison import Comparison
+    from aimdo.lab.history import History
+    from aimdo.lab.simulation import Result
+
+BLUE, ORANGE, GREEN, PURPLE, SKY, RED = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
+COLOURS = (BLUE, ORANGE, GREEN, PURPLE, SKY, RED)
+_WIDTH = 9.0
+_MOST_MODELS = 8
+
+
+class _Picture(Figure):
+    """It shows itself in a notebook without pyplot, and its global state."""
+
+    def __init__(self, height: float = 4.0) -> None:
+        super().__init__(figsize=(_WIDTH, height), dpi=110, layout="constrained")
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def _label(name: str) -> str:
+    """matplotlib would read dollars as a formula, and hide a label that begins with an underscore."""
+    return printable(name[:60]).replace("$", r"\$").lstrip("_") or "?"
+
+
+def _unit(nbytes: float) -> tuple[int, str]:
+    return (GiB, "GiB") if nbytes >= 2 * GiB else (MiB, "MiB")
+
+
+def _tidy(axes: Any, **labels: Any) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set(**labels)
+
+
+def _boxes(axes: Any, boxes: Iterable[tuple[float, float, float, float]], colour: str) -> None:
+    corners = [[(x0, y0), (x1, y0), (x1, y1), (x0, y1)] for x0, x1, y0, y1 in boxes]
+    axes.add_collection(PolyCollection(corners, facecolors=colour, linewidths=0, antialiased=False))
+
+
+def _steps(changes: list[tuple[float, int]], times: Any, *, are_levels: bool) -> Any:
+    """The value at each of `times`, from pairs of a time and a new level, or a difference."""
+    changes = sorted(changes, key=lambda change: change[0])
+    values = numpy.array([0, *(value for _, value in changes)])
+    index = numpy.searchsorted([at for at, _ in changes], times, side="right")
+    return (values if are_levels else values.cumsum())[index]
+
+
+def residency(history: History) -> Figure:
+    """For each model, which addresses are mapped when."""
+    sizes = {number: history._size(number) or 1 for number in range(len(history.models))}
+    shown = sorted(sorted(sizes, key=lambda number: -sizes[number])[:_MOST_MODELS])
+    if not shown:
+        raise ValueError("no weight was used, so there is nothing to draw.")
+    stays, end = list(history._stays()), history._end_us() / 1e6 or 1.0
+    heights = [max(sizes[number] / max(sizes.values()), 0.3) for number in shown]
+    figure = _Picture(1.4 + 1.7 * sum(heights))
+    rows = figure.subplots(len(shown), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    for axes, number, height in zip(rows, shown, heights, strict=True):
+        (unit, name), colour = _unit(sizes[number]), COLOURS[number % len(COLOURS)]
+        own = (stay for stay in stays if stay.model == number)
+        spans = ((s.start_us / 1e6, s.stop_us / 1e6, s.offset / unit, (s.offset + s.nbytes) / unit) for s in own)
+        _boxes(axes, spans, colour)
+        marks = [each for each in history.decisions if each.kind == "watermark" and each.model == number]
+        times, levels = [each.at_us / 1e6 for each in marks], [each.offset / unit for each in marks]
+        axes.step([*times, end][: 2 * len(times)], levels + levels[-1:], "k", where="post", linewidth=1.2)
+        axes.set_title(_label(history.models[number].name), loc="left", fontsize="medium")
+        label = f"address, {name}" if height > 0.6 else name
+        _tidy(axes, xlim=(0, end), ylim=(0, 1.04 * sizes[number] / unit), ylabel=label)
+    rows[-1].set_xlabel("time, s")
+    keys = [Patch(color="grey", label="colour: resident"), Line2D([], [], color="k", label="watermark")]
+    figure.legend(handles=keys, loc="outside upper right", ncols=2, frameon=False)
+    return figure
+
+
+def memory(history: History, budget: int) -> Figure:
+    """Who holds the device's memory when."""
+    times = numpy.linspace(0, history._end_us() or 1.0, 2000, endpoint=False)
+    changes: dict[int, list[tuple[float, int]]] = {}
+    for stay in history._stays():
+        changes.setdefault(stay.model, []).extend([(stay.start_us, stay.nbytes), (stay.stop_us, -stay.nbytes)])
+    layers = []
+    for kind, label, colour in ("torch", "torch and buffers", "#c8c8c8"), ("ring", "ring", "#555555"):
+        levels = [(each.at_us, each.nbytes) for each in history.decisions if each.kind == kind]
+        layers.append((label, colour, _steps(levels, times, are_levels=True)))
+    for number in sorted(changes):
+        name, colour = _label(history.models[number].name), COLOURS[number % len(COLOURS)]
+        layers.append((name, colour, _steps(changes[number], times, are_levels=False)))
+    labels, colours, values = zip(*[layer for layer in layers if layer[2].any()] or layers, strict=True)
+    peak = numpy.sum(values, axis=0).max()
+    unit, name = _unit(peak)
+    figure = _Picture(3.6)
+    axes = figure.subplots()
+    axes.stackplot(times / 1e6, *(each / unit for each in values), labels=labels, colors=colours, step="post")
+    if 0 < budget < 2 * peak:
+        axes.axhline(budget / unit, color="k", linestyle="--", linewidth=1, label="budget")
+    _tidy(axes, xlim=(0, times[-1] / 1e6), xlabel="time, s", ylabel=f"device memory, {name}")
+    figure.legend(loc="outside right upper", frameon=False, reverse=True)
+    return figure
+
+
+def timeline(result: Result, start_us: float, stop_us: float) -> Figure:
+    """What the compute and the link do, and where the compute waits."""
+    spans = {"compute": [(at, lasts) for at, lasts, _ in result._computed]}
+    for kind in "stall", "upload", "stream":
+        spans[kind] = [(each.at_us, each.lasts_us) for each in result.decisions if each.kind == kind]
+    looks = {
+        "compute": ("compute", BLUE, 2),
+        "stall": ("stall: the compute waits", RED, 1),
+        "upload": ("copy, to stay", GREEN, 0),
+        "stream": ("copy, for one use", ORANGE, 0),
+    }
+    figure, keys = _Picture(2.4), []
+    axes = figure.subplots()
+    for kind, (label, colour, lane) in looks.items():
+        inside = [(at - start_us, lasts) for at, lasts in spans[kind] if start_us < at + lasts and at < stop_us]
+        _boxes(axes, ((at / 1e3, (at + lasts) / 1e3, lane - 0.4, lane + 0.4) for at, lasts in inside), colour)
+        keys += [Patch(color=colour, label=label)] if inside else []
+    length = max(stop_us - start_us, 1) / 1e3
+    axes.set_yticks([2, 1, 0], ["compute", "stalls", "link"])
+    axes.set_title(
+        f"{_label(result.policy)} in {format_size(result.budget)}: one step of {length:.0f} ms", loc="left"
+    )
+    _tidy(axes, xlim=(0, length), ylim=(-0.6, 2.6), xlabel="time, ms")
+    figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def step_times(comparison: Comparison) -> Figure:
+    """The mean step of each policy against the budget, over the floor."""
+    rows, scale = sorted(comparison.rows, key=lambda row: row.budget), 1e3 / comparison._steps
+    unit, name = _unit(rows[-1].budget)
+    figure = _Picture(4.4)
+    axes = figure.subplots()
+    policies = dict.fromkeys(row.policy for row in comparison.rows)
+    for policy, colour, marker in zip(policies, cycle(COLOURS), cycle("os^DvPX"), strict=False):
+        own = [row for row in rows if row.policy == policy]
+        points = [row.budget / unit for row in own], [row.seconds * scale for row in own]
+        axes.plot(*points, color=colour, marker=marker, label=_label(policy))
+    floors = {row.budget / unit: row.floor_seconds * scale for row in rows}
+    axes.fill_between(list(floors), list(floors.values()), color="#e8e8e8")
+    axes.plot(list(floors), list(floors.values()), "k--", linewidth=1, label="floor")
+    _tidy(axes, ylim=(0, None), xlabel=f"budget, {name}", ylabel="time of a step, ms")
+    figure.legend(loc="outside right upper", frameon=False)
+    return figure

@@ -79,8 +79,8 @@ class Recorder(Journal):
             raise RuntimeError(f"{pager.device} is being recorded already. Use that recording's trace.")
         pager._backend.synchronize()
         pager._ledger.measure()
-        if not pager._staging.size:  # with room to spare, torch's cache may hold far more than it needs
-            pager._ledger.trim()
+        if not pager._staging.size and all(vbar._watermark >= vbar._extent for vbar in pager.vbars):
+            pager._ledger.trim()  # with room to spare, torch's cache may hold far more than it needs
         self._watch.moment()
         for vbar in reversed(pager.vbars):
             if vbar.resident_bytes:

@@ -8,7 +8,9 @@ import re
 import statistics
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aimdo.display import Table
 from aimdo.lab import exports
@@ -20,6 +22,9 @@ from aimdo.lab.trace import Trace
 from aimdo.policy.naming import Named, name_of
 from aimdo.settings import Settings
 from aimdo.sizes import KiB, MiB, Size, format_size, parse_size, round_up
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 LINKS = {"pcie3": 12e9, "pcie4": 24e9, "pcie5": 48e9}
 """What sixteen lanes carry in practice."""
@@ -49,6 +54,17 @@ class Result(History):
         """The median step. Without steps, the whole."""
         return statistics.median([step.seconds for step in self.steps] or [self.seconds])
 
+    def plot(self, kind: str = "residency", step: int = -1) -> Figure:
+        """A matplotlib figure of "residency" or "memory" over time, or the "timeline" of one `step`."""
+        if kind != "timeline":
+            return super().plot(kind)
+        from aimdo.lab import plots
+
+        ends = [0.0, *accumulate(each.seconds for each in self.steps)] if self.steps else [0.0, self.seconds]
+        if not -len(ends) < step < len(ends) - 1:
+            raise ValueError(f"there is no step {step}: this result has {len(ends) - 1}.")
+        return plots.timeline(self, ends[:-1][step] * 1e6, ends[1:][step] * 1e6)
+
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the timeline for ui.perfetto.dev or chrome://tracing."""
         work = (
@@ -56,6 +72,9 @@ class Result(History):
             for start, lasts, event in self._computed
         )
         exports.perfetto(Path(path).expanduser(), self, work)
+
+    def _budget(self) -> int:
+        return self.budget
 
     def _end_us(self) -> float:
         return max(self.seconds * 1e6, super()._end_us())

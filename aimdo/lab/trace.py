@@ -53,6 +53,9 @@ class Trace(History):
         else:
             raise ValueError(f"unknown format {format!r}. Choose 'perfetto' or 'oracleGeneral'.")
 
+    def _budget(self) -> int:
+        return self.hardware.budget
+
     def _table(self) -> Table:
         kinds = Counter(event.kind for event in self.events)
         title = (

@@ -44,7 +44,7 @@ class S3FIFO(Policy):
     def on_step(self, view: View, model: ModelView) -> None:
         if not all(each.is_open for each in self._models):
             for queue in self._small, self._main, self._ghosts:
-                for region in [region for region in queue if not region.model.is_open]:
+                for region in [region for region in queue if not region.is_open]:
                     queue.take(region)
         self._models = view.models
 

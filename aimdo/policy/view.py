@@ -71,7 +71,7 @@ class View:
     def evictable(self) -> Iterator[RegionView]:
         """The regions that may be named as victims, lowest priority first."""
         for vbar in reversed(self._pager.vbars):
-            yield from [region._view for region in vbar._regions if region._evictable()]
+            yield from [region._view for region in vbar._evictable_regions()]
 
 
 class ModelView:
@@ -89,7 +89,7 @@ class ModelView:
     @property
     def _vbar(self) -> VBAR:
         vbar = self._reference()
-        if vbar is None:
+        if vbar is None or vbar._closed:
             raise ReferenceError(f"model {self._name!r} is gone")
         return vbar
 
@@ -131,7 +131,7 @@ class ModelView:
 
     @property
     def evictable_bytes(self) -> int:
-        return len(self._vbar._evictable_pages()) * self.page_size
+        return self._vbar._evictable_bytes()
 
     @property
     def regions(self) -> list[RegionView]:
@@ -150,17 +150,28 @@ class ModelView:
 class RegionView:
     """One region, which is one weight. As a victim: let it go. A page goes when its last region does."""
 
-    __slots__ = ("__weakref__", "_index", "_model", "_name", "_nbytes", "_offset")
+    __slots__ = ("__weakref__", "_model", "_name", "_nbytes", "_offset", "_reference")
 
-    def __init__(self, model: ModelView, index: int, name: str, offset: int, nbytes: int) -> None:
-        self._model, self._index, self._name, self._offset, self._nbytes = model, index, name, offset, nbytes
+    def __init__(self, region: Region, offset: int) -> None:
+        self._model, self._name, self._offset, self._nbytes = (
+            region._vbar._view,
+            region.name,
+            offset,
+            region.nbytes,
+        )
+        self._reference = weakref.ref(region)
 
     def __repr__(self) -> str:
         return f"<region {self._name!r} of {self._model.name!r}>"
 
     @property
     def _region(self) -> Region:
-        return self._model._vbar._regions[self._index]
+        region = self._reference()
+        if region is None or region._vbar._closed:
+            raise ReferenceError(
+                f"region {self._name!r} is gone. Check `is_open` before you use a view that you have kept"
+            )
+        return region
 
     @property
     def model(self) -> ModelView:
@@ -191,9 +202,15 @@ class RegionView:
         return self._region._pins > 0
 
     @property
+    def is_open(self) -> bool:
+        """False once its model's view is closed, or it has been cut into slices with views of their own."""
+        region = self._reference()
+        return region is not None and not (region._vbar._closed or region._is_cut)
+
+    @property
     def evictable(self) -> bool:
         """Whether it may be named as a victim now."""
-        return self._model.is_open and self._region._evictable()
+        return self.is_open and self._region._evictable()
 
     @property
     def uses(self) -> int:

@@ -16,9 +16,11 @@ from aimdo.backends.base import Backend
 from aimdo.backends.mappings import Mapping
 from aimdo.interrupts import Uninterrupted
 from aimdo.sizes import KiB, MiB
+from aimdo.storage import aio
 from aimdo.storage.files import bytes_at
+from aimdo.storage.stored import Stored
 
-THREADS = min(16, max(4, os.cpu_count() or 1))
+THREADS = min(14, max(4, (os.cpu_count() or 1) - 2))  # the model needs a core too
 CHUNK = 8 * MiB  # each costs a few changes of thread
 _FEWEST_SLOTS = 16
 
@@ -80,7 +82,7 @@ class _Slot(NamedTuple):
 class _Read(NamedTuple):
     chunk: Piece
     slot: _Slot
-    future: Future[object]
+    future: Future[object] | aio.Read
 
 
 class ReadRing:
@@ -93,6 +95,7 @@ class ReadRing:
         starts = range(self.memory.address, self.memory.address + self.memory.nbytes, self._chunk)
         self._slots = [_Slot(address, backend.create_event()) for address in starts]
         self._free = list(self._slots)
+        self._aio = aio.Aio(THREADS, len(self._slots))
         self._reading: deque[_Read] = deque()
         self._copying: deque[_Slot] = deque()
         # The pieces that are expected, in order. Those of their chunks that are not being read yet wait.
@@ -165,7 +168,7 @@ class ReadRing:
                 self._waiting.pop() if self._waiting else self._cancel(self._reading.pop())
 
     def _cancel(self, read: _Read) -> None:
-        if not read.future.cancel():
+        if not read.future.cancel() and isinstance(read.future, Future):
             wait([read.future])
         self._free.append(read.slot)
 
@@ -174,7 +177,9 @@ class ReadRing:
             self._free.append(self._copying.popleft())
         while self._waiting and self._free:
             chunk, slot = self._waiting.popleft(), self._free.pop()
-            self._reading.append(_Read(chunk, slot, self._threads.submit(self._read, chunk, slot)))
+            source, start, nbytes = chunk
+            read = self._aio.start(source, start, nbytes, slot.address) if isinstance(source, Stored) else None
+            self._reading.append(_Read(chunk, slot, read or self._threads.submit(self._read, chunk, slot)))
 
     def _read(self, chunk: Piece, slot: _Slot) -> None:
         """A method, so that a thread at work keeps the ring's memory alive."""

@@ -1,11 +1,15 @@
+import random
+
 import pytest
 import torch
 from torch import nn
 
+import aimdo
+from aimdo.lab.conformance import Script
 from aimdo.policy import WeightInfo
 from aimdo.policy.auto import AutoPolicy
 from aimdo.policy.spread import SpreadPolicy
-from tests.support import Chain, counting, inputs, offloaded
+from tests.support import LAYER, PAGE, Chain, allow, counting, inputs, offloaded, uploads
 
 
 def test_streamed_bytes_are_even_over_time_and_unused_weights_go_first():
@@ -51,3 +55,31 @@ def test_an_even_model_is_not_laid_out_anew(pager):
         for _ in range(3):
             model(inputs(pager))
     assert not calls
+
+
+def test_the_popular_experts_come_to_stay_wherever_they_lie():
+    script, draw = Script(), random.Random(0)
+    stacks = script.model("experts", [16 * PAGE] * 4, slices=16)
+    for step in range(400):
+        favourites = range(12, 16) if step < 100 else range(4, 8)
+        script.add("begin")
+        for stack in stacks:
+            for expert in {*draw.sample(favourites, 2), draw.randrange(16)}:
+                script.use(stack, expert)
+        script.add("end")
+    auto, spread = (aimdo.simulate(script.trace, name, 24 * PAGE) for name in ("auto", "spread"))
+    assert auto.hit_ratio > 0.65 > 0.4 > spread.hit_ratio
+    assert sum(each.kind == "map" for each in auto.decisions) < 100
+
+
+def test_a_model_that_only_visits_leaves_the_other_in_place(pager):
+    x = inputs(pager)
+    encoder, denoiser = (aimdo.offload(Chain(10), device=pager.device) for _ in range(2))
+    allow(pager, 15 * LAYER)
+
+    def image(prompts):
+        for _ in range(prompts):
+            encoder(x)
+        return uploads(pager, lambda: [denoiser(x) for _ in range(4)])
+
+    assert [image(1) for _ in range(4)][-1] == 0 < image(6)

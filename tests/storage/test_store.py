@@ -8,6 +8,7 @@ import random
 import signal
 import sys
 import threading
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -15,7 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import aimdo
-from aimdo.storage import files, progress
+from aimdo.storage import aio, files, progress
 from tests.support import LAYER, Chain, allow, from_file, inputs, keep_resident, on_meta, reads, saved, uploads
 
 
@@ -248,11 +249,33 @@ def test_a_model_can_be_saved_over_its_own_file(pager, path):
     assert all(torch.equal(value, reference.state_dict()[key].cpu()) for key, value in load_file(path).items())
 
 
+@pytest.mark.parametrize("native", [True, False])
+def test_the_ring_reads_on_glibcs_threads_where_it_can_and_keeps_no_descriptors(fake, path, monkeypatch, native):
+    if not native:
+        monkeypatch.setattr(aio, "_library", lambda: None)
+    elif not aio._library():
+        pytest.skip("needs glibc")
+    cache(fake, 0.5)
+    (model, reference), x = from_file(fake, path, share=0), inputs(fake)
+    gc.collect()
+    descriptors, preadv, calls = psutil.Process().num_fds(), os.preadv, []
+    monkeypatch.setattr(os, "preadv", lambda *arguments: calls.append(1) or preadv(*arguments))
+    for order in None, None, [3, 0, 7], None:
+        assert torch.equal(model(x, order), reference(x, order))
+    aimdo.release(model)
+    assert bool(calls) != native and psutil.Process().num_fds() == descriptors
+
+
 class FaultyReads:
     def __init__(self, monkeypatch):
         self.faults, self._lock, self._real = [], threading.Lock(), os.preadv
         monkeypatch.setattr(os, "preadv", self)
+        monkeypatch.setattr(aio, "os", SimpleNamespace(dup=self._unreadable, close=os.close))
         monkeypatch.setattr(files, "_PAUSES", (0, 0, 0))
+
+    def _unreadable(self, descriptor):
+        """glibc's reads fail too, and are then made again from Python."""
+        return os.open(os.devnull, os.O_WRONLY)
 
     def __call__(self, descriptor, buffers, offset):
         with self._lock:

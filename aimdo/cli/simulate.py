@@ -1,0 +1,52 @@
+"""`aimdo simulate`: a table of policies and budgets, for one trace."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+
+import aimdo
+from aimdo.lab.simulation import LINKS
+from aimdo.lab.trace import shipped
+from aimdo.policy.naming import BUILT_IN
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    def several(flag: str, text: str) -> None:
+        parser.add_argument(flag, nargs="+", action="extend", help=text)
+
+    parser.add_argument("trace", help=f"a file, or one of aimdo's own: {', '.join(shipped())}")
+    several("--policy", f"any of {', '.join(BUILT_IN)} (default: all), module:Class or file.py")
+    several("--budget", "sizes, or shares of the weights (default: 75%% 50%% 25%%)")
+    parser.add_argument("--page-size", help="default: as recorded")
+    parser.add_argument("--link", help=f"{', '.join(LINKS)}, or a rate such as 12GB (default: as recorded)")
+    parser.add_argument("--speed", type=float, default=1.0, help="of the compute, over the recorded device's")
+    parser.add_argument("--cold", action="store_true", help="start with nothing resident or learned")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
+    parser.add_argument("--format", type=str.lower, choices=["table", "json", "csv"], default="table")
+
+
+def run(options: argparse.Namespace) -> int:
+    if not 1 <= options.jobs <= 256:
+        raise ValueError(f"--jobs is from 1 to 256, not {options.jobs}.")
+    with ProcessPoolExecutor(options.jobs) if options.jobs > 1 else nullcontext() as executor:
+        comparison = aimdo.compare(
+            options.trace,
+            _split(options.policy) or None,
+            _split(options.budget) or ("75%", "50%", "25%"),
+            executor=executor,
+            page_size=options.page_size,
+            link=options.link,
+            speed=options.speed,
+            warm=not options.cold,
+        )
+    formats = {"table": lambda: f"{comparison}\n", "json": comparison.to_json, "csv": comparison.to_csv}
+    print(formats[options.format](), end="")
+    return 0
+
+
+def _split(values: list[str] | None) -> list[str]:
+    """At commas, except one between digits, which may be a decimal comma and is refused as a size."""
+    return [part for value in values or () for part in re.split(r"(?<!\d),|,(?!\d)", value) if part.strip()]

@@ -1,0 +1,113 @@
+"""Reads on the C library's own threads, through POSIX AIO.
+
+A Python thread needs the GIL between two reads, and hardly gets it while the model launches kernels. These
+threads never need it. glibc gives each descriptor one thread, so a file is read through several duplicates.
+Anything but a whole, plain read is left to `Stored.read`, which retries and reports.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import functools
+import os
+import platform
+import struct
+import sys
+from collections import Counter
+from typing import Any
+
+from aimdo.backends.mappings import Mapping
+from aimdo.storage.files import File, bytes_at
+from aimdo.storage.stored import Stored
+
+# glibc's `struct aiocb` on 64-bit machines: descriptor, buffer, size, how to notify, and offset.
+_REQUEST = struct.Struct("=i12xQQ12xi80xq32x")
+_SIGEV_NONE = 1
+
+
+@functools.cache
+def _library() -> Any:
+    if platform.libc_ver()[0] != "glibc" or sys.maxsize < 1 << 32:
+        return None
+    try:
+        library = ctypes.CDLL("librt.so.1")
+    except OSError:
+        return None
+    library.aio_read.argtypes = library.aio_error.argtypes = library.aio_return.argtypes = [ctypes.c_void_p]
+    library.aio_suspend.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p]
+    library.aio_cancel.argtypes = [ctypes.c_int, ctypes.c_void_p]
+    library.aio_return.restype = ctypes.c_ssize_t
+    return library
+
+
+class Aio:
+    """Room for `depth` reads at once. Each must have ended before this object goes."""
+
+    def __init__(self, threads: int, depth: int) -> None:
+        self._threads, self._turn = threads, 0
+        self._memory = Mapping(depth * _REQUEST.size)  # unlike Python's memory, it outlasts the interpreter
+        self._free = [self._memory.address + index * _REQUEST.size for index in range(depth)]
+        self._descriptors: dict[tuple[File, int], int] = {}
+        self._users: Counter[tuple[File, int]] = Counter()
+
+    def start(self, stored: Stored, start: int, nbytes: int, address: int) -> Read | None:
+        """`None` if it cannot be done this way."""
+        if not (stored.verbatim and _library()):
+            return None
+        self._turn += 1
+        lane = stored.verbatim.file, self._turn % self._threads
+        try:
+            if lane not in self._descriptors:
+                self._descriptors[lane] = os.dup(lane[0].descriptor)
+        except OSError:
+            return None
+        self._users[lane] += 1
+        request, offset = self._free.pop(), stored.verbatim.offset + start
+        _REQUEST.pack_into(
+            bytes_at(request, _REQUEST.size), 0, self._descriptors[lane], address, nbytes, _SIGEV_NONE, offset
+        )
+        if _library().aio_read(request):
+            self._end(request, lane)
+            return None
+        return Read(self, request, lane, stored, start, bytes_at(address, nbytes))
+
+    def _end(self, request: int, lane: tuple[File, int]) -> None:
+        self._free.append(request)
+        self._users[lane] -= 1
+        if not self._users[lane]:
+            del self._users[lane]
+            os.close(self._descriptors.pop(lane))
+
+
+class Read:
+    """The part of a `Future` that the read ring uses."""
+
+    def __init__(
+        self, aio: Aio, request: int, lane: tuple[File, int], stored: Stored, start: int, target: memoryview
+    ) -> None:
+        self._aio, self._request, self._lane = aio, request, lane
+        self._stored, self._start, self._target = stored, start, target
+        self._count: int | None = None
+
+    def cancel(self) -> bool:
+        """If it has begun, wait for it."""
+        if self._count is None:
+            _library().aio_cancel(self._aio._descriptors[self._lane], self._request)
+        self._wait()
+        return True
+
+    def _wait(self) -> None:
+        if self._count is None:
+            library, requests = _library(), ctypes.c_void_p(self._request)
+            while library.aio_error(self._request) == errno.EINPROGRESS:
+                library.aio_suspend(ctypes.byref(requests), 1, None)
+            self._count = library.aio_return(self._request)
+            self._aio._end(self._request, self._lane)
+
+    def result(self) -> None:
+        self._wait()
+        if self._count != len(self._target):
+            self._stored.read(self._start, self._target)
+        extent = self._stored.extents[0]
+        extent.file.check(extent.key, extent.offset + self._start)

@@ -1,0 +1,42 @@
+"""libCacheSim reads the export, and is the reference for hit counts."""
+
+import random
+
+import pytest
+
+import aimdo
+from aimdo.lab.conformance import Script
+from aimdo.policy import Belady
+from tests.support import PAGE
+
+libcachesim = pytest.importorskip("libcachesim")
+USES = 2000
+
+
+class BeladyWithoutBypass(Belady):
+    def admit(self, view, region):
+        return True
+
+
+@pytest.fixture(params=range(2))
+def trace(request):
+    script, draw = Script(), random.Random(request.param)
+    weights = script.model("model", [PAGE] * 60, by_hand=True)
+    for number in range(USES):
+        script.use(weights[number % 45 if draw.random() < 0.3 else int(60 * draw.random() ** 2)])
+    return script.trace
+
+
+def misses(kind, trace, path, pages):
+    trace.export(path, "oracleGeneral")
+    reader = libcachesim.TraceReader(str(path), libcachesim.TraceType.ORACLE_GENERAL_TRACE)
+    return round(kind(pages * PAGE, hashpower=12).process_trace(reader)[0] * USES)
+
+
+@pytest.mark.parametrize("pages", [5, 20, 40])
+def test_lru_and_belady_miss_as_often(trace, tmp_path, pages):
+    def ours(policy):
+        return aimdo.simulate(trace, policy, pages * PAGE).uploaded_bytes // PAGE
+
+    lru, belady = (misses(kind, trace, tmp_path / "t", pages) for kind in (libcachesim.LRU, libcachesim.Belady))
+    assert ours("lru") == lru and ours("belady") <= ours(BeladyWithoutBypass) == belady < lru

@@ -1,0 +1,136 @@
+import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
+
+import pytest
+
+import aimdo
+from aimdo.lab.conformance import Script
+from aimdo.lab.records import Hardware
+from aimdo.policy import LRU, Random
+from aimdo.policy.naming import BUILT_IN
+from tests.support import PAGE, ROOT, MiB, assert_clean, run_child
+
+FREE = Hardware(link=PAGE * 1e3, page_size=PAGE, map_us=0, unmap_us=0, miss_us=0, stream_us=0)  # a page takes 1 ms
+
+
+def loop(layers=40, steps=8, device_us=1000.0):
+    script = Script(FREE)
+    script.steps(script.model("loop", [PAGE] * layers), steps, device_us)
+    return script.trace
+
+
+def test_with_room_a_step_takes_its_compute_and_uploads_once():
+    result = aimdo.simulate(loop(), budget="1GiB")
+    assert result.step_seconds == pytest.approx(0.040) and result.uploaded_bytes == 40 * PAGE
+    assert result.hit_ratio == 7 / 8 and [step.uploaded_bytes for step in result.steps[1:]] == [0] * 7
+
+
+def test_the_same_hits_take_other_times():
+    """About half is streamed. Spread out, its copies hide. In one piece, most do not. LRU hides nothing."""
+    spread, watermark, lru = (aimdo.simulate(loop(), name, 24 * PAGE) for name in ("spread", "watermark", "lru"))
+    assert spread.hit_ratio == pytest.approx(watermark.hit_ratio, abs=0.03) and lru.hit_ratio == 0
+    assert spread.step_seconds == pytest.approx(0.040, rel=0.01)
+    assert lru.step_seconds == pytest.approx(0.080, rel=0.01) and lru.stall_seconds > 0.25
+    quick = [aimdo.simulate(loop(device_us=500), name, 24 * PAGE).step_seconds for name in ("spread", "watermark")]
+    assert quick[0] * 1.2 < quick[1]
+
+
+def test_link_speed_and_page_size_can_be_changed():
+    trace = loop(device_us=100)
+    usual = aimdo.simulate(trace, budget="50%")
+    assert aimdo.simulate(trace, budget="50%", link=PAGE * 500).seconds == pytest.approx(
+        2 * usual.seconds, rel=0.02
+    )
+    assert len({aimdo.simulate(trace, link=link).seconds for link in ("pcie3", "PCIe 3.0", "12 GB/s")}) == 1
+    assert aimdo.simulate(trace, speed=0.5).step_seconds == pytest.approx(0.008)
+    small = aimdo.simulate(trace, page_size="512KiB")
+    assert {each.nbytes for each in small.decisions if each.kind == "map"} == {MiB // 2}
+
+
+def test_a_host_that_waits_cannot_run_ahead():
+    trace = loop(device_us=100)
+    trace.events = [
+        event._replace(host_us=100.0 * (n % 2), device_us=100.0 * (1 - n % 2))
+        for n, event in enumerate(trace.events)
+    ]
+    overlapped = aimdo.simulate(trace).step_seconds
+    trace.events = [event._replace(waits=True) for event in trace.events]
+    assert aimdo.simulate(trace).step_seconds == pytest.approx(2 * overlapped, rel=0.05)
+
+
+def test_a_policy_that_prefetches_hides_copies_in_under_fifty_lines():
+    path = ROOT / "examples" / "lookahead.py"
+    ahead, plain = (aimdo.simulate(loop(), policy, 24 * PAGE) for policy in (path, "lru"))
+    assert ahead.step_seconds < 0.55 * plain.step_seconds and len(path.read_text().splitlines()) < 50
+    aimdo.check_policy(path)
+
+
+def test_nothing_beats_the_floor_and_no_budget_is_broken():
+    for policy in BUILT_IN:
+        result = aimdo.simulate(loop(device_us=100), policy, 16 * PAGE)
+        assert result.seconds >= result.floor_seconds == pytest.approx((40 + 7 * 24) / 1000)
+        moments = sorted({stay.start_us for stay in result._stays()})
+        stays = list(result._stays())
+        assert max(sum(s.nbytes for s in stays if s.start_us <= at < s.stop_us) for at in moments) <= 16 * PAGE
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"budget": "1MiB"}, "too small for this trace.*largest weight needs 2.0 MiB"),
+        ({"budget": "lots"}, "cannot read budget"),
+        ({"budget": -1}, "must be positive"),
+        ({"policy": "best"}, "unknown policy 'best'.*'s3fifo'"),
+        ({"link": "usb"}, "unknown link 'usb'.*pcie3"),
+        ({"speed": 0}, "`speed` is a positive number"),
+        ({"page_size": 1000}, "multiple of 4 KiB"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        aimdo.simulate(loop(), **options)
+
+
+def test_an_empty_trace():
+    result = aimdo.simulate(aimdo.Trace())
+    assert (result.seconds, result.uploaded_bytes, result.step_seconds) == (0, 0, 0) and "0.000 s" in str(result)
+
+
+def test_a_simulation_needs_neither_torch_nor_a_pager():
+    code = "import sys, aimdo; aimdo.simulate('llm'); print('torch' in sys.modules, aimdo.devices._pagers)"
+    assert_clean(run_child(code), "False {}")
+
+
+@pytest.fixture(params=["processes", "dask"])
+def executor(request):
+    if request.param == "processes":
+        with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+            yield pool
+    else:
+        distributed = pytest.importorskip("distributed")
+        with distributed.Client(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        ) as client:
+            yield client.get_executor()
+
+
+def test_an_executor_gives_the_same_table(executor):
+    policies = ["auto", LRU, Random(1), Random(2), ROOT / "examples" / "lookahead.py"]
+    alone = aimdo.compare(loop(), policies, ["30%", "40MiB"])
+    assert aimdo.compare(loop(), policies, ["30%", "40MiB"], executor=executor).rows == alone.rows
+    assert [row.policy for row in alone.rows[:5]] == ["auto", "lru", "random 1", "random 2", "Lookahead"]
+    assert alone.rows[7].seconds == aimdo.simulate(loop(), Random(1), "40MiB").seconds
+
+
+def test_the_timeline_for_perfetto(tmp_path):
+    result = aimdo.simulate(loop(steps=3), "watermark", 24 * PAGE)
+    result.export(tmp_path / "t.json")
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    lanes = {event["args"]["name"]: event["tid"] for event in events if event["ph"] == "M"}
+    for lane in "compute", "copy":
+        spans = sorted((e["ts"], e["dur"]) for e in events if e["ph"] == "X" and e["tid"] == lanes[lane])
+        assert all(a + lasts <= b + 1e-6 for (a, lasts), (b, _) in pairwise(spans))
+    assert sum(e["args"]["bytes"] for e in events if e.get("cat") in ("upload", "stream")) == result.uploaded_bytes
+    assert sum(event["name"] == "compute layers.7.weight" for event in events) == 3
