@@ -84,8 +84,16 @@ class Region:
     @contextmanager
     def pinned(self) -> Iterator[int | None]:
         """`fault` on entry, and `unpin` on exit if it was granted."""
-        signature = self.fault()
+        signature = None
         try:
+            with self._pager._lock:
+                pins = self._pins
+                try:
+                    signature = self.fault()
+                except BaseException:  # Ctrl-C between its return and the assignment
+                    if self._pins > pins:
+                        self.unpin()
+                    raise
             yield signature
         finally:
             if signature is not None:
