@@ -3,8 +3,8 @@
 It owns the pages, the pins and the budget. Three things ask it for memory:
 
 - a fault, which is refused if the policy finds no room (`_fault`);
-- torch, a buffer or the ring, which get room at the cost of any weight (`_make_room`);
-- another program, which just takes it, and is noticed at the next fault (`_settle`).
+- torch, a buffer or the ring, which get room at the cost of any weight (`pressure.make_room`);
+- another program, which just takes it, and is noticed at the next fault (`pressure.settle`).
 
 One lock guards everything. It is taken before torch's allocator mutex, never after.
 """
@@ -14,20 +14,21 @@ from __future__ import annotations
 import itertools
 import logging
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from aimdo import residency
 from aimdo.addresses import AddressRange
 from aimdo.backends.base import Backend
 from aimdo.display import Shown, Table
-from aimdo.errors import DriverError, NoRoom, PolicyError
+from aimdo.errors import DriverError, NoRoom
 from aimdo.guard import Guard
 from aimdo.ledger import Ledger
 from aimdo.listener import Listener
 from aimdo.policy import Policy
 from aimdo.policy.naming import Named
+from aimdo.pressure import settle
 from aimdo.referee import Referee
 from aimdo.region import Region
 from aimdo.settings import Settings, check_page_size
@@ -39,7 +40,6 @@ from aimdo.vrambuf import Buffer, Staging
 if TYPE_CHECKING:
     from aimdo.models.streamer import Streamer
 
-T = TypeVar("T")
 log = logging.getLogger("aimdo")
 
 
@@ -216,7 +216,7 @@ class Pager(Shown):
             return self._grant(region, admitted=False)
 
     def _grant(self, region: Region, admitted: bool) -> int | None:
-        self._settle()
+        settle(self)
         if region._above_watermark() or not self._map(region, admitted):
             return None
         region._signature = region._signature or next(self._signatures)
@@ -252,82 +252,6 @@ class Pager(Shown):
                     self._listener.mapped(region, pages)
                 return True
         return False
-
-    # Room
-
-    def _settle(self) -> None:
-        """Get back within the budget and the headroom."""
-        ledger = self._ledger
-        ledger.measure()
-        if ledger.room < 0 and self._resident_bytes() and self._backend.can_wait():
-            ledger.trim_unless_looping()
-            self._why = "another program took memory" if ledger.within_budget(0) else "the budget was exceeded"
-            self._evict(lambda: -ledger.room)
-            ledger.measure()
-
-    def _make_room(self, nbytes: int, take: Callable[[], T], user: str) -> T:
-        """Free `nbytes` for `user`, and call `take`, which allocates them or raises `NoRoom`.
-
-        torch's idle cache goes first, then weights, then the headroom, and last the ring.
-        """
-        with self._lock:
-            if self._guard.is_changing or self._closed:  # it is changing if a policy allocates
-                return take()
-            with self._guard.changing():
-                self._why = f"{user} needed {format_size(nbytes)}"
-                for _ in self._ever_more_room(nbytes):
-                    if self._ledger.within_budget(nbytes):
-                        try:
-                            taken = take()
-                        except NoRoom:
-                            self._ledger.note_refusal(nbytes)
-                        else:
-                            self._ledger.note_taken(nbytes if user == "torch" else 0)
-                            return taken
-                raise NoRoom(
-                    f"cannot make room for {format_size(nbytes)} on {self.device}: {self._ledger.describe()}, "
-                    f"buffers {format_size(self._buffer_bytes())}, weights "
-                    f"{format_size(self._resident_bytes() + self._staging.size)}. Lower the batch size, "
-                    f"or {'free some memory' if self.budget is None else 'raise `budget`'}."
-                )
-
-    def _ever_more_room(self, nbytes: int) -> Iterator[None]:
-        """Yield each time that an allocation of `nbytes` is worth trying."""
-        ledger = self._ledger
-        ledger.measure()
-        if not self._backend.can_wait():  # evicting would spoil the graph that is being captured
-            yield
-            return
-        if nbytes > (self.budget or ledger.total):  # hopeless: spare the weights
-            return
-        if ledger.room < nbytes:
-            ledger.trim_unless_looping()
-        self._evict(lambda: nbytes - ledger.room)
-        yield
-        ledger.trim()
-        yield
-        # The driver has less than it reported. Evict more and more, whatever the figures say.
-        extra = nbytes
-        while before := self._resident_bytes():
-            self._evict(lambda goal=before - extra: self._resident_bytes() - goal)  # type: ignore[misc]
-            if self._resident_bytes() == before:
-                break
-            yield
-            extra *= 2
-        self._staging.drop()
-        yield
-
-    def _evict(self, shortfall: Callable[[], int]) -> None:
-        """Evict for a need that no policy may refuse: its victims first, then any page that can go."""
-        try:
-            self._referee.evict(shortfall)
-        except PolicyError as error:
-            self._referee.overrule(error)
-        for vbar in reversed(self.vbars):
-            if shortfall() > 0:
-                for page in vbar._evictable_pages():
-                    if shortfall() > 0:
-                        vbar._unmap(page)
 
     # Steps
 
@@ -416,7 +340,7 @@ class Pager(Shown):
             self._listen(self._listener)
             self._ledger.budget, self._ledger.headroom = settings.budget, settings.headroom
             self._next_look = 0.0
-            self._settle()
+            settle(self)
             if not self._ledger.within_budget(0):
                 self._ledger.trim()
                 self._staging.drop()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from aimdo.addresses import AddressRange
 from aimdo.backends.tensors import tensor_at
 from aimdo.errors import NoRoom
+from aimdo.pressure import make_room
 from aimdo.sizes import Size, format_size, parse_size, round_up
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class Buffer:
             if nbytes > self.size:
                 pages = addresses.pages(self.size, nbytes)
                 try:
-                    self._pager._make_room(addresses.absent_bytes(pages), lambda: addresses.map(pages), "a buffer")
+                    make_room(self._pager, addresses.absent_bytes(pages), lambda: addresses.map(pages), "a buffer")
                 except NoRoom as error:
                     raise error.for_user() from None
         return tensor_at(self._pager.device, self.address, nbytes, torch.uint8, [nbytes], owner=self)
@@ -94,7 +95,7 @@ class Staging:
 
         with pager._guard.changing():
             self._release()
-        pager._make_room(nbytes, take, "the ring")
+        make_room(pager, nbytes, take, "the ring")
 
     def drop(self) -> None:
         if not self.pinned:

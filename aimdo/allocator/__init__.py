@@ -1,6 +1,6 @@
 """How torch's allocations reach the pager: one trampoline, and two ways to attach it.
 
-Both end in `Pager._make_room`. There is one attachment for the process, and it is never taken off.
+Both end in `pressure.make_room`. There is one attachment for the process, and it is never taken off.
 """
 
 from __future__ import annotations

@@ -24,6 +24,7 @@ from aimdo.backends.base import Backend
 from aimdo.errors import DriverError, NoRoom
 from aimdo.interrupts import Uninterrupted
 from aimdo.ledger import TorchUsage
+from aimdo.pressure import make_room
 from aimdo.sizes import MiB, format_size
 
 if TYPE_CHECKING:
@@ -179,7 +180,7 @@ class Heap:
 
         try:
             if missing and account.pager and not account.pager._closed:
-                account.pager._make_room(missing, take, "torch")
+                make_room(account.pager, missing, take, "torch")
             elif missing:
                 try:
                     take()

@@ -14,6 +14,7 @@ from aimdo.allocator import cxx, elf, options, trampoline
 from aimdo.backends.cuda_runtime import LIBRARY, MALLOC, OUT_OF_MEMORY, Runtime
 from aimdo.errors import DriverError, NoRoom
 from aimdo.ledger import TorchUsage
+from aimdo.pressure import make_room
 from aimdo.sizes import format_size
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ class Hook:
         try:
             pager = self.pagers.get(runtime.current_device())
             if pager:
-                pager._make_room(nbytes, take, "torch")
+                make_room(pager, nbytes, take, "torch")
             else:
                 take()
             return status

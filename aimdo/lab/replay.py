@@ -17,6 +17,7 @@ from aimdo.models.slices import cut_if_sliced
 from aimdo.models.streamer import Streamer
 from aimdo.models.weight import Weight
 from aimdo.pager import Pager
+from aimdo.pressure import make_room
 from aimdo.region import Region
 from aimdo.settings import Settings
 from aimdo.sizes import MiB
@@ -173,7 +174,7 @@ class Replay(Journal):
             self._torch.held = nbytes
 
         if nbytes > self._torch.held:
-            self.pager._make_room(nbytes - self._torch.held, take, "torch")
+            make_room(self.pager, nbytes - self._torch.held, take, "torch")
         take()
         self.pager._ledger.measure()
         self.decisions.append(Decision("torch", self.now_us(), nbytes=nbytes))
