@@ -24,7 +24,9 @@ def printable(text: str) -> str:
 
 def no_such_weight(name: str, names: Iterable[str]) -> ValueError:
     close = difflib.get_close_matches(str(name)[:200], list(names), n=1, cutoff=0.0)
-    return ValueError(f"there is no weight {name!r}." + (f" The nearest is {close[0]!r}." if close else ""))
+    nearest = f" The nearest is {close[0]!r}." if close else ""
+    hint = "Small ones are not paged, and tied ones have one name."
+    return ValueError(f"there is no paged weight {name!r}.{nearest} {hint}")
 
 
 class Bar(NamedTuple):

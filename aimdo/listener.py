@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from aimdo.models.model import PagedModel
     from aimdo.models.plan import Use
+    from aimdo.models.weight import Weight
     from aimdo.region import Region
     from aimdo.vbar import VBAR
 
@@ -31,6 +32,12 @@ class Listener:
 
     def commanded(self, target: PagedModel | VBAR, command: str, nbytes: int = 0) -> None:
         """The user has called the method of that name."""
+
+    def edited(self, weight: Weight) -> None:
+        """Its copies on the device are no longer trusted."""
+
+    def replaced(self, old: Weight, new: Weight) -> None:
+        pass
 
     def paused(self) -> None:
         """Paging work begins that the device does not wait for."""

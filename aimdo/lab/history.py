@@ -25,6 +25,10 @@ class Stay(NamedTuple):
     stop_us: float
 
 
+def _indices(weight: Weight) -> list[str]:
+    return [f"[{index}]" for index in range(weight.slice_bytes and weight.nbytes // weight.slice_bytes)]
+
+
 @dataclass(repr=False, kw_only=True)
 class History(Shown):
     models: list[Model] = field(default_factory=list)
@@ -35,7 +39,11 @@ class History(Shown):
         """Why a weight was evicted or streamed. `name` is as in its model, or "model/name"."""
         base = name.rpartition("[")[0] if name.endswith("]") else name
         names = [{weight.name, f"{self.models[weight.model].name}/{weight.name}"} for weight in self.weights]
-        found = [number for number, each in enumerate(names) if each & {name, base}]
+        found = [
+            number
+            for number, (each, weight) in enumerate(zip(names, self.weights, strict=True))
+            if name in each or (base in each and name[len(base) :] in _indices(weight))
+        ]
         if not found:
             raise no_such_weight(name, (weight.name for weight in self.weights))
         return "\n".join(

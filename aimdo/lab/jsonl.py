@@ -14,6 +14,9 @@ from typing import IO, TYPE_CHECKING, Any, get_type_hints
 
 from aimdo.lab.exports import replacing
 from aimdo.lab.records import COMMANDS, DECISIONS, STEPS, USES, Decision, Event, Hardware, Model, Weight
+from aimdo.models.slices import MOST_SLICES
+from aimdo.sizes import round_up
+from aimdo.vbar import ALIGNMENT
 
 if TYPE_CHECKING:
     from aimdo.lab.trace import Trace
@@ -23,7 +26,7 @@ LONGEST_LINE = 1 << 16
 LARGEST_NUMBER = 1 << 48
 
 _TYPES = {kind: get_type_hints(kind) for kind in (Hardware, Model, Weight, Event, Decision)}
-_SUBJECTS = dict.fromkeys(USES, "weight") | dict.fromkeys(STEPS + COMMANDS, "model") | {"memory": ""}
+_SUBJECTS = dict.fromkeys([*USES, "edit"], "weight") | dict.fromkeys(STEPS + COMMANDS, "model") | {"memory": ""}
 _WORDS = {int: "a whole number from 0 to 2**48", float: "a number from 0 to 2**48", str: "text", bool: "a boolean"}
 
 
@@ -95,6 +98,7 @@ class _Reader:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._numbers: dict[str, dict[int, int]] = {"model": {}, "weight": {}}  # by the file's ids
+        self._ends: dict[int, int] = {}  # of each model's weights
         self.has_begun = self.is_finished = False
 
     def add(self, line: str) -> None:
@@ -144,13 +148,22 @@ class _Reader:
         elif kind == "weight":
             self._declare(kind, fields)
             self._renumber(fields, "model")
-            trace.weights.append(_made(Weight, fields, positive=("nbytes",)))
+            self._add_weight(_made(Weight, fields, positive=("nbytes",)))
         elif kind == "hardware":
             trace.hardware = _made(Hardware, fields, positive=("link", "page_size"))
         elif kind == "finish":
             self.is_finished = True
         else:
             raise ValueError(f"unknown type {reprlib.repr(kind)}")
+
+    def _add_weight(self, weight: Weight) -> None:
+        model = self._trace.models[weight.model]
+        self._ends[weight.model] = round_up(self._ends.get(weight.model, 0), ALIGNMENT) + weight.nbytes
+        if 0 < model.size < self._ends[weight.model]:
+            raise ValueError(f"this weight ends past the size of {model.name!r}")
+        if weight.slice_bytes and not 1 < weight.nbytes / weight.slice_bytes <= MOST_SLICES:
+            raise ValueError(f"a weight has from 2 to {MOST_SLICES} slices")
+        self._trace.weights.append(weight)
 
     def _event(self, kind: str, fields: dict[str, Any]) -> Event:
         if subject := _SUBJECTS[kind]:
@@ -187,6 +200,8 @@ def _made(kind: Any, fields: dict[str, Any], positive: tuple[str, ...] = ()) -> 
         fields[name] = _checked(name, value, types[name])
         if name in positive and value < 1:
             raise ValueError(f"{name!r} must be at least 1")
+        if name == "page_size" and value % 4096:
+            raise ValueError("'page_size' must be a multiple of 4096")
     try:
         return kind(**fields)
     except TypeError:

@@ -63,6 +63,7 @@ class Recorder(Journal):
         self._lock = threading.RLock()  # the last of all: nothing else is taken under it
         self._models: weakref.WeakKeyDictionary[PagedModel | VBAR, int] = weakref.WeakKeyDictionary()
         self._weights: weakref.WeakKeyDictionary[Weight | Region, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._dead: weakref.WeakSet[Weight] = weakref.WeakSet()  # replaced, and not collected yet
         self._learning: set[int] = set()  # models whose weights do not know their reuse yet
         self._threads: dict[int, int] = {}
         self._demands: list[tuple[str, int, int, int, int]] = []
@@ -125,7 +126,7 @@ class Recorder(Journal):
         weight, start, stop = use
         number = self.weight_numbers(weight)[1]
         if weight.slices and not self._trace.weights[number].slice_bytes:
-            self._update_weights(weight.model)
+            self._update_weights(weight.model, weight)
         self._demand("use" if as_layer or weight.model.callers else "look", number, start, stop - start)
 
     def faulted(self, region: Region) -> None:
@@ -144,6 +145,21 @@ class Recorder(Journal):
 
     def commanded(self, target: PagedModel | VBAR, command: str, nbytes: int = 0) -> None:
         self._demand(command, self.model_number(target), nbytes=nbytes)
+
+    def edited(self, weight: Weight) -> None:
+        self._demand("edit", self.weight_numbers(weight)[1])
+        self.resumed()
+
+    def replaced(self, old: Weight, new: Weight) -> None:
+        """With a weight of another size, the model counts as a new one."""
+        with self._lock:
+            self._dead.add(old)
+            if new.region and old in self._weights:
+                self._weights[new] = self._weights[old]
+            elif (number := self._models.pop(old.model, None)) is not None:
+                self._gone.append(number)
+                for weight in old.model._weights:
+                    self._weights.pop(weight, None)
 
     def paused(self) -> None:
         self._paused_at = self._watch.now()
@@ -198,16 +214,18 @@ class Recorder(Journal):
             with self._lock:
                 owner = weight._vbar if isinstance(weight, Region) else weight.model
                 self.model_number(owner)
-                self._update_weights(owner)
+                self._update_weights(owner, weight)
                 numbers = self._weights[weight]
         return numbers
 
     def _declare(self, owner: PagedModel | VBAR) -> None:
         number = self._models[owner] = len(self._trace.models)
+        was_resident = self.pager._listener is not self  # those are declared at the start
         if isinstance(owner, VBAR):
-            self._trace.models.append(records.Model(owner.name, owner.size, owner.page_size))
+            self._trace.models.append(records.Model(owner.name, owner.size, owner.page_size, was_resident))
         else:
-            self._trace.models.append(records.Model(owner.name, warm=not owner.is_learning))
+            warm = not owner.is_learning
+            self._trace.models.append(records.Model(owner.name, warm=warm, absent=warm and not was_resident))
             self._learning.add(number)
         self._mourners.append(weakref.finalize(owner, self._gone.append, number))
         self._update_weights(owner)
@@ -217,11 +235,13 @@ class Recorder(Journal):
         if vbar and vbar._ceiling < len(vbar._addresses.mapped):
             self._demand("set_watermark", number, nbytes=vbar._ceiling * vbar.page_size)
 
-    def _update_weights(self, owner: PagedModel | VBAR) -> None:
+    def _update_weights(self, owner: PagedModel | VBAR, wanted: Weight | Region | None = None) -> None:
         model, table = self._models[owner], self._trace.weights
         weights: list[Weight | Region] = [*(owner._regions if isinstance(owner, VBAR) else owner._weights)]
         with self._lock:
             for each in weights:
+                if each in self._dead and each is not wanted:
+                    continue
                 if isinstance(each, Region):
                     entry = records.Weight(model, each.name, each.nbytes)
                 else:

@@ -32,6 +32,8 @@ class Model(NamedTuple):
     page_size: int = 0
     warm: bool = False
     """It had been called before the recording began."""
+    absent: bool = False
+    """And yet none of it was resident."""
 
 
 class Weight(NamedTuple):
@@ -60,9 +62,9 @@ class Event(NamedTuple):
     """Demand: one thing that the program asked for, and its own time from there to the next."""
 
     kind: str
-    """One of the three groups above, or "memory": torch and buffers now hold `nbytes`."""
+    """One of the three groups above, "edit", or "memory": torch and buffers now hold `nbytes`."""
     subject: int = 0
-    """For a use, a weight. Otherwise a model."""
+    """For a use or an edit, a weight. Otherwise a model."""
     offset: int = 0
     nbytes: int = 0
     host_us: float = 0.0

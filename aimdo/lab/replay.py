@@ -141,6 +141,10 @@ class Replay(Journal):
     def _other(self, event: Event) -> None:
         if event.kind == "memory":
             self._hold(event.nbytes)
+        elif event.kind == "edit":
+            self._owner(self._trace.weights[event.subject].model)
+            weight = self._weights[event.subject]
+            self._streamer.forget(weight) if isinstance(weight, Weight) else self._signatures.pop(weight, None)
         elif event.kind == "close":
             self._close(event.subject)
         elif isinstance(owner := self._owner(event.subject), VBAR):
@@ -190,7 +194,7 @@ class Replay(Journal):
 
     def _owner(self, number: int) -> PagedModel | VBAR:
         if number not in self._owners:
-            name, size, page_size, _ = self._trace.models[number]
+            name, size, page_size, *_ = self._trace.models[number]
             own_page_size = page_size if self._own_pages and page_size else None
             owner = self.pager.vbar(size, name, own_page_size) if size else PagedModel(self._streamer, name)
             self._owners[number], self._model_numbers[owner] = owner, number

@@ -6,7 +6,6 @@ import math
 import os
 import re
 import statistics
-from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -16,9 +15,10 @@ from aimdo.display import Table
 from aimdo.lab import exports
 from aimdo.lab.floor import floor_us
 from aimdo.lab.history import History
-from aimdo.lab.records import USES, Decision, Event
+from aimdo.lab.records import Decision, Event
 from aimdo.lab.replay import Replay, Step
 from aimdo.lab.trace import Trace
+from aimdo.lab.warmup import warm_up
 from aimdo.policy.naming import Named, name_of
 from aimdo.settings import Settings
 from aimdo.sizes import KiB, MiB, Size, format_size, parse_size, round_up
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 LINKS = {"pcie3": 12e9, "pcie4": 24e9, "pcie5": 48e9}
 """What sixteen lanes carry in practice."""
-
-_WARM_UP_STEPS = 6
 
 
 @dataclass(repr=False, kw_only=True)
@@ -119,10 +117,10 @@ def simulate(
         raise ValueError(f"`page_size` must be a multiple of 4 KiB, and {page_bytes} is not.")
     nbytes = budget_bytes(trace, budget, page_bytes)
     settings = Settings().updated(budget=nbytes, headroom=0, policy=policy, page_size=page_bytes)
-    warm_up = _warm_up(trace) if warm else []
+    run_up = warm_up(trace) if warm else []
 
     replay = Replay(trace, hardware, settings, speed, own_pages=page_size is None)
-    replay.run(warm_up, trace.events)
+    replay.run(run_up, trace.events)
     return Result(
         models=list(trace.models),
         weights=list(trace.weights),
@@ -130,7 +128,7 @@ def simulate(
         policy=name_of(settings.policy),
         budget=nbytes,
         seconds=replay.elapsed_us / 1e6,
-        floor_seconds=floor_us(trace, hardware.link, speed, nbytes, is_warm=bool(warm_up)) / 1e6,
+        floor_seconds=floor_us(trace, hardware.link, speed, nbytes, is_warm=bool(run_up)) / 1e6,
         stall_seconds=sum(each.lasts_us for each in replay.decisions if each.kind == "stall") / 1e6,
         uploaded_bytes=replay.pager._counters.uploaded_bytes,
         hit_ratio=replay.hits / max(replay.uses, 1),
@@ -165,26 +163,3 @@ def budget_bytes(trace: Trace, budget: Size | None, page_bytes: int) -> int:
             f"and the largest weight needs {format_size(largest)}."
         )
     return nbytes
-
-
-def _warm_up(trace: Trace) -> list[Event]:
-    """The shortest end of the trace that has enough steps of each warm model, repeated if it has too few."""
-    events = trace.events
-    total = Counter(e.subject for e in events if e.kind == "begin" and trace.models[e.subject].warm)
-    wanted = Counter({model: min(steps, _WARM_UP_STEPS) for model, steps in total.items()})
-    start, depth = len(events), 0
-    while start and total and (+wanted or depth > 0):
-        start -= 1
-        depth += {"end": 1, "fail": 1, "begin": -1}.get(events[start].kind, 0)
-        if events[start].kind == "begin":
-            wanted[events[start].subject] -= 1
-
-    def is_warm(event: Event) -> bool:
-        model = trace.weights[event.subject].model if event.kind in USES else event.subject
-        return event.kind == "memory" or (model in total and event.kind != "close")
-
-    if not total:
-        return []
-    state = [event for event in events[:start] if event.kind in ("memory", "set_watermark", "set_watermark_limit")]
-    laps = max(-(-_WARM_UP_STEPS // sum(total.values())), 2 if min(total.values()) == 1 else 1)
-    return list(filter(is_warm, state + events[start:] * laps))

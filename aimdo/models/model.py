@@ -115,6 +115,8 @@ class PagedModel:
             new.settle_in(new, old.region)
             old.region = None
             self._layout[self._layout.index(old.identity)] = new.identity
+        if listener := self.pager._listener:
+            listener.replaced(old, new)
 
     def release(self) -> None:
         """Give back the device memory, and the RAM that files can replace. The next call takes them again."""

@@ -221,6 +221,8 @@ class Streamer:
         """Wait for whatever reads a weight, and stop trusting its copies on the device."""
         with self.lock:
             if not self._closed:
+                if self.pager._listener and not weight.model.closed:
+                    self.pager._listener.edited(weight)
                 self._backend.synchronize()
                 self.ring.forget_copies()
             for place in weight.places:

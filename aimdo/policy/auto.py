@@ -5,8 +5,8 @@ It is "spread" with three changes.
 1. Streamed bytes are spread evenly over time (`layout.py`). Unused weights go on top, where they claim no room.
 2. A model whose steps use different weights keeps its most used pages, wherever they lie (`popular.py`).
 3. A model that only *visits*, as a text encoder does between runs of a denoiser, does not displace the model
-   that will run for longer. A turn is a run of calls with no other model's between them. While a turn is no
-   longer than the model's last, it ranks below those that have since had turns at least twice as long.
+   that will run for longer. A turn is a run of calls with no other model's between them. A visit is a turn
+   of one or two calls, like the model's last. It ranks below models that have since had turns twice as long.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ from aimdo.policy.popular import Popularity
 from aimdo.policy.spread import SpreadPolicy
 from aimdo.policy.view import ModelView, RegionView, View, WeightInfo
 from aimdo.policy.watermark import sweep
+
+_LONGEST_VISIT = 2  # to displace a model costs two uploads: the visitor's, and the other's return
 
 
 @dataclass
@@ -87,7 +89,7 @@ class AutoPolicy(SpreadPolicy):
     def _ranked(self, view: View) -> list[ModelView]:
         models = view.models
         top = self._habits.get(models[0]) if models else None
-        if not top or top.turn != self._turn or top.calls > top.last_calls:
+        if not top or top.turn != self._turn or not top.calls <= top.last_calls <= _LONGEST_VISIT:
             return models
 
         def stays(model: ModelView) -> bool:

@@ -61,7 +61,7 @@ def test_why_a_weight_was_evicted(pager):
     for source in pager, trace:
         assert "because the policy 'watermark' made room for big of other" in source.why("Chain/layers.7.weight")
     assert "is resident" in pager.why("big")
-    with pytest.raises(ValueError, match=r"no weight 'layer.3.weight'. The nearest is 'layers.3.weight'"):
+    with pytest.raises(ValueError, match=r"no paged weight 'layer.3.weight'. The nearest is 'layers.3.weight'"):
         pager.why("layer.3.weight")
     allow(pager, 2 * LAYER)
     assert "because the budget was exceeded" in pager.why("big")

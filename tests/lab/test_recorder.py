@@ -76,6 +76,48 @@ def test_a_recording_that_begins_late_is_replayed_warm(pager):
     assert aimdo.simulate(trace).uploaded_bytes == measured < aimdo.simulate(trace, warm=False).uploaded_bytes
 
 
+def edit(model):
+    for layer in model.layers[:3]:
+        layer.weight.mul_(2)
+
+
+def replace(model):
+    model.layers[0].weight.data = model.layers[0].weight * 2
+
+
+@pytest.mark.parametrize("change", [edit, replace, nn.Module.state_dict, nn.Module.double, aimdo.release])
+def test_changes_to_the_weights_are_demand(pager, change):
+    model, x = aimdo.offload(Chain(6), device=pager.device), inputs(pager)
+
+    def program():
+        run(model, x, 2)
+        change(model)
+        run(model, x.to(model.layers[0].weight.dtype), 2)
+
+    with aimdo.record() as trace:
+        measured = uploads(pager, program)
+    assert aimdo.simulate(trace).uploaded_bytes == measured > 6 * LAYER
+
+
+STARTS = {
+    "ends with a release": (lambda a, b, x: a(x), lambda a, b, x: (run(a, x), aimdo.release(a))),
+    "was released": (lambda a, b, x: (a(x), aimdo.release(a)), lambda a, b, x: run(a, x)),
+    "only a part runs": (lambda a, b, x: a(x), lambda a, b, x: a.layers[2](x)),
+    "displaced by an idle model": (lambda a, b, x: (a(x), b(x)), lambda a, b, x: run(a, x)),
+    "in another order": (lambda a, b, x: (a(x), b(x)), lambda a, b, x: (b(x), a(x))),
+}
+
+
+@pytest.mark.parametrize(("before", "during"), STARTS.values(), ids=STARTS)
+def test_a_replay_starts_as_the_recording_did(host, before, during):
+    host.budget = 10 * LAYER
+    arguments = *(aimdo.offload(Chain(8), device="cpu") for _ in range(2)), inputs(host)
+    before(*arguments)
+    with aimdo.record() as trace:
+        measured = uploads(host, lambda: during(*arguments))
+    assert aimdo.simulate(trace).uploaded_bytes == measured
+
+
 def test_time_is_the_programs_own(host, monkeypatch):
     model, x = aimdo.offload(Chain(3, width=128), device="cpu"), torch.randn(1, 128)
     keep_resident(host, 0)
@@ -110,6 +152,8 @@ def test_slices_are_uses_of_their_own(pager):
         (i * LAYER, LAYER) for i in (1, 5, 5, 2)
     ]
     assert aimdo.simulate(trace).uploaded_bytes == measured == 3 * LAYER
+    with pytest.raises(ValueError, match="no paged weight"):
+        trace.why("stack[8]")
     assert "uploads 1" in trace.why("stack[5]") and "uploads 3" in trace.why("Experts/stack")
 
 

@@ -71,6 +71,8 @@ def test_as_people_save_it(load, change):
     [
         ('"version": 1', '"version": 2', "line 1: .*version 2.*Upgrade"),
         ("aimdo trace", "other", "line 1: this is no trace"),
+        ("12e9", '12e9, "page_size": 3', "line 2: 'page_size' must be a multiple of 4096"),
+        ('"name": "net"', '"name": "net", "size": 5000', "line 5: this weight ends past the size of 'net'"),
         ("12e9", "0", "line 2: 'link' must be at least 1"),
         ('"name": "net"', '"nmae": "net"', "line 3: unknown field 'nmae'"),
         (', "nbytes": 4096', "", "line 4: 'nbytes' is missing"),

@@ -83,3 +83,12 @@ def test_a_model_that_only_visits_leaves_the_other_in_place(pager):
         return uploads(pager, lambda: [denoiser(x) for _ in range(4)])
 
     assert [image(1) for _ in range(4)][-1] == 0 < image(6)
+
+
+def test_a_longer_turn_is_no_visit():
+    script = Script()
+    short, long = (script.model(name, [PAGE] * 10) for name in ("short", "long"))
+    for _ in range(3):
+        script.steps(short, 5), script.steps(long, 20)
+    auto, spread = (aimdo.simulate(script.trace, name, 12 * PAGE) for name in ("auto", "spread"))
+    assert auto.uploaded_bytes == spread.uploaded_bytes

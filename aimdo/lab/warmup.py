@@ -1,0 +1,60 @@
+"""A run-up that leaves the models much as the recording found them, under whatever policy and budget.
+
+Programs repeat themselves, so the end of the trace stands for what came before its start. Then the models are
+put in the order of priority that they had, which is the order in which the trace declares them.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from aimdo.lab.records import STEPS, USES, Event
+from aimdo.lab.trace import Trace
+
+_STEPS = 6
+_STATE = ("memory", "set_watermark", "set_watermark_limit")
+
+
+def warm_up(trace: Trace) -> list[Event]:
+    warm = {number for number, model in enumerate(trace.models) if model.warm}
+    if not warm:
+        return []
+    first = next((n for n, event in enumerate(trace.events) if event.kind not in _STATE), len(trace.events))
+    work = [e for e in trace.events if e.kind == "memory" or (e.kind in USES + STEPS and _model(trace, e) in warm)]
+    events = trace.events[:first] + _ending(work)
+    resident = [number for number in sorted(warm) if not trace.models[number].absent]
+    latest = {event.subject: position for position, event in enumerate(events) if event.kind == "end"}
+    order = sorted(latest.keys() & set(resident), key=latest.__getitem__)
+    in_place = max(count for count in range(len(order) + 1) if order[len(order) - count :] == resident[:count])
+    for number in resident[in_place:]:
+        events += _visit(trace, number, work)
+    return events + [Event("release", number) for number in sorted(warm) if trace.models[number].absent]
+
+
+def _model(trace: Trace, event: Event) -> int:
+    return trace.weights[event.subject].model if event.kind in USES else event.subject
+
+
+def _ending(events: list[Event]) -> list[Event]:
+    """The shortest that has enough steps of each model, repeated if it has too few."""
+    total = Counter(event.subject for event in events if event.kind == "begin")
+    if not total:
+        return []
+    wanted = Counter({model: min(steps, _STEPS) for model, steps in total.items()})
+    start, depth, missing = len(events), 0, wanted.total()
+    while start and (missing or depth > 0):
+        start -= 1
+        kind, model = events[start][:2]
+        depth += (kind in ("end", "fail")) - (kind == "begin")
+        if kind == "begin" and wanted[model]:
+            wanted[model] -= 1
+            missing -= 1
+    laps = max(-(-_STEPS // total.total()), 2 if min(total.values()) == 1 else 1)
+    return [event for event in events[:start] if event.kind == "memory"][-1:] + events[start:] * laps
+
+
+def _visit(trace: Trace, model: int, events: list[Event]) -> list[Event]:
+    """One step, with each use that the trace has of the model. If it has none, with each weight."""
+    uses = {event[1:4]: event for event in events if event.kind in USES and _model(trace, event) == model}
+    whole = [Event("use", n, 0, weight.nbytes) for n, weight in enumerate(trace.weights) if weight.model == model]
+    return [Event("prioritize", model), Event("begin", model), *(uses.values() or whole), Event("end", model)]
