@@ -1,5 +1,6 @@
 """Compare the simulator with GPU 0, and measure what recording costs and how quick a replay is."""
 
+import gc
 import statistics
 import time
 
@@ -74,6 +75,8 @@ def accuracy():
 
 
 def replay_speed():
+    gc.freeze()  # or a collection walks through all of torch, which a replay does not need
+
     def rate(name, policy, budget, times):
         trace = aimdo.Trace.load(name)
         trace.events *= times

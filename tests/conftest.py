@@ -13,6 +13,11 @@ def pytest_addoption(parser):
     parser.addoption("--allocator", default="native", choices=["native", "pluggable"], help="for GPU tests")
 
 
+def pytest_configure(config):
+    if config.getoption("allocator") == "pluggable" and torch.cuda.is_available():
+        aimdo.init("cuda", allocator="pluggable").close()  # now: importing the tests' libraries can start CUDA
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

@@ -1,5 +1,6 @@
 """How weights and torch's memory share a device. The real heap plays torch, on the fake driver."""
 
+import contextlib
 import functools
 
 import pytest
@@ -127,18 +128,18 @@ def test_one_layer_can_have_nearly_everything_and_the_model_survives_asking_for_
 
 
 def test_what_was_in_use_during_a_trim_is_given_back_later(fake, activations):
-    model, _ = offloaded(fake, Chain(12))
-    fake.budget = 12 * LAYER + 16 * MiB
+    model, _ = offloaded(fake, Chain(32))
+    fake.budget = 96 * MiB
 
     def tune(index):
-        """As cuDNN does when it tries its algorithms, while a large input is alive."""
+        """As when cuDNN tries an algorithm that needs too much, while a large input is alive."""
         if index == 5:
             image = activations.allocate(40 * MiB)
             activations.spike(8 * MiB)
-            fake._ledger.measure()
-            fake._ledger.trim()
+            with contextlib.suppress(NoRoom):
+                activations.spike(90 * MiB)
             activations.free(image)
 
-    for between in None, None, tune, *[None] * 10:
-        uploaded = uploads(fake, lambda between=between: model(inputs(fake), between=between))
-    assert uploaded == 0
+    for between in None, None, None, None, tune, *[None] * 12:
+        model(inputs(fake), between=between)
+    assert fake.stats().torch_bytes == 0

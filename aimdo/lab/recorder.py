@@ -68,7 +68,8 @@ class Recorder(Journal):
         self._threads: dict[int, int] = {}
         self._demands: list[tuple[str, int, int, int, int]] = []
         self._marks: list[Mark] = []
-        self._streamed: list[Mark] = []
+        self._paging = 0.0  # the host's time for the latest demand, without the recording's own
+        self._streamed: list[float] = []  # the same for each streamed use
         self._paused_at: float | None = None
         self._held = 0
         self._mourners: list[weakref.finalize[..., Any]] = []
@@ -115,7 +116,7 @@ class Recorder(Journal):
         pager = self.pager
         hardware = calibration.measure(pager._backend)
         if self._streamed and hardware.overlaps:
-            stream_us = _us(statistics.median(m.resumes.host - m.arrives.host + m.aside for m in self._streamed))
+            stream_us = _us(statistics.median(self._streamed))
             hardware = hardware._replace(stream_us=stream_us, miss_us=round(_MISS_OVER_STREAM * stream_us, 1))
         budget = max(pager._ledger.room + pager._ledger.used, 0)
         return hardware._replace(budget=budget, page_size=pager._settings.page_size)
@@ -167,11 +168,13 @@ class Recorder(Journal):
     def resumed(self) -> None:
         with self._lock:
             if self._marks and self._paused_at is not None:
-                self._marks[-1].aside += self._watch.now() - self._paused_at
-                self._streamed.append(self._marks[-1])
+                pause = self._watch.now() - self._paused_at
+                self._marks[-1].aside += pause
+                self._streamed.append(self._paging + pause)
             elif self._marks:
-                self._marks[-1].resumes = moment = self._watch.moment()
-                self._marks[-1].aside = self._watch.now() - moment.host
+                mark, moment = self._marks[-1], self._watch.moment()
+                self._paging = moment.host - mark.resumes.host - mark.aside
+                mark.resumes, mark.aside = moment, self._watch.now() - moment.host
             self._paused_at = None
 
     def mapped(self, region: Region, pages: Sequence[int]) -> None:
