@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from aimdo.backends.base import Backend
 from aimdo.errors import DriverError
-from aimdo.sizes import format_size, round_up
+from aimdo.sizes import format_size, round_up, touched
 
 MAX_PAGES = 1 << 24
 
@@ -32,7 +32,7 @@ class AddressRange:
 
     def pages(self, start: int, stop: int) -> range:
         """The pages that the bytes from `start` to `stop` touch."""
-        return range(start // self.page_size, -(-stop // self.page_size))
+        return touched(start, stop, self.page_size)
 
     def absent_bytes(self, pages: range) -> int:
         return self.mapped.count(0, pages.start, pages.stop) * self.page_size

@@ -55,3 +55,8 @@ def format_size(nbytes: int) -> str:
 
 def round_up(nbytes: int, multiple: int) -> int:
     return -(-nbytes // multiple) * multiple
+
+
+def touched(start: int, stop: int, size: int) -> range:
+    """The numbers of the pieces of `size` bytes that the bytes from `start` to `stop` touch."""
+    return range(start // size, -(-stop // size))

@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 
 import aimdo
+from aimdo.lab.comparison import BUDGETS
 from aimdo.lab.simulation import LINKS
 from aimdo.lab.trace import shipped
 from aimdo.policy.naming import BUILT_IN
@@ -35,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
         comparison = aimdo.compare(
             options.trace,
             _split(options.policy) or None,
-            _split(options.budget) or ("75%", "50%", "25%"),
+            _split(options.budget) or BUDGETS,
             executor=executor,
             page_size=options.page_size,
             link=options.link,

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+BUDGETS = ("75%", "50%", "25%")
+
+
 class Row(NamedTuple):
     """The figures of one `Result`."""
 
@@ -75,7 +78,7 @@ class Comparison(Shown):
 def compare(
     trace: Trace | str | os.PathLike[str],
     policies: Named | Iterable[Named] | None = None,
-    budgets: Size | Iterable[Size | None] | None = ("75%", "50%", "25%"),
+    budgets: Size | Iterable[Size | None] | None = BUDGETS,
     *,
     executor: Executor | None = None,
     **options: Any,

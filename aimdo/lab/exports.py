@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from aimdo.lab.records import USES, Decision
+from aimdo.sizes import touched
 
 if TYPE_CHECKING:
     from aimdo.lab.history import History
@@ -74,7 +75,7 @@ def oracle_general(path: Path, trace: Trace) -> None:
             size = weight.slice_bytes or weight.nbytes
             if size >= 1 << 32:
                 raise ValueError(f"{weight.name!r} has 4 GiB or more, which oracleGeneral cannot hold.")
-            for index in range(event.offset // size, -(-(event.offset + event.nbytes) // size)):
+            for index in touched(event.offset, event.offset + event.nbytes, size):
                 number = objects.setdefault((event.subject, index), len(objects) + 1)
                 requests.append((int(elapsed_us / 1e6), number, size))
         elapsed_us += max(event.host_us, event.device_us)

@@ -20,7 +20,6 @@ from aimdo.pager import Pager
 from aimdo.pressure import make_room
 from aimdo.region import Region
 from aimdo.settings import Settings
-from aimdo.sizes import MiB
 from aimdo.vbar import VBAR
 
 _SHORTEST_STALL_US = 1.0
@@ -40,13 +39,13 @@ class Replay(Journal):
     ) -> None:
         """With `own_pages`, VBARs that were allocated by hand keep their page size."""
         pages = [settings.page_size, *(model.page_size for model in trace.models if own_pages)]
-        self._backend = VirtualBackend(hardware, math.gcd(2 * MiB, *pages))
+        self._backend = VirtualBackend(hardware, pages)
         super().__init__(Pager(self._backend, settings, self._next_use))
         self.pager._referee.is_strict = True
         self.pager._ledger.tenant = self._torch = VirtualTorch()
         self.pager._listen(self)
         self._streamer = Streamer.of(self.pager, VirtualStore)  # type: ignore[arg-type]
-        self._trace, self._hardware, self._speed, self._own_pages = trace, hardware, speed, own_pages
+        self._trace, self._speed, self._own_pages = trace, speed, own_pages
         self._owners: dict[int, PagedModel | VBAR] = {}
         self._weights: dict[int, Weight | Region] = {}
         self._model_numbers: dict[PagedModel | VBAR, int] = {}
@@ -90,7 +89,7 @@ class Replay(Journal):
 
     def _play(self, events: Sequence[Event]) -> None:
         backend, streamer, uses, work = self._backend, self._streamer, self._uses, self._work
-        streams, stream_us = backend.streams, self._hardware.stream_us
+        streams, stream_us = backend.streams, backend.hardware.stream_us
         for event in events:
             self._event, self._missed = event, False
             self._since = max(backend.host, streams[COMPUTE])
@@ -250,7 +249,7 @@ class Replay(Journal):
         return self._weight_numbers[weight]
 
     def mapped(self, region: Region, pages: Sequence[int]) -> None:
-        self._backend.host += self._hardware.miss_us
+        self._backend.host += self._backend.hardware.miss_us
         super().mapped(region, pages)
 
     def copied(self, use: Use, *, streamed: bool) -> None:

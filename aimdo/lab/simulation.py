@@ -18,10 +18,11 @@ from aimdo.lab.history import History
 from aimdo.lab.records import Decision, Event
 from aimdo.lab.replay import Replay, Step
 from aimdo.lab.trace import Trace
+from aimdo.lab.virtual import granularity
 from aimdo.lab.warmup import warm_up
 from aimdo.policy.naming import Named, name_of
 from aimdo.settings import Settings
-from aimdo.sizes import KiB, MiB, Size, format_size, parse_size, round_up
+from aimdo.sizes import KiB, Size, format_size, parse_size, round_up
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -156,7 +157,7 @@ def budget_bytes(trace: Trace, budget: Size | None, page_bytes: int) -> int:
     else:
         nbytes = parse_size(budget, "budget")
     paged = (weight.nbytes + weight.skew for weight in trace.weights if not trace.models[weight.model].size)
-    largest = round_up(max(paged, default=0), math.gcd(2 * MiB, page_bytes))
+    largest = round_up(max(paged, default=0), granularity(page_bytes))
     if nbytes < max(others + largest, 1):
         raise ValueError(
             f"a budget of {format_size(nbytes)} is too small for this trace: torch holds {format_size(others)}, "

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from aimdo.backends.base import Backend, Memory
 from aimdo.lab.records import Hardware
 from aimdo.ledger import TorchUsage
+from aimdo.sizes import MiB
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager
@@ -18,14 +19,19 @@ _BOUNDLESS = 1 << 60
 _COPY_US = 3.0  # what each copy takes, whatever its size
 
 
+def granularity(*page_sizes: int) -> int:
+    """A GPU's, unless the pages need a finer one."""
+    return math.gcd(2 * MiB, *page_sizes)
+
+
 class VirtualBackend(Backend):
     """Times are in microseconds. It never runs out of memory, so only the budget limits the pager."""
 
     name = "the simulated device"
     poll_seconds = math.inf
 
-    def __init__(self, hardware: Hardware, granularity: int) -> None:
-        self.hardware, self.granularity = hardware, granularity
+    def __init__(self, hardware: Hardware, page_sizes: list[int]) -> None:
+        self.hardware, self.granularity = hardware, granularity(*page_sizes)
         self.host = 0.0
         self.streams = [0.0, 0.0]  # when each will have done all that is queued
         self.latest_copy = 0.0, 0.0  # its start and its duration

@@ -12,6 +12,7 @@ from aimdo.interrupts import Uninterrupted
 from aimdo.models.plan import Use
 from aimdo.models.weight import Place, Weight
 from aimdo.region import Region
+from aimdo.sizes import touched
 
 MOST_SLICES = 1024
 _SMALLEST_SLICE = 1024
@@ -30,8 +31,8 @@ class Pins:
 
 def slices_under(use: Use) -> Sequence[Place]:
     slices = use.weight.slices
-    size = slices[0].stop
-    return slices[use.start // size : -(-use.stop // size)]
+    under = touched(use.start, use.stop, slices[0].stop)
+    return slices[under.start : under.stop]
 
 
 def cut_if_sliced(use: Use) -> None:

@@ -46,19 +46,15 @@ class AutoPolicy(SpreadPolicy):
         return type(self), ()
 
     def layout(self, weights: Sequence[WeightInfo]) -> list[WeightInfo]:
-        used = even_over_time(weights) or []
+        used = even_over_time(weights)
         return used + super().layout([weight for weight in weights if not used or weight.first_use is None])
 
     def on_step(self, view: View, model: ModelView) -> None:
         habits = self._habits.get(model) or self._habits.setdefault(model, _Habits())
         if not 0 < habits.turn == self._turn:
             self._turn += 1
-            habits.last_turn, habits.last_calls, habits.turn, habits.calls = (
-                habits.turn,
-                habits.calls,
-                self._turn,
-                0,
-            )
+            habits.last_turn, habits.turn = habits.turn, self._turn
+            habits.last_calls, habits.calls = habits.calls, 0
         habits.calls += 1
         if habits.popularity.step(model):
             habits.popularity.choose(model, model.resident_bytes + self._room_for(view, model))

@@ -22,11 +22,11 @@ _MEMORY_BOUND = 256  # with less reuse than this, a product takes as long as rea
 _WORTH_A_NEW_LAYOUT = 0.1  # the share of the bytes that must be unused, or outliers
 
 
-def even_over_time(weights: Sequence[WeightInfo]) -> list[WeightInfo] | None:
-    """The weights that were used, in their new order. `None` if that is not worth a new upload."""
+def even_over_time(weights: Sequence[WeightInfo]) -> list[WeightInfo]:
+    """The weights that were used, in their new order. None of them, if that is not worth a new upload."""
     used = sorted((w for w in weights if w.first_use is not None), key=lambda w: w.first_use or 0)
     misplaced = _bytes(weights) - _bytes(used) + _bytes(_outliers(used))
-    return _first_to_go(used)[::-1] if used and misplaced > _WORTH_A_NEW_LAYOUT * _bytes(weights) else None
+    return _first_to_go(used)[::-1] if used and misplaced > _WORTH_A_NEW_LAYOUT * _bytes(weights) else []
 
 
 def _time(weight: WeightInfo) -> float:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from aimdo.policy.view import ModelView, Page, RegionView
+from aimdo.sizes import touched
 
 _WINDOW = 8  # steps
 _FADE = 0.93  # in each window
@@ -18,7 +19,7 @@ _IRREGULAR = 0.1  # the share of the bytes that some steps of a window use, and 
 
 
 def _pages(region: RegionView, page_size: int) -> range:
-    return range(region.offset // page_size, -(-(region.offset + region.nbytes) // page_size))
+    return touched(region.offset, region.offset + region.nbytes, page_size)
 
 
 class Popularity:

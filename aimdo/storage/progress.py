@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from time import monotonic
 
+from aimdo.display import printable
 from aimdo.sizes import format_size
 
 QUIET_SECONDS = 1.0
@@ -18,7 +19,7 @@ _BAR = 20
 
 class Progress:
     def __init__(self, name: str, total: int = 0) -> None:
-        self._name = "".join(letter if letter.isprintable() else "?" for letter in name[:30])
+        self._name = printable(name[:30])
         self.total = total
         self._done = 0
         self._next_draw: float | None = None
