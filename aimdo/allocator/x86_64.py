@@ -1,169 +1,226 @@
-"""The trampoline's machine code, for x86-64 with the System V calling convention.
+"""The trampoline's machine code for x86-64, in the calling conventions of System V (Linux) and of Windows.
 
-Each function returns the bytes of one routine, with the addresses that it needs written in. Arguments
-arrive in rdi, rsi and rdx. `trampoline.py` says what the routines are for.
+One description serves both, because it keeps the stricter rule of each. A frame starts with the 32 bytes that
+a Windows callee may overwrite. rsi and rdi, which Windows preserves, are used only as System V's arguments.
+Frames are entered and left by the only sequences that Windows can unwind.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
 
-ATTEMPTS = 8
+from aimdo.allocator.assembler import ATTEMPTS, Assembler, GateLinks, Routine
+
+RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11, R12, R13, R14, R15 = range(16)
+
+_SHADOW = 32
+_UWOP_PUSH_NONVOL, _UWOP_ALLOC_SMALL = 0, 2
 
 
-class _Assembler:
-    """Instructions in hex, and jumps to labels."""
+class _Assembler(Assembler):
+    """Instructions in hex, and methods for those whose registers depend on the convention."""
 
     def __init__(self) -> None:
-        self._code = bytearray()
-        self._labels: dict[str, int] = {}
-        self._jumps: list[tuple[int, str]] = []
+        super().__init__()
+        self._saved: tuple[int, ...] = ()
+        self._frame = 0
+        self._prologue: list[bytes] = []  # for each instruction: where it ends, and what it does
 
-    def __call__(self, instruction: str, constant: int | None = None) -> None:
-        self._code += bytes.fromhex(instruction)
-        if constant is not None:
-            self._code += struct.pack("<Q", constant)
+    def __call__(self, instruction: str, operand: bytes = b"") -> None:
+        self.code += bytes.fromhex(instruction) + operand
 
-    def label(self, name: str) -> None:
-        self._labels[name] = len(self._code)
+    def _between(self, opcode: int, register: int, other: int) -> None:
+        self.code += bytes([0x48 | register >> 3 << 2 | other >> 3, opcode, 0xC0 | register % 8 << 3 | other % 8])
+
+    def _on_stack(self, opcode: int, register: int, offset: int) -> None:
+        self.code += bytes([0x48 | register >> 3 << 2, opcode, 0x44 | register % 8 << 3, 0x24, offset])
+
+    def _push_or_pop(self, opcode: int, register: int) -> None:
+        self("41" if register >= R8 else "", bytes([opcode | register % 8]))
+
+    def mov(self, to: int, source: int) -> None:
+        self._between(0x89, source, to)  # mov to, source
+
+    def test(self, register: int) -> None:
+        self._between(0x85, register, register)  # test register, register
+
+    def constant(self, to: int, value: int) -> None:
+        self.code += struct.pack("<BBQ", 0x48 | to >> 3, 0xB8 | to % 8, value)  # mov to, value
+
+    def load(self, to: int, offset: int) -> None:
+        self._on_stack(0x8B, to, offset)  # mov to, [rsp+offset]
+
+    def store(self, offset: int, source: int) -> None:
+        self._on_stack(0x89, source, offset)  # mov [rsp+offset], source
+
+    def lea(self, to: int, offset: int) -> None:
+        self._on_stack(0x8D, to, offset)  # lea to, [rsp+offset]
 
     def jump(self, kind: str, label: str) -> None:
-        self({"jmp": "e9", "jc": "0f82", "jz": "0f84", "jnz": "0f85"}[kind] + "00000000")
-        self._jumps.append((len(self._code), label))
+        self({"jmp": "e9", "jc": "0f82", "jz": "0f84", "jnz": "0f85"}[kind])
+        self.refer_to(label, lambda distance: (distance - 4) % (1 << 32))
 
     def call(self, address: int) -> None:
-        self("49bb", address)  # mov r11, address
+        self.constant(R11, address)
         self("41ffd3")  # call r11
 
+    def enter(self, saved: tuple[int, ...], frame: int) -> None:
+        """Start a routine. With the return address, `saved` and `frame` must make a multiple of 16 bytes."""
+        self._saved, self._frame = saved, frame
+        for register in saved:
+            self._push_or_pop(0x50, register)  # push register
+            self._prologue.append(bytes([len(self.code), register << 4 | _UWOP_PUSH_NONVOL]))
+        self("4883ec", bytes([frame]))  # sub rsp, frame
+        self._prologue.append(bytes([len(self.code), (frame // 8 - 1) << 4 | _UWOP_ALLOC_SMALL]))
+
+    def _drop_frame(self) -> None:
+        self("4883c4", bytes([self._frame]))  # add rsp, frame
+        for register in reversed(self._saved):
+            self._push_or_pop(0x58, register)  # pop register
+
+    def leave(self) -> None:
+        self._drop_frame()
+        self("c3")  # ret
+
     def leave_for(self, address: int) -> None:
-        self("49bb", address)  # mov r11, address
-        self("41ffe3")  # jmp r11
+        self.constant(R11, address)
+        self._drop_frame()
+        self("49ffe3")  # jmp r11, with the REX.W by which Windows knows the end of an epilogue
 
-    def finish(self) -> bytes:
-        for end, label in self._jumps:
-            struct.pack_into("<i", self._code, end - 4, self._labels[label] - end)
-        return bytes(self._code)
-
-
-def gate(
-    *,
-    is_open: int,
-    callback: int,
-    signature: int,
-    fallback: int,
-    python: Callable[[str], int],
-    throw: tuple[int, int, int],
-) -> bytes:
-    """Call a Python function. `python` finds a function of the C API.
-
-    `throw` is `__cxa_throw`, with the type and the destructor of the exception to pass to it.
-    """
-    a = _Assembler()
-
-    def call_with_saved_error(name: str) -> None:
-        a("4889e7")  # mov rdi, rsp
-        a("488d742408")  # lea rsi, [rsp+8]
-        a("488d542410")  # lea rdx, [rsp+16]
-        a.call(python(name))
-
-    a("48b8", is_open)  # mov rax, is_open
-    a("803800")  # cmp byte [rax], 0
-    a.jump("jz", "fall back")
-    a("53 55 4154 4155 4156 4157")  # push rbx, rbp, r12, r13, r14, r15
-    a("4883ec28")  # sub rsp, 40: a saved error at +0, the GIL's state at +24, the result at +32
-    a("4989fc 4989f5 4989d6")  # mov r12, rdi; mov r13, rsi; mov r14, rdx
-    a("4531ff")  # xor r15d, r15d: the type of an exception that escaped from the callback
-    a("bd" + struct.pack("<I", ATTEMPTS).hex())  # mov ebp, ATTEMPTS
-    a.call(python("PyGILState_Ensure"))
-    a("89442418")  # mov [rsp+24], eax
-    call_with_saved_error("PyErr_Fetch")
-
-    a.label("attempt")
-    a("48bf", callback)  # mov rdi, callback
-    a("48be", signature)  # mov rsi, signature
-    a("4c89e2 4c89e9 4d89f0")  # mov rdx, r12; mov rcx, r13; mov r8, r14
-    a("31c0")  # xor eax, eax: no vector arguments
-    a.call(python("PyObject_CallFunction"))
-    a("4885c0")  # test rax, rax
-    a.jump("jnz", "answered")
-    a.call(python("PyErr_Occurred"))
-    a("4989c7 4889c7")  # mov r15, rax; mov rdi, rax
-    a.call(python("Py_IncRef"))
-    a.call(python("PyErr_Clear"))
-    a("ffcd")  # dec ebp
-    a.jump("jnz", "attempt")
-    a.jump("jmp", "leave Python")
-
-    a.label("answered")
-    a("4889c3 4889c7")  # mov rbx, rax; mov rdi, rax
-    a.call(python("PyLong_AsUnsignedLongLongMask"))
-    a("4889442420")  # mov [rsp+32], rax
-    a("4889df")  # mov rdi, rbx
-    a.call(python("Py_DecRef"))
-
-    a.label("leave Python")
-    a("4d85ff")  # test r15, r15
-    a.jump("jz", "nothing escaped")
-    a.call(python("PyThread_get_thread_ident"))
-    a("4889c7 4c89fe")  # mov rdi, rax; mov rsi, r15
-    a.call(python("PyThreadState_SetAsyncExc"))
-    a.label("nothing escaped")
-    a("488b3c24 488b742408 488b542410")  # mov rdi, [rsp]; mov rsi, [rsp+8]; mov rdx, [rsp+16]
-    a.call(python("PyErr_Restore"))
-    a("8b7c2418")  # mov edi, [rsp+24]
-    a.call(python("PyGILState_Release"))
-    a("4c89e7 4c89ee 4c89f2")  # mov rdi, r12; mov rsi, r13; mov rdx, r14
-    a("488b442420 89e9")  # mov rax, [rsp+32]; mov ecx, ebp
-    a("4883c428")  # add rsp, 40
-    a("415f 415e 415d 415c 5d 5b")  # pop r15, r14, r13, r12, rbp, rbx
-    a("85c9")  # test ecx, ecx: were all attempts used up?
-    a.jump("jz", "fall back")
-    a("480fbaf03f")  # btr rax, 63
-    a.jump("jc", "throw")
-    a("c3")  # ret
-
-    # This frame is gone by now, so the C++ unwinder never meets code that it has no tables for.
-    a.label("throw")
-    a("4889c7")  # mov rdi, rax
-    a("48be", throw[1])  # mov rsi, type
-    a("48ba", throw[2])  # mov rdx, destructor
-    a.leave_for(throw[0])
-
-    a.label("fall back")
-    a.leave_for(fallback)
-    return a.finish()
+    def finish(self) -> Routine:
+        routine, steps = super().finish(), self._prologue[::-1]
+        if not steps:
+            return routine
+        header = bytes([1, steps[0][0], len(steps), 0])  # version, bytes of prologue, steps, no frame pointer
+        return Routine(routine.code, header + b"".join(steps) + bytes(len(steps) % 2 * 2))
 
 
-def recorder(*, counter: int, slots: int, capacity: int) -> bytes:
-    """Append the first argument, unless it is null, to a ring of `capacity` words: a power of two."""
-    a = _Assembler()
-    a("4885ff")  # test rdi, rdi
-    a.jump("jz", "done")
-    a("48b9", counter)  # mov rcx, counter
-    a("b801000000")  # mov eax, 1
-    a("f0480fc101")  # lock xadd [rcx], rax
-    a("25" + struct.pack("<I", capacity - 1).hex())  # and eax, capacity - 1
-    a("48b9", slots)  # mov rcx, slots
-    a("48893cc1")  # mov [rcx+rax*8], rdi
-    a.label("done")
-    a("c3")  # ret
-    return a.finish()
+class Convention:
+    """A `Variant`, for the convention that passes its first arguments in `registers`."""
+
+    def __init__(self, *registers: int) -> None:
+        self._registers = registers
+
+    def gate(self, links: GateLinks) -> Routine:
+        a, python = _Assembler(), links.python
+        first, second, third, fourth, *more = self._registers
+        arguments = (first, R12), (second, R13), (third, R14)  # and where each is kept
+        saved_error = (first, 40), (second, 48), (third, 56)  # its type, value and traceback, in the frame
+        gil_state, result = 64, 72
+
+        a.enter(saved=(RBX, RBP, R12, R13, R14, R15), frame=88)
+        for argument, kept in arguments:
+            a.mov(kept, argument)
+        a.constant(RAX, links.is_open)
+        a("803800")  # cmp byte [rax], 0
+        a.jump("jz", "fall back")
+        a("4531ff")  # xor r15d, r15d: the type of an exception that escaped from the callback
+        a("bd", struct.pack("<I", ATTEMPTS))  # mov ebp, ATTEMPTS
+        a.call(python("PyGILState_Ensure"))
+        a.store(gil_state, RAX)
+        for argument, offset in saved_error:
+            a.lea(argument, offset)
+        a.call(python("PyErr_Fetch"))
+
+        a.label("attempt")
+        a.constant(first, links.callback)
+        a.constant(second, links.signature)
+        a.mov(third, R12)
+        a.mov(fourth, R13)
+        if more:
+            a.mov(more[0], R14)
+        else:
+            a.store(_SHADOW, R14)
+        a("31c0")  # xor eax, eax: no vector arguments
+        a.call(python("PyObject_CallFunction"))
+        a.test(RAX)
+        a.jump("jnz", "answered")
+        a.call(python("PyErr_Occurred"))
+        a.mov(R15, RAX)
+        a.mov(first, RAX)
+        a.call(python("Py_IncRef"))
+        a.call(python("PyErr_Clear"))
+        a("ffcd")  # dec ebp
+        a.jump("jnz", "attempt")
+        a.jump("jmp", "leave Python")
+
+        a.label("answered")
+        a.mov(RBX, RAX)
+        a.mov(first, RAX)
+        a.call(python("PyLong_AsUnsignedLongLongMask"))
+        a.store(result, RAX)
+        a.mov(first, RBX)
+        a.call(python("Py_DecRef"))
+
+        a.label("leave Python")
+        a.test(R15)
+        a.jump("jz", "nothing escaped")
+        a.call(python("PyThread_get_thread_ident"))
+        a.mov(first, RAX)
+        a.mov(second, R15)
+        a.call(python("PyThreadState_SetAsyncExc"))
+        a.label("nothing escaped")
+        for argument, offset in saved_error:
+            a.load(argument, offset)
+        a.call(python("PyErr_Restore"))
+        a.load(first, gil_state)
+        a.call(python("PyGILState_Release"))
+        a.test(RBP)  # were all attempts used up?
+        a.jump("jz", "fall back")
+        a.load(RAX, result)
+        if links.throw:
+            a("480fbaf03f")  # btr rax, 63
+            a.jump("jc", "throw")
+        a.leave()
+
+        a.label("fall back")
+        for argument, kept in arguments:
+            a.mov(argument, kept)
+        a.leave_for(links.fallback)
+
+        if links.throw:
+            a.label("throw")
+            a.mov(first, RAX)
+            a.constant(second, links.throw.type)
+            a.constant(third, links.throw.destructor)
+            a.leave_for(links.throw.function)
+        return a.finish()
+
+    def recorder(self, *, counter: int, slots: int, capacity: int) -> Routine:
+        a = _Assembler()
+        a.mov(R10, self._registers[0])
+        a.test(R10)
+        a.jump("jz", "done")
+        a.constant(RCX, counter)
+        a("b801000000")  # mov eax, 1
+        a("f0480fc101")  # lock xadd [rcx], rax
+        a("25", struct.pack("<I", capacity - 1))  # and eax, capacity - 1
+        a.constant(RCX, slots)
+        a("4c8914c1")  # mov [rcx+rax*8], r10
+        a.label("done")
+        a("c3")  # ret
+        return a.finish()
+
+    def plain_allocator(self, *, malloc: int, fail: int) -> Routine:
+        a, pointer = _Assembler(), _SHADOW
+        first, second = self._registers[:2]
+        a.enter(saved=(), frame=40)
+        a("31c0")  # xor eax, eax
+        a.store(pointer, RAX)
+        a.mov(second, first)
+        a.lea(first, pointer)
+        a.call(malloc)
+        a("85c0")  # test eax, eax
+        a.jump("jnz", "fail")
+        a.load(RAX, pointer)
+        a.leave()
+        a.label("fail")
+        a.leave_for(fail)
+        return a.finish()
+
+    def nothing(self) -> Routine:
+        return Routine(bytes.fromhex("31c0 c3"))  # xor eax, eax; ret
 
 
-def plain_allocator(*, malloc: int, fail: int) -> bytes:
-    """Give `status malloc(void**, size)` the shape `void* allocate(size)`. `fail` throws."""
-    a = _Assembler()
-    a("6a00")  # push 0
-    a("4889fe 4889e7")  # mov rsi, rdi; mov rdi, rsp
-    a.call(malloc)
-    a("85c0 58")  # test eax, eax; pop rax
-    a.jump("jnz", "fail")
-    a("c3")  # ret
-    a.label("fail")
-    a.leave_for(fail)
-    return a.finish()
-
-
-def nothing() -> bytes:
-    return bytes.fromhex("31c0 c3")  # xor eax, eax; ret
+SYSTEM_V = Convention(RDI, RSI, RDX, RCX, R8, R9)
+WINDOWS = Convention(RCX, RDX, R8, R9)
