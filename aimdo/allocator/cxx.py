@@ -1,6 +1,7 @@
 """Just enough of the C++ ABI to build the exception that torch turns into `torch.OutOfMemoryError`.
 
 torch gives a pluggable allocator no way to fail: from a null pointer it makes a tensor at address 0.
+This is the Itanium ABI with libstdc++, as on Linux. Microsoft's ABI has nothing in common with it.
 """
 
 from __future__ import annotations
@@ -9,6 +10,9 @@ import ctypes
 import os
 from typing import ClassVar
 
+from aimdo.allocator.assembler import Throw
+from aimdo.allocator.imports import address_of
+
 _ERROR_CONSTRUCTOR = "_ZN3c105ErrorC2ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
 _ERROR_BYTES = 1024  # several times the size of a c10::Error
 _VTABLE_HEADER = 16
@@ -16,10 +20,6 @@ _VTABLE_HEADER = 16
 
 class _SourceLocation(ctypes.Structure):
     _fields_: ClassVar = [("function", ctypes.c_char_p), ("file", ctypes.c_char_p), ("line", ctypes.c_uint32)]
-
-
-def address_of(library: ctypes.CDLL, symbol: str) -> int:
-    return ctypes.cast(library[symbol], ctypes.c_void_p).value or 0
 
 
 def torch_library(name: str) -> str:
@@ -31,6 +31,15 @@ def torch_library(name: str) -> str:
 def _c10() -> ctypes.CDLL:
     """Symbols of the C++ runtime are found through it too, in the very copy that torch uses."""
     return ctypes.CDLL(torch_library("libc10.so"))
+
+
+def is_known() -> bool:
+    """Whether torch has the symbols that are used here. One built with another C++ library does not."""
+    try:
+        OutOfMemory()
+        return hasattr(_c10(), _ERROR_CONSTRUCTOR)
+    except (OSError, AttributeError):
+        return False
 
 
 class OutOfMemory:
@@ -45,7 +54,7 @@ class OutOfMemory:
             address_of(c10, "_ZTIN3c105ErrorE"),  # its base class
         )
         destructor = ctypes.c_uint64.from_address(address_of(c10, "_ZTVN3c105ErrorE") + _VTABLE_HEADER).value
-        self.throw = (address_of(c10, "__cxa_throw"), ctypes.addressof(self._type), destructor)
+        self.throw = Throw(address_of(c10, "__cxa_throw"), ctypes.addressof(self._type), destructor)
 
 
 def new_error(message: str) -> int:

@@ -10,29 +10,49 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import mmap
+import functools
 import os
 import platform
 import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-from aimdo.allocator import cxx, x86_64
-from aimdo.allocator.elf import protect
+from aimdo.allocator import aarch64, cxx, x86_64
+from aimdo.allocator.assembler import GateLinks, Routine, Variant
+from aimdo.allocator.imports import address_of, system
 from aimdo.backends.dynamo import never_compiled
 from aimdo.errors import DriverError
 
 T = TypeVar("T")
 
 _THROW = 1 << 63
+_VARIANTS: dict[str, Variant] = {
+    "x86_64 linux": x86_64.SYSTEM_V,
+    "aarch64 linux": aarch64,
+    "AMD64 win32": x86_64.WINDOWS,
+}
+
+
+def _platform() -> str:
+    name = f"{platform.machine()} {sys.platform}"
+    return name if sys.maxsize > 1 << 32 else f"32-bit Python on {name}"
+
+
+def _variant() -> Variant:
+    check_platform()
+    return _VARIANTS[_platform()]
 
 
 def check_platform() -> None:
-    if sys.platform != "linux" or platform.machine() != "x86_64":
+    if _platform() not in _VARIANTS:
         raise DriverError(
-            f"aimdo attaches to torch's allocator on x86-64 Linux only, and this is {platform.machine()} "
-            f"{sys.platform}. Pass allocator='off', and a `headroom` that covers the activations."
+            f"aimdo has a trampoline for x86-64 Linux, aarch64 Linux and x86-64 Windows, and this is {_platform()}"
         )
+
+
+def can_throw() -> bool:
+    """Whether C++ exceptions can be thrown here. `throwing` and `plain_allocator` need that."""
+    return _platform() in _VARIANTS and sys.platform == "linux" and cxx.is_known()
 
 
 def forever(thing: T) -> T:
@@ -40,17 +60,17 @@ def forever(thing: T) -> T:
     return thing
 
 
-def _address_of(memory: mmap.mmap) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(forever(memory)))
-
-
-def _load(code: bytes) -> int:
-    """The page is first writable and then executable, never both."""
-    page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-    page.write(code)
-    address = _address_of(page)
-    protect(address, mmap.PROT_READ | mmap.PROT_EXEC)
+def _load(routine: Routine) -> int:
+    address = system.load(routine)
+    if _variant() is aarch64:
+        _cache_flusher()(address, address + len(routine.code))
     return address
+
+
+@functools.cache
+def _cache_flusher() -> Callable[[int, int], None]:
+    """For its own code it relies on Linux, which flushes a page when that first becomes executable."""
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(system.load(aarch64.cache_flusher()))
 
 
 def throwing(message: str) -> int:
@@ -70,17 +90,18 @@ class Gate:
 
     def __init__(self, callback: Callable[..., int], signature: str, fallback: int | None = None) -> None:
         self._is_open = forever(ctypes.c_bool(True))
-        code = x86_64.gate(
+        links = GateLinks(
             is_open=ctypes.addressof(self._is_open),
             callback=id(forever(never_compiled(callback))),
             signature=ctypes.addressof(forever(ctypes.create_string_buffer(signature.encode()))),
-            fallback=fallback or _load(x86_64.nothing()),
-            python=lambda name: cxx.address_of(ctypes.pythonapi, name),
-            throw=forever(cxx.OutOfMemory()).throw,
+            fallback=fallback or _load(_variant().nothing()),
+            python=lambda name: address_of(ctypes.pythonapi, name),
+            throw=forever(cxx.OutOfMemory()).throw if can_throw() else None,
         )
-        self.address = _load(code)
+        self.address = _load(_variant().gate(links))
         atexit.register(self.close)
-        os.register_at_fork(after_in_child=self.close)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self.close)
 
     def close(self) -> None:
         self._is_open.value = False
@@ -93,13 +114,13 @@ class Recorder:
     """
 
     def __init__(self, capacity: int = 1 << 20) -> None:
-        memory = mmap.mmap(-1, 8 * (capacity + 1), flags=mmap.MAP_PRIVATE)
-        start = _address_of(memory)
+        variant, nbytes = _variant(), 8 * (capacity + 1)
+        start = system.allocate(nbytes)
         self.capacity = capacity
-        self.slots = memoryview(memory).cast("Q")
-        self.address = _load(x86_64.recorder(counter=start + 8 * capacity, slots=start, capacity=capacity))
+        self.slots = memoryview((ctypes.c_char * nbytes).from_address(start)).cast("B").cast("Q")
+        self.address = _load(variant.recorder(counter=start + 8 * capacity, slots=start, capacity=capacity))
 
 
 def plain_allocator(malloc: int) -> int:
     """A C function that allocates with a `cudaMalloc`, and without Python."""
-    return _load(x86_64.plain_allocator(malloc=malloc, fail=cxx.throw_bad_alloc()))
+    return _load(_variant().plain_allocator(malloc=malloc, fail=cxx.throw_bad_alloc()))

@@ -2,14 +2,14 @@
 
 import ctypes
 import inspect
-import os
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
-from aimdo.allocator import cxx, elf
+from aimdo.allocator import cxx, trampoline, windows
 from aimdo.allocator.trampoline import Gate, Recorder, plain_allocator
 from aimdo.errors import DriverError
 from tests.support import assert_clean, run_child
@@ -17,17 +17,20 @@ from tests.support import assert_clean, run_child
 WORD = ctypes.c_uint64
 Three = ctypes.CFUNCTYPE(WORD, WORD, ctypes.c_int, WORD)
 
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+windows_only = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+
 
 def under_the_cpu_allocator(code):
     """Run `code` with `attach(callback)`, which puts a gate in the way of torch's own C++."""
     prelude = """
         import atexit, ctypes, os, signal, sys, torch
-        from aimdo.allocator import cxx, elf, trampoline
+        from aimdo.allocator import cxx, imports, trampoline
         real = ctypes.CDLL(None).posix_memalign
         real.argtypes = [ctypes.c_size_t] * 3
         def attach(callback):
             gate = trampoline.Gate(callback, "KKK", fallback=ctypes.cast(real, ctypes.c_void_p).value)
-            elf.redirect(cxx.torch_library("libc10.so"), "posix_memalign", gate.address)
+            imports.redirect(cxx.torch_library("libc10.so"), "posix_memalign", gate.address)
     """
     return run_child(textwrap.dedent(prelude) + textwrap.dedent(code))
 
@@ -69,6 +72,9 @@ def test_a_callback_that_keeps_failing_falls_back_and_its_error_is_not_lost():
 
 def test_code_is_never_writable_and_executable_at_once():
     for address in Gate(lambda: 0, "").address, Recorder(16).address:
+        if sys.platform == "win32":
+            assert windows.protection(address) == 0x20  # PAGE_EXECUTE_READ
+            continue
         with open("/proc/self/maps") as maps:
             spans = [line.replace("-", " ", 1).split()[:3] for line in maps]
         assert [mode for start, stop, mode in spans if int(start, 16) <= address < int(stop, 16)] == ["r-xp"]
@@ -87,6 +93,7 @@ def test_a_recorder_wraps_skips_null_and_loses_nothing_between_threads():
     assert sorted(large.slots[:40_000]) == list(range(1, 40_001))
 
 
+@linux_only
 def test_the_allocator_for_after_exit_returns_what_malloc_wrote():
     def malloc(out, nbytes):
         WORD.from_address(out).value = nbytes + 1
@@ -95,12 +102,13 @@ def test_the_allocator_for_after_exit_returns_what_malloc_wrote():
     assert ctypes.CFUNCTYPE(WORD, WORD)(plain_allocator(Gate(malloc, "KK").address))(41) == 42
 
 
+@linux_only
 def test_a_callback_can_throw_torchs_own_error_through_its_c_plus_plus():
     child = under_the_cpu_allocator("""
         symbol = "_ZN3c1015GetCPUAllocatorEv"  # further down, torch would catch the error and slice it
-        getter = cxx.address_of(ctypes.CDLL(cxx.torch_library("libc10.so")), symbol)
+        getter = imports.address_of(ctypes.CDLL(cxx.torch_library("libc10.so")), symbol)
         gate = trampoline.Gate(lambda: trampoline.throwing("no room for it"), "", fallback=getter)
-        elf.redirect(cxx.torch_library("libtorch_cpu.so"), symbol, gate.address)
+        imports.redirect(cxx.torch_library("libtorch_cpu.so"), symbol, gate.address)
         messages = set()
         for _ in range(100):
             try:
@@ -113,6 +121,7 @@ def test_a_callback_can_throw_torchs_own_error_through_its_c_plus_plus():
     assert_clean(child, "{'no room for it'} 4.0")
 
 
+@linux_only
 def test_ctrl_c_in_a_callback_is_raised_after_the_allocation():
     child = under_the_cpu_allocator("""
         interrupts = [signal.SIGINT]
@@ -130,6 +139,7 @@ def test_ctrl_c_in_a_callback_is_raised_after_the_allocation():
     assert_clean(child, "interrupted\n1002")
 
 
+@linux_only
 def test_python_is_not_entered_in_a_forked_child_or_after_exit():
     child = under_the_cpu_allocator("""
         heard = []
@@ -149,14 +159,58 @@ def test_python_is_not_entered_in_a_forked_child_or_after_exit():
     assert_clean(child, "child False\nparent True\nat exit False")
 
 
-@pytest.mark.parametrize("length", [0, 5, 100, 5000])
-def test_a_library_that_cannot_be_read_is_named(tmp_path, length):
-    with open(cxx.torch_library("libc10.so"), "rb") as library:
-        (tmp_path / "cut.so").write_bytes(library.read(length))
-    with pytest.raises(DriverError, match=r"cannot read the imports of .*cut\.so"):
-        elf.slot_offsets(os.fspath(tmp_path / "cut.so"), "malloc")
+@windows_only
+def test_on_windows_a_gate_hears_torch_and_is_not_entered_after_exit():
+    child = run_child("""
+        import atexit, ctypes, torch
+        from aimdo.allocator import cxx, imports, trampoline
+        path, symbol = cxx.torch_library("torch_cpu.dll"), "?GetCPUAllocator@c10@@YAPEAUAllocator@1@XZ"
+        heard = []
+        real = imports.address_of(imports.provider(path, symbol), symbol)
+        def allocate():
+            heard.clear()
+            print(torch.ones(4).sum().item(), bool(heard))
+        atexit.register(allocate)
+        gate = trampoline.Gate(lambda: heard.append(1) or ctypes.CFUNCTYPE(ctypes.c_size_t)(real)(), "", real)
+        imports.redirect(path, symbol, gate.address)
+        allocate()
+    """)
+    assert_clean(child, "4.0 True\n4.0 False")
 
 
-def test_a_missing_import_is_named():
-    with pytest.raises(DriverError, match="no import slot for posix_mem"):
-        elf.redirect(cxx.torch_library("libc10.so"), "posix_mem", 0)
+@windows_only
+def test_windows_walks_the_stack_through_a_gate():
+    def backtrace():
+        frames = (WORD * 1024)()
+        return frames[: ctypes.windll.ntdll.RtlCaptureStackBackTrace(0, 1024, frames, None) & 0xFFFF]
+
+    inside = []
+    gate = Gate(lambda: inside.extend(backtrace()) or 0, "")
+    ctypes.CFUNCTYPE(WORD)(gate.address)()
+    assert any(0 < frame - gate.address < 4096 for frame in inside)
+    assert inside[-5:] == backtrace()[-5:]
+
+
+@pytest.mark.parametrize(
+    ("machine", "system", "bits", "named"),
+    [
+        ("arm64", "darwin", 64, "arm64 darwin"),
+        ("ppc64le", "linux", 64, "ppc64le linux"),
+        ("ARM64", "win32", 64, "ARM64 win32"),
+        ("AMD64", "win32", 32, "32-bit Python on AMD64 win32"),
+    ],
+)
+def test_a_platform_without_a_variant_is_named(monkeypatch, machine, system, bits, named):
+    monkeypatch.setattr(trampoline, "platform", SimpleNamespace(machine=lambda: machine))
+    monkeypatch.setattr(trampoline, "sys", SimpleNamespace(platform=system, maxsize=(1 << bits - 1) - 1))
+    assert not trampoline.can_throw()
+    for make in trampoline.check_platform, Recorder, lambda: Gate(lambda: 0, ""):
+        with pytest.raises(DriverError, match=f"this is {named}$"):
+            make()
+
+
+def test_only_linux_can_throw_and_only_with_a_torch_that_is_known(monkeypatch):
+    assert trampoline.can_throw() == (sys.platform == "linux")
+    monkeypatch.setattr(cxx, "_ERROR_CONSTRUCTOR", "absent")
+    assert not trampoline.can_throw()
+    assert ctypes.CFUNCTYPE(WORD)(Gate(lambda: 1 << 63, "").address)() == 1 << 63
