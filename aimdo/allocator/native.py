@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from aimdo.allocator import cxx, elf, options, trampoline
+from aimdo.allocator import cxx, imports, options, trampoline
 from aimdo.backends.cuda_runtime import LIBRARY, MALLOC, OUT_OF_MEMORY, Runtime
 from aimdo.errors import DriverError, NoRoom
 from aimdo.ledger import TorchUsage
@@ -110,7 +110,7 @@ class Native:
         current = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
         setter = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
         (setter or torch.cuda.memory._set_allocator_settings)(options.for_hook(current))
-        elf.redirect(path, MALLOC, hook.gate.address)
+        imports.redirect(path, MALLOC, hook.gate.address)
         return hook
 
     def serve(self, index: int, pager: Pager) -> None:

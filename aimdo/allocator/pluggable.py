@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from aimdo.allocator import cxx, elf, figures, options, trampoline
+from aimdo.allocator import cxx, figures, imports, options, trampoline
 from aimdo.allocator.heap import Heap
 from aimdo.backends.cuda import CudaBackend
 from aimdo.backends.cuda_runtime import LIBRARY, Runtime
@@ -60,9 +60,9 @@ class Pluggable:
 
         library = ctypes.CDLL(cxx.torch_library("libtorch_cuda.so"))
         try:
-            method = cxx.address_of(library, f"_Z{_CLASS}9cacheInfoEaPm")
-            vtable = cxx.address_of(library, f"_ZTV{_CLASS}E")
+            method = imports.address_of(library, f"_Z{_CLASS}9cacheInfoEaPm")
+            vtable = imports.address_of(library, f"_ZTV{_CLASS}E")
             index = list((ctypes.c_uint64 * _MOST_METHODS).from_address(vtable)).index(method)
         except (AttributeError, ValueError):
             return  # a torch that is laid out otherwise keeps its own error
-        elf.write_slot(vtable + 8 * index, trampoline.Gate(cache_info, "KiK", fallback=method).address)
+        imports.write_slot(vtable + 8 * index, trampoline.Gate(cache_info, "KiK", fallback=method).address)
