@@ -1,4 +1,4 @@
-"""A reserved range of addresses, and which of its pages are mapped."""
+"""A reserved range of addresses, and which of its pages are mapped. And what stands in for one, where it must."""
 
 from __future__ import annotations
 
@@ -8,9 +8,16 @@ from aimdo.sizes import format_size, round_up, touched
 
 MAX_PAGES = 1 << 24
 
+_NOWHERE = 1 << 62
+
 
 class AddressRange:
-    """What VBARs, buffers and the heap are made of. It outlives its owner, to be released afterwards."""
+    """What VBARs, buffers and the heap are made of. It outlives its owner, to be released afterwards.
+
+    Every mapping in it is one whole page, the last too: some drivers fail if their sizes differ.
+    """
+
+    is_virtual = True
 
     def __init__(self, backend: Backend, nbytes: int, page_size: int) -> None:
         self.backend = backend
@@ -23,12 +30,7 @@ class AddressRange:
             )
         self.mapped = bytearray(self.size // page_size)
         self.mapped_bytes = 0
-        try:
-            self.address = backend.reserve(self.size)
-        except DriverError as error:
-            raise DriverError(
-                f"cannot reserve {format_size(nbytes)} of addresses ({error}). Ask for less."
-            ) from error
+        self.address = self._reserve()
 
     def pages(self, start: int, stop: int) -> range:
         """The pages that the bytes from `start` to `stop` touch."""
@@ -46,10 +48,12 @@ class AddressRange:
         try:
             for page in pages:
                 if not self.mapped[page]:
-                    self.backend.map(self.address + page * self.page_size, self.page_size)
+                    self._map(page)
                     self.mapped[page] = 1
                     self.mapped_bytes += self.page_size
                     done.append(page)
+            if done:
+                self.backend.settle()
         except BaseException:
             for page in done:
                 self.unmap(page)
@@ -58,7 +62,7 @@ class AddressRange:
 
     def unmap(self, page: int) -> None:
         """The caller has waited for all work that uses the page."""
-        self.backend.unmap(self.address + page * self.page_size, self.page_size)
+        self._unmap(page)
         self.mapped[page] = 0
         self.mapped_bytes -= self.page_size
 
@@ -68,4 +72,70 @@ class AddressRange:
             self.backend.synchronize()
         for page in self.mapped_pages():
             self.unmap(page)
+        self._release()
+
+    def provide(self, offset: int, nbytes: int) -> int:
+        """The address of some bytes whose pages are mapped. They hold nothing yet."""
+        return self.address + offset
+
+    def withdraw(self, offset: int) -> None:
+        """The bytes that were provided at `offset` have lost a page."""
+
+    def _reserve(self) -> int:
+        try:
+            return self.backend.reserve(self.size)
+        except DriverError as error:
+            raise DriverError(
+                f"cannot reserve {format_size(self.size)} of addresses ({error}). Ask for less."
+            ) from error
+
+    def _release(self) -> None:
         self.backend.release(self.address, self.size)
+
+    def _map(self, page: int) -> None:
+        self.backend.map(self.address + page * self.page_size, self.page_size)
+
+    def _unmap(self, page: int) -> None:
+        self.backend.unmap(self.address + page * self.page_size, self.page_size)
+
+
+class Allocations(AddressRange):
+    """Without virtual memory: pages are only counted, and each region on them gets an ordinary allocation.
+
+    So the policy and the budget work as ever, but a region has a new address with each new signature.
+    """
+
+    is_virtual = False
+
+    def provide(self, offset: int, nbytes: int) -> int:
+        self._allocations[offset] = self.backend.allocate(nbytes), nbytes
+        return self._allocations[offset][0]
+
+    def withdraw(self, offset: int) -> None:
+        self.backend.free(*self._allocations.pop(offset))
+
+    def _reserve(self) -> int:
+        self._allocations: dict[int, tuple[int, int]] = {}  # by offset
+        return _NOWHERE
+
+    def _release(self) -> None:
+        for offset in list(self._allocations):
+            self.withdraw(offset)
+
+    def _map(self, page: int) -> None:
+        pass
+
+    _unmap = _map
+
+
+class OneAllocation(Allocations):
+    """Without virtual memory, for a buffer or the ring: it is one page, and has an address once that is mapped."""
+
+    def __init__(self, backend: Backend, nbytes: int, page_size: int) -> None:
+        super().__init__(backend, nbytes, round_up(nbytes, backend.granularity))
+
+    def _map(self, page: int) -> None:
+        self.address = self.provide(0, self.size)
+
+    def _unmap(self, page: int) -> None:
+        self.withdraw(0)

@@ -7,8 +7,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from aimdo import allocator as attachment
-from aimdo.backends.base import Backend
-from aimdo.backends.cuda import CudaBackend
+from aimdo.backends.choice import gpu_backend, obstacle
 from aimdo.backends.host import HostBackend
 from aimdo.errors import NoRoom
 from aimdo.pager import Pager
@@ -73,13 +72,13 @@ def open_pager(keywords: dict[str, Any], weight_bytes: int = 0) -> Pager:
         name = "cpu" if index is None else f"cuda:{index}"
         pager = _pagers.get(name)
         if pager is None or pager._closed:
-            settings = Settings().updated(**given)
-            pager = Pager(_start_backend(index), settings)
+            settings = Settings.from_environment().updated(**given)
+            pager = _new_pager(index, settings)
         else:
             settings = pager._settings.updated(**given)
         pager._validate(settings, weight_bytes)
         if index is not None and (kind or not pager._ledger.tenant):
-            attachment.attach(kind).serve(index, pager)
+            attachment.attach(kind, index, pager)
         pager._configure(settings)
         if pager._streamer and "host_budget" in given:
             pager._streamer.settle()
@@ -87,13 +86,16 @@ def open_pager(keywords: dict[str, Any], weight_bytes: int = 0) -> Pager:
         return pager
 
 
-def _start_backend(index: int | None) -> Backend:
-    backend = HostBackend() if index is None else CudaBackend(index)
+def _new_pager(index: int | None, settings: Settings) -> Pager:
+    backend = HostBackend() if index is None else gpu_backend(index)
     try:
-        backend.self_test()
+        reason = obstacle(backend) if settings.virtual_memory else "AIMDO_VIRTUAL_MEMORY is off"
     except NoRoom as error:
         raise error.for_user() from None
-    return backend
+    pager = Pager(backend, settings)
+    if reason:
+        pager._do_without_virtual_memory(reason)
+    return pager
 
 
 def _gpu_index(device: object) -> int | None:
@@ -110,8 +112,6 @@ def _gpu_index(device: object) -> int | None:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if device is None and not count:
         return None
-    if count and torch.version.hip:
-        raise ValueError("aimdo has no back end for AMD GPUs. Pass device='cpu'.")
     current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     index = int(match[1]) if match and match[1] else current
     if index >= count:

@@ -183,6 +183,6 @@ class Ledger:
     def describe(self) -> str:
         budget = "no budget" if self.budget is None else f"budget {format_size(self.budget)}"
         return (
-            f"{budget}, {format_size(self._free)} of {format_size(self.total)} free, "
+            f"{budget}, {format_size(max(self._free, 0))} of {format_size(self.total)} free, "
             f"torch holds {format_size(self.torch.held)}"
         )

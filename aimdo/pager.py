@@ -19,7 +19,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from aimdo import residency
-from aimdo.addresses import AddressRange
+from aimdo.addresses import AddressRange, Allocations
 from aimdo.backends.base import Backend
 from aimdo.display import Shown, Table
 from aimdo.errors import DriverError, NoRoom
@@ -65,6 +65,7 @@ class Pager(Shown):
         self._guard = Guard(backend)
         self._lock = self._guard.lock
         self._closed = False
+        self._has_virtual_memory = True
         self._listener: Listener | None = None
         self._is_heard = False  # by the listener or the policy, at every fault
         self._why = ""  # the cause of any eviction that happens now
@@ -219,7 +220,13 @@ class Pager(Shown):
         settle(self)
         if region._above_watermark() or not self._map(region, admitted):
             return None
-        region._signature = region._signature or next(self._signatures)
+        if not region._signature:
+            try:
+                region.address = region._vbar._addresses.provide(region._view.offset, region.nbytes)
+            except NoRoom:
+                self._ledger.note_refusal(region.nbytes)
+                return None
+            region._signature = next(self._signatures)
         region._resident = True
         return region._signature
 
@@ -229,6 +236,8 @@ class Pager(Shown):
         missing = addresses.absent_bytes(region._pages)
         if not missing:
             return True
+        if not (addresses.is_virtual or region._vbar._model()):  # its user counts on an address that stays
+            return False
         if ledger.room_for_weights < addresses.absent_bytes(range(region._pages.stop)):
             ledger.trim_for_weights()
         if not (admitted or referee.admit(region)):
@@ -281,11 +290,27 @@ class Pager(Shown):
 
     # Housekeeping
 
-    def _reserve(self, owner: object, nbytes: int, page_size: int) -> tuple[AddressRange, Callable[[], None]]:
-        """Addresses that last as long as `owner`, and the function that releases them sooner."""
-        addresses = AddressRange(self._backend, nbytes, page_size)
+    def _do_without_virtual_memory(self, reason: str) -> None:
+        if self._has_virtual_memory:
+            self._has_virtual_memory = False
+            log.warning(
+                "virtual memory is not used on %s: %s. Offloaded weights get ordinary allocations instead, and "
+                "results are the same. `aimdo doctor` tells more.",
+                self.device,
+                reason,
+            )
+
+    def _range_type(self, otherwise: type[Allocations]) -> type[AddressRange]:
+        return AddressRange if self._has_virtual_memory else otherwise
+
+    def _reserve(self, nbytes: int, page_size: int, otherwise: type[Allocations]) -> AddressRange:
+        addresses = self._range_type(otherwise)(self._backend, nbytes, page_size)
         self._ledger.ranges.add(addresses)
-        return addresses, self._guard.after_death(owner, lambda: self._unreserve(addresses))
+        return addresses
+
+    def _lend(self, addresses: AddressRange, owner: object) -> Callable[[], None]:
+        """Have `addresses` last as long as `owner`. Return the function that releases them sooner."""
+        return self._guard.after_death(owner, lambda: self._unreserve(addresses))
 
     def _unreserve(self, addresses: AddressRange) -> None:
         addresses.release()

@@ -1,7 +1,8 @@
-"""The keywords of `aimdo.init` that belong to one pager, read and checked."""
+"""The keywords of `aimdo.init` that belong to one pager, and the environment's switches, read and checked."""
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +10,8 @@ from aimdo.backends.base import Backend
 from aimdo.policy import Policy
 from aimdo.policy.naming import resolve
 from aimdo.sizes import MiB, Size, format_size, parse_size
+
+_SWITCHES = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,12 @@ class Settings:
     policy: Policy = field(default_factory=lambda: resolve("auto"))
     page_size: int = 32 * MiB
     host_budget: int | None = None
+    virtual_memory: bool = True
+    verify: bool = False
+
+    @classmethod
+    def from_environment(cls) -> Settings:
+        return cls(virtual_memory=_switch("AIMDO_VIRTUAL_MEMORY", True), verify=_switch("AIMDO_VERIFY", False))
 
     def updated(self, **given: Any) -> Settings:
         """These settings with some changed, each as a user would write it."""
@@ -27,6 +36,13 @@ class Settings:
             elif value is not None or name not in ("budget", "host_budget"):
                 given[name] = parse_size(value, name, allow_zero=name == "headroom")
         return replace(self, **given)
+
+
+def _switch(variable: str, default: bool) -> bool:
+    value = os.environ.get(variable, "").strip().lower()
+    if value and value not in _SWITCHES:
+        raise ValueError(f"{variable} is {value[:40]!r}. Set it to 1 or 0.")
+    return _SWITCHES.get(value, default)
 
 
 def check_page_size(page_size: Size, backend: Backend) -> int:

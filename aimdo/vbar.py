@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from aimdo import residency
+from aimdo.addresses import Allocations
 from aimdo.display import Shown, Table
 from aimdo.policy import ModelView
 from aimdo.region import Region
@@ -41,7 +42,8 @@ class VBAR(Shown):
         self.size = nbytes
         self.page_size = page_size
         self._pager = pager
-        self._addresses, self._release = pager._reserve(self, nbytes, page_size)
+        self._addresses = pager._reserve(nbytes, page_size, Allocations)
+        self._release = pager._lend(self._addresses, self)
         self._view = ModelView(self)
         self._regions: list[Region] = []
         self._allocated = 0
@@ -265,6 +267,7 @@ class VBAR(Shown):
             losers = [region for region in self._regions_on(page) if region._signature]  # as any resident one has
             for region in losers:
                 region._resident, region._signature, region._evicted_because = False, None, pager._why
+                self._addresses.withdraw(region._view.offset)
             self._addresses.unmap(page)
             if pager._listener:
                 pager._listener.unmapped(self, page, losers, pager._why)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from aimdo.addresses import AddressRange
+from aimdo.addresses import AddressRange, OneAllocation
 from aimdo.backends.tensors import tensor_at
 from aimdo.errors import NoRoom
 from aimdo.pressure import make_room
@@ -22,9 +22,13 @@ class Buffer:
     def __init__(self, pager: Pager, max_size: int, page_size: int) -> None:
         self.max_size = max_size
         self._pager = pager
-        self._addresses, self._release = pager._reserve(self, max_size, page_size)
-        self.address = self._addresses.address
+        self._addresses = pager._reserve(max_size, page_size, OneAllocation)
+        self._release = pager._lend(self._addresses, self)
         self._closed = False
+
+    @property
+    def address(self) -> int:
+        return self._addresses.address
 
     @property
     def size(self) -> int:
@@ -36,6 +40,10 @@ class Buffer:
         import torch
 
         nbytes = parse_size(nbytes, "a buffer's size")
+        self._grow(nbytes)
+        return tensor_at(self._pager.device, self.address, nbytes, torch.uint8, [nbytes], owner=self)
+
+    def _grow(self, nbytes: int) -> None:
         addresses = self._addresses
         with self._pager._lock:
             if self._closed:
@@ -51,7 +59,6 @@ class Buffer:
                     make_room(self._pager, addresses.absent_bytes(pages), lambda: addresses.map(pages), "a buffer")
                 except NoRoom as error:
                     raise error.for_user() from None
-        return tensor_at(self._pager.device, self.address, nbytes, torch.uint8, [nbytes], owner=self)
 
     def close(self) -> None:
         """Give back the memory. Tensors from `get` must not be used afterwards."""
@@ -84,14 +91,13 @@ class Staging:
         nbytes = round_up(nbytes, pager._backend.granularity)
 
         def take() -> None:
-            addresses = AddressRange(pager._backend, nbytes, page_size=nbytes)
+            addresses = pager._reserve(nbytes, nbytes, OneAllocation)
             try:
                 addresses.map(range(1))
             except BaseException:
-                addresses.release()
+                pager._unreserve(addresses)
                 raise
             self.addresses = addresses
-            pager._ledger.ranges.add(addresses)
 
         with pager._guard.changing():
             self._release()

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 
 import pytest
@@ -5,17 +6,29 @@ import torch
 
 import aimdo
 from aimdo import devices
+from aimdo.backends import workarounds
 from tests.fake_cuda import FakeBackend, FakeDriver
+from tests.hip import standin
 from tests.support import PAGE
 
 
 def pytest_addoption(parser):
     parser.addoption("--allocator", default="native", choices=["native", "pluggable"], help="for GPU tests")
+    parser.addoption("--hip-everywhere", action="store_true", help="run every test of a pager on the HIP stand-in")
 
 
 def pytest_configure(config):
     if config.getoption("allocator") == "pluggable" and torch.cuda.is_available():
         aimdo.init("cuda", allocator="pluggable").close()  # now: importing the tests' libraries can start CUDA
+
+
+def pytest_generate_tests(metafunc):
+    if "back_end" in metafunc.fixturenames:
+        wants_hip = metafunc.definition.get_closest_marker("hip_too") or metafunc.config.getoption(
+            "hip_everywhere"
+        )
+        names = ["host", "fake", *(["hip"] if wants_hip else []), pytest.param("cuda", marks=pytest.mark.gpu)]
+        metafunc.parametrize("back_end", names)
 
 
 def pytest_collection_modifyitems(items):
@@ -40,6 +53,10 @@ def sound_books():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+    close_pagers()
+
+
+def close_pagers():
     for pager in list(devices._pagers.values()):
         try:
             pager.check()
@@ -76,7 +93,32 @@ def cuda(allocator):
     return pager
 
 
-@pytest.fixture(params=["host", "fake", pytest.param("cuda", marks=pytest.mark.gpu)])
-def pager(request):
+@pytest.fixture
+def rocm(monkeypatch, tmp_path):
+    """Puts the HIP back end, over the stand-in, in the place of the device "cpu". No rule may be broken."""
+    if not standin.can_run():
+        pytest.skip("needs a C compiler, on Linux without ROCm")
+    library = standin.StandIn()
+    before = bytes(library.state)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(devices, "HostBackend", standin.StandInBackend)
+    monkeypatch.setattr(
+        workarounds, "ALL", tuple(each for each in workarounds.ALL if each is not workarounds.PROBE)
+    )
+    yield library
+    library.fail("")
+    close_pagers()
+    breaches = library.state.breaches
+    ctypes.memmove(ctypes.addressof(library.state), before, len(before))
+    assert not breaches, library.latest_breach
+
+
+@pytest.fixture
+def hip(rocm):
+    return aimdo.init("cpu", page_size=PAGE, headroom=0)
+
+
+@pytest.fixture
+def pager(request, back_end):
     """A pager with pages of 2 MiB, on each back end in turn."""
-    return request.getfixturevalue(request.param)
+    return request.getfixturevalue(back_end)

@@ -20,7 +20,7 @@ from aimdo.interrupts import Uninterrupted
 MiB = 1 << 20
 Status = driver.CUresult
 NEED_NO_CONTEXT = {"cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxPushCurrent"}
-NEED_NO_CONTEXT |= {"cuEventQuery", "cuEventSynchronize"}
+NEED_NO_CONTEXT |= {"cuEventQuery", "cuEventSynchronize", "cuDeviceGetLuid"}
 
 
 class Refused(Exception):
@@ -38,6 +38,8 @@ class FakeDriver:
         self.capturing = set()
         self.new_streams_are_late = True
         self.late = set()
+        self.attributes = {"COMPUTE_CAPABILITY_MAJOR": 9, "COMPUTE_CAPABILITY_MINOR": 0, "INTEGRATED": 0}
+        self.attributes["VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED"] = 1
         self.calls = Counter()
         self.reservations, self.mappings, self.handles, self.locked, self.events = {}, {}, {}, {}, {}
         self.streams = set()
@@ -121,6 +123,15 @@ class FakeDriver:
     def _cuDevicePrimaryCtxRetain(self, device):
         return (1,)
 
+    def _cuDriverGetVersion(self):
+        return (13000,)
+
+    def _cuDeviceGetAttribute(self, attribute, device):
+        return (self.attributes[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")],)
+
+    def _cuDeviceGetLuid(self, device):
+        return b"\x6b\0\1\xf4\0\0\0\0", 1
+
     def _cuCtxPushCurrent(self, context):
         self._thread.depth = getattr(self._thread, "depth", 0) + 1
 
@@ -170,6 +181,19 @@ class FakeDriver:
         assert self.mappings.pop(address) == nbytes
         self._accessible.discard(address)
         self._host.unmap(address, nbytes)
+
+    def _cuMemAlloc(self, nbytes):
+        if nbytes > self.free:
+            raise Refused(Status.CUDA_ERROR_OUT_OF_MEMORY)
+        address = self._host.allocate(nbytes)
+        self.reservations[address] = self.mappings[address] = nbytes
+        self._accessible.add(address)
+        return (address,)
+
+    def _cuMemFree(self, address):
+        del self.reservations[address]
+        self._accessible.remove(address)
+        self._host.free(address, self.mappings.pop(address))
 
     def _cuMemHostRegister(self, address, nbytes, flags):
         if any(start < address + nbytes and address < start + size for start, size in self.locked.items()):

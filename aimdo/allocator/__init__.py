@@ -5,6 +5,7 @@ Both end in `pressure.make_room`. There is one attachment for the process, and i
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 from typing import TYPE_CHECKING, Protocol
@@ -14,11 +15,15 @@ from aimdo.allocator import options
 if TYPE_CHECKING:
     from aimdo.pager import Pager
 
+log = logging.getLogger("aimdo")
+
 KINDS = ("native", "pluggable", "off")
 
 
 class Attachment(Protocol):
     kind: str
+    obstacle: str
+    """Why torch's allocations do not reach the pager, if they do not."""
 
     def serve(self, index: int, pager: Pager) -> None:
         """From now on, make room with `pager` for what torch allocates on device `index`."""
@@ -51,12 +56,27 @@ def before_torch(kind: str | None) -> None:
         options.drop_async_backend(os.environ)
 
 
-def attach(kind: str | None) -> Attachment:
-    """Return the attachment, made now if need be. `check` has passed."""
+def attach(kind: str | None, index: int, pager: Pager) -> None:
+    """Have `pager` make room on device `index`, through the attachment, made now if need be. `check` has passed."""
     global _attachment
+    if _attachment is None or kind not in (None, _attachment.kind):
+        _attachment = _new(kind, pager)
+    _attachment.serve(index, pager)
+
+
+def obstacle() -> str:
+    return _attachment.obstacle if _attachment else "nothing is attached"
+
+
+def _new(kind: str | None, pager: Pager) -> Attachment:
+    from aimdo.allocator import trampoline
     from aimdo.allocator.native import Native, Unattached
     from aimdo.allocator.pluggable import Pluggable
 
-    if _attachment is None or kind not in (None, _attachment.kind):
-        _attachment = Pluggable() if kind == "pluggable" else Unattached() if kind == "off" else Native()
-    return _attachment
+    if kind != "pluggable":
+        return Unattached() if kind == "off" else Native()
+    if pager._has_virtual_memory and trampoline.can_throw():
+        return Pluggable()
+    lack = "cannot raise torch.OutOfMemoryError here" if pager._has_virtual_memory else "needs virtual memory"
+    log.warning("allocator='pluggable' %s, so 'native' takes its place.", lack)
+    return Native(kind)

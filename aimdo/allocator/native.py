@@ -1,4 +1,4 @@
-"""allocator="native": torch keeps its own allocator, and its calls to `cudaMalloc` come here first.
+"""allocator="native": torch keeps its own allocator, and its calls to `cudaMalloc` or `hipMalloc` come here first.
 
 A tensor that is served from torch's cache costs nothing extra, and every feature of the allocator works.
 """
@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from aimdo.allocator import cxx, imports, options, trampoline
-from aimdo.backends.cuda_runtime import LIBRARY, MALLOC, OUT_OF_MEMORY, Runtime
+from aimdo.backends.gpu import OUT_OF_MEMORY
+from aimdo.backends.runtime import Runtime, library_name, malloc_name
 from aimdo.errors import DriverError, NoRoom
 from aimdo.ledger import TorchUsage
 from aimdo.pressure import make_room
@@ -48,6 +49,7 @@ class Unattached:
     """allocator="off": torch's memory is counted, but only after it has been taken."""
 
     kind = "off"
+    obstacle = "allocator='off' was asked for"
 
     def serve(self, index: int, pager: Pager) -> None:
         pager._ledger.tenant = CachingAllocator(index, asks_first=False)
@@ -79,7 +81,8 @@ class Hook:
             return status
         except NoRoom as error:
             # torch's own report is the better one, except that it knows nothing of the budget.
-            return trampoline.throwing(str(error)) if pager and pager.budget else OUT_OF_MEMORY
+            is_ours = pager and pager.budget and trampoline.can_throw()
+            return trampoline.throwing(str(error)) if is_ours else OUT_OF_MEMORY
         except DriverError as error:
             log.error("cannot make room for torch: %s", error)
             return runtime.malloc(out, nbytes)
@@ -90,27 +93,31 @@ class Hook:
 
 
 class Native:
-    kind = "native"
-
-    def __init__(self) -> None:
+    def __init__(self, kind: str = "native") -> None:
+        """`kind` is what was asked for."""
         torch.cuda.init()
+        self.kind, self.obstacle = kind, ""
         self._hook: Hook | None = None
-        self._obstacle = f"torch uses its {torch.cuda.get_allocator_backend()} allocator"
-        if torch.cuda.get_allocator_backend() == "native":
-            trampoline.check_platform()
-            try:
-                self._hook = self._attach()
-            except DriverError as error:
-                self._obstacle = str(error)
+        try:
+            self._hook = self._attach()
+        except (DriverError, OSError) as error:
+            self.obstacle = str(error)
 
     def _attach(self) -> Hook:
-        path = cxx.torch_library(LIBRARY)
-        hook = Hook(Runtime(path))
+        if (backend := torch.cuda.get_allocator_backend()) != "native":
+            raise DriverError(
+                f"torch uses its {backend} allocator. To avoid this, call aimdo.init() before torch is imported, "
+                "or take `backend` out of PYTORCH_ALLOC_CONF"
+            )
+        trampoline.check_platform()
+        path = cxx.torch_library(library_name("c10"))
+        hook = Hook(Runtime(imports.provider(path, malloc_name())))
         # torch has no public getter for its options, and its private setter has moved between versions.
-        current = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+        settings = torch.cuda.memory._snapshot()["allocator_settings"]
+        current = next((settings[name] for name in options.VARIABLES if name in settings), "")
         setter = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
         (setter or torch.cuda.memory._set_allocator_settings)(options.for_hook(current))
-        imports.redirect(path, MALLOC, hook.gate.address)
+        imports.redirect(path, malloc_name(), hook.gate.address)
         return hook
 
     def serve(self, index: int, pager: Pager) -> None:
@@ -121,9 +128,8 @@ class Native:
         reserve = pager._ledger.total // _RESERVE_SHARE
         pager._ledger.tenant = CachingAllocator(index, asks_first=False, reserve=reserve)
         log.warning(
-            "torch's allocations cannot evict weights, because %s. %s of %s is kept free for them. To avoid "
-            "this, call aimdo.init() before torch is imported, or take `backend` out of PYTORCH_ALLOC_CONF.",
-            self._obstacle,
+            "torch's allocations cannot evict weights, because %s. %s of %s is kept free for them.",
+            self.obstacle,
             format_size(reserve),
             pager.device,
         )

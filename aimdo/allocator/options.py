@@ -8,7 +8,7 @@ from collections.abc import MutableMapping
 
 log = logging.getLogger("aimdo")
 
-VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def parse(text: str) -> dict[str, str]:

@@ -10,8 +10,8 @@ import torch
 
 from aimdo.allocator import cxx, figures, imports, options, trampoline
 from aimdo.allocator.heap import Heap
-from aimdo.backends.cuda import CudaBackend
-from aimdo.backends.cuda_runtime import LIBRARY, Runtime
+from aimdo.backends.choice import gpu_backend
+from aimdo.backends.runtime import Runtime, library_name, malloc_name
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager
@@ -22,13 +22,14 @@ _MOST_METHODS = 64
 
 class Pluggable:
     kind = "pluggable"
+    obstacle = ""
 
     def __init__(self) -> None:
-        trampoline.check_platform()
         options.drop_any_backend(os.environ)
         frees = trampoline.Recorder()
-        self._heap = heap = Heap(CudaBackend, frees, on_error=lambda error: trampoline.throwing(str(error)))
-        without_python = trampoline.plain_allocator(Runtime(cxx.torch_library(LIBRARY)).malloc_address)
+        self._heap = heap = Heap(gpu_backend, frees, on_error=lambda error: trampoline.throwing(str(error)))
+        runtime = Runtime(imports.provider(cxx.torch_library(library_name("c10")), malloc_name()))
+        without_python = trampoline.plain_allocator(runtime.malloc_address)
         allocate = trampoline.Gate(heap.allocate, "KiK", fallback=without_python)
 
         # The public `CUDAPluggableAllocator` takes a library and names in it, and these are addresses.
@@ -58,11 +59,11 @@ class Pluggable:
             ctypes.c_size_t.from_address(largest_block).value = max(free, account.usage().idle)
             return 0
 
-        library = ctypes.CDLL(cxx.torch_library("libtorch_cuda.so"))
         try:
+            library = ctypes.CDLL(cxx.torch_library(library_name("torch")))
             method = imports.address_of(library, f"_Z{_CLASS}9cacheInfoEaPm")
             vtable = imports.address_of(library, f"_ZTV{_CLASS}E")
             index = list((ctypes.c_uint64 * _MOST_METHODS).from_address(vtable)).index(method)
-        except (AttributeError, ValueError):
+        except (OSError, AttributeError, ValueError):
             return  # a torch that is laid out otherwise keeps its own error
         imports.write_slot(vtable + 8 * index, trampoline.Gate(cache_info, "KiK", fallback=method).address)

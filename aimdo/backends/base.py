@@ -11,7 +11,7 @@ import ctypes
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from aimdo.errors import DriverError, NoRoom
+from aimdo.errors import DriverError
 
 
 class Memory(NamedTuple):
@@ -33,11 +33,17 @@ class Backend(ABC):
     """Whether its memory is the host's, so that a file can be read straight into it."""
 
     locks_files = False
-    """Whether a read-only mapping of a file may be page-locked and copied from. On ROCm that runs at 6 MB/s."""
+    """Whether a read-only mapping of a file may be page-locked and copied from."""
+
+    copies_files = True
+    """Whether any mapping of a file may be the source or the target of a copy."""
+
+    shares_ram = False
+    """Whether it is a GPU whose memory comes out of the host's."""
 
     @abstractmethod
     def memory(self) -> Memory:
-        """Bytes on the device, with every process counted."""
+        """Bytes on the device, with every process counted. `free` is negative if it is overcommitted."""
 
     @abstractmethod
     def reserve(self, nbytes: int) -> int:
@@ -54,6 +60,23 @@ class Backend(ABC):
     @abstractmethod
     def unmap(self, address: int, nbytes: int) -> None:
         """Undo exactly one `map`. This does not wait for queued work: `synchronize` first."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Call this after one `map` or several, before the memory is used."""
+
+    def allocate(self, nbytes: int) -> int:
+        """Ordinary memory, which a GPU has even where its virtual memory does not work."""
+        address = self.reserve(nbytes)
+        try:
+            self.map(address, nbytes)
+        except BaseException:
+            self.release(address, nbytes)
+            raise
+        return address
+
+    def free(self, address: int, nbytes: int) -> None:
+        """Undo one `allocate`. No queued work may use the memory."""
+        self.release(address, nbytes)
 
     @abstractmethod
     def lock_host(self, address: int, nbytes: int, *, read_only: bool = False) -> None:
@@ -123,28 +146,25 @@ class Backend(ABC):
         """Whether this thread may wait for the device."""
         return not self.is_capturing(self.current_stream())
 
-    def self_test(self) -> None:
-        """Reserve, map, write, read and unmap, twice over: a driver can start and still refuse any one."""
+    def self_test(self, *, afresh: bool = False) -> None:
+        """Reserve, map, write, read and unmap, twice over: a driver can start and still refuse any one.
+
+        `afresh` ignores whatever an earlier process has found.
+        """
         nbytes, stream = self.granularity, 0
+        address = self.reserve(nbytes)
         try:
-            address = self.reserve(nbytes)
-            try:
-                for pattern in b"first mapping...", b"second mapping..":
-                    sent, received = ctypes.create_string_buffer(pattern), ctypes.create_string_buffer(17)
-                    last = address + nbytes - len(sent)
-                    self.map(address, nbytes)
-                    try:
-                        self.upload(last, ctypes.addressof(sent), len(sent), stream)
-                        self.download(ctypes.addressof(received), last, len(sent), stream)
-                    finally:
-                        self.unmap(address, nbytes)
-                    if received.raw != sent.raw:
-                        raise DriverError("a mapped page did not keep what was written to it")
-            finally:
-                self.release(address, nbytes)
-        except NoRoom as error:
-            raise NoRoom(f"{self.name} has no room for one page ({error}). Free some memory.") from error
-        except DriverError as error:
-            raise DriverError(
-                f"virtual memory does not work on {self.name}: {error}. Update the driver, or pass device='cpu'."
-            ) from error
+            for pattern in b"first mapping...", b"second mapping..":
+                sent, received = ctypes.create_string_buffer(pattern), ctypes.create_string_buffer(17)
+                last = address + nbytes - len(sent)
+                self.map(address, nbytes)
+                try:
+                    self.settle()
+                    self.upload(last, ctypes.addressof(sent), len(sent), stream)
+                    self.download(ctypes.addressof(received), last, len(sent), stream)
+                finally:
+                    self.unmap(address, nbytes)
+                if received.raw != sent.raw:
+                    raise DriverError("a mapped page did not keep what was written to it")
+        finally:
+            self.release(address, nbytes)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
+import importlib.metadata
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from aimdo.backends.base import Backend, Memory
+from aimdo.backends import gpu, libraries
+from aimdo.backends.base import Memory
+from aimdo.backends.card import Card
 from aimdo.errors import DriverError, NoRoom
+from aimdo.sizes import MiB
 
-_OUT_OF_MEMORY = 2
 _INVALID_CONTEXT = 201
-_NOT_READY = 600
 _LAST_DEFAULT_STREAM = 2  # these handles mean another stream in each context
-_STREAM_NON_BLOCKING = 1
-_EVENT_DISABLE_TIMING = 2
-_HOST_REGISTER_PORTABLE = 1
 _HOST_REGISTER_READ_ONLY = 8
 
 
@@ -29,19 +28,18 @@ def load_driver() -> Any:
     return driver
 
 
-class CudaBackend(Backend):
-    poll_seconds = 0.025  # a reading takes 50 us on a busy GPU, and slows the launches after it
+class CudaBackend(gpu.GpuBackend):
     locks_files = True
 
     def __init__(self, index: int, driver: Any = None) -> None:
         """`driver` stands in for `cuda.bindings.driver`."""
-        self.name = f"cuda:{index}"
-        self._index = index
+        super().__init__(index)
         self._cu = cu = driver or load_driver()
         self._check(cu.cuInit, cu.cuInit(0))
         self._device = device = self._check(cu.cuDeviceGet, cu.cuDeviceGet(index))
         # The primary context is the one that torch uses. Like torch, keep it for the life of the process.
         self._context = self._check(cu.cuDevicePrimaryCtxRetain, cu.cuDevicePrimaryCtxRetain(device))
+        self._adapt_to(self._card())
 
         self._kind = cu.CUmemAllocationProp()
         self._kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -51,13 +49,39 @@ class CudaBackend(Backend):
         self._access.location = self._kind.location
         self._access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         minimum = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        self.granularity = self._call(cu.cuMemGetAllocationGranularity, self._kind, minimum)
+        try:
+            self.granularity = self._call(cu.cuMemGetAllocationGranularity, self._kind, minimum)
+        except DriverError:  # it has no virtual memory
+            self.granularity = 2 * MiB
+
+    def _card(self) -> Card:
+        cu, device = self._cu, self._device
+
+        def attribute(name: str) -> int:
+            which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(self._call(cu.cuDeviceGetAttribute, which, device))
+
+        version = self._call(cu.cuDriverGetVersion)
+        status, luid, _ = cu.cuDeviceGetLuid(device) if sys.platform == "win32" else (1, b"", 0)
+        return Card(
+            vendor="NVIDIA",
+            product=self._call(cu.cuDeviceGetName, 128, device).partition(b"\0")[0].decode(errors="replace"),
+            architecture=f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
+            version=(version // 1000, version % 1000 // 10),
+            has_virtual_memory=bool(attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED")),
+            is_integrated=bool(attribute("INTEGRATED")),
+            luid=b"" if status else luid[:8].ljust(8, b"\0"),
+        )
+
+    def driver(self) -> str:
+        paths = ", ".join(libraries.loaded(r"libcuda\.so|nvcuda\.dll"))
+        return f"{paths}, through cuda-bindings {importlib.metadata.version('cuda-bindings')}"
 
     def _check(self, function: Callable[..., Any], result: tuple[Any, ...]) -> Any:
         """Turn a driver status into an exception, and return what came with it."""
         status = result[0]
         if status:
-            kind = NoRoom if status == _OUT_OF_MEMORY else DriverError
+            kind = NoRoom if status == gpu.OUT_OF_MEMORY else DriverError
             raise kind(f"{function.__name__} failed on {self.name}: {status.name}")
         return result[1] if len(result) == 2 else result[1:]
 
@@ -80,10 +104,7 @@ class CudaBackend(Backend):
                 return result
         return self._in_context(function, *args)
 
-    def product(self) -> str:
-        return str(self._call(self._cu.cuDeviceGetName, 128, self._device).partition(b"\0")[0].decode())
-
-    def memory(self) -> Memory:
+    def _reported_memory(self) -> Memory:
         return Memory(*self._call(self._cu.cuMemGetInfo))
 
     def reserve(self, nbytes: int) -> int:
@@ -108,8 +129,14 @@ class CudaBackend(Backend):
     def unmap(self, address: int, nbytes: int) -> None:
         self._call(self._cu.cuMemUnmap, address, nbytes)
 
+    def allocate(self, nbytes: int) -> int:
+        return int(self._call(self._cu.cuMemAlloc, nbytes))
+
+    def free(self, address: int, nbytes: int) -> None:
+        self._call(self._cu.cuMemFree, address)
+
     def lock_host(self, address: int, nbytes: int, *, read_only: bool = False) -> None:
-        flags = _HOST_REGISTER_PORTABLE | (_HOST_REGISTER_READ_ONLY if read_only else 0)
+        flags = gpu.HOST_REGISTER_PORTABLE | (_HOST_REGISTER_READ_ONLY if read_only else 0)
         self._call(self._cu.cuMemHostRegister, address, nbytes, flags)
 
     def unlock_host(self, address: int) -> None:
@@ -125,26 +152,17 @@ class CudaBackend(Backend):
     def synchronize(self) -> None:
         self._call(self._cu.cuCtxSynchronize)
 
-    def current_stream(self) -> int:
-        # Every use of a weight asks, and the public `torch.cuda.current_stream` takes sixty times as long.
-        # So the first call puts torch's raw getter in this method's place.
-        import torch
-
-        getter = functools.partial(torch._C._cuda_getCurrentRawStream, self._index)
-        self.current_stream = getter  # type: ignore[method-assign]
-        return getter()
-
     def is_capturing(self, stream: int) -> bool:
         return stream != 0 and bool(self._call(self._cu.cuStreamIsCapturing, stream))
 
     def create_stream(self) -> int:
-        return int(self._call(self._cu.cuStreamCreate, _STREAM_NON_BLOCKING))
+        return int(self._call(self._cu.cuStreamCreate, gpu.STREAM_NON_BLOCKING))
 
     def destroy_stream(self, stream: int) -> None:
         self._call(self._cu.cuStreamDestroy, stream)
 
     def create_event(self, *, timed: bool = False) -> int:
-        return int(self._call(self._cu.cuEventCreate, 0 if timed else _EVENT_DISABLE_TIMING))
+        return int(self._call(self._cu.cuEventCreate, 0 if timed else gpu.EVENT_DISABLE_TIMING))
 
     def seconds_between(self, first: int, second: int) -> float:
         self.finish(first)
@@ -166,7 +184,7 @@ class CudaBackend(Backend):
 
     def is_done(self, event: int) -> bool:
         result = self._on_event(self._cu.cuEventQuery, event)
-        if result[0] == _NOT_READY:
+        if result[0] == gpu.NOT_READY:
             return False
         self._check(self._cu.cuEventQuery, result)
         return True

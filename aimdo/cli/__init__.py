@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import aimdo
 from aimdo.cli import simulate
+from aimdo.cli.doctor import run as run_doctor
 from aimdo.display import printable
 
 
@@ -21,13 +22,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     demo.add_argument("--budget", default="512MiB", help="the models are sized to it (default: %(default)s)")
     demo.add_argument("--policy", default="auto", help="a name, module:Class or file.py (default: %(default)s)")
     simulate.add_options(commands.add_parser("simulate", help="compare policies and budgets on a trace"))
+    doctor = commands.add_parser("doctor", help="find out what works on this machine, and what to do if not")
+    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
     options = parser.parse_args(arguments)
 
-    if ":" in str(options.policy):
+    if ":" in str(getattr(options, "policy", "")):
         sys.path.append(os.getcwd())  # the module may be here, as it may under `python -m aimdo`
     try:
         if options.command == "simulate":
             return simulate.run(options)
+        if options.command == "doctor":
+            return run_doctor(options.json)
         from aimdo.cli.demo import run
 
         return run(options.device, options.budget, options.policy)

@@ -4,48 +4,58 @@ from __future__ import annotations
 
 import ctypes
 import statistics
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from time import perf_counter
+from typing import TYPE_CHECKING
 
-from aimdo.backends.base import Backend
+from aimdo.addresses import AddressRange, OneAllocation
 from aimdo.backends.mappings import Mapping
 from aimdo.errors import DriverError
 from aimdo.lab.records import Hardware
 from aimdo.sizes import MiB
 
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
+
 _BYTES = 32 * MiB
 _ROUNDS, _COPIES = 3, 8
 
 
-def measure(backend: Backend) -> Hardware:
+def hardware(pager: Pager) -> Hardware:
     """What cannot be measured, for lack of memory, keeps its default."""
-    hardware = Hardware(backend.product(), overlaps=not backend.is_ram)
-    with suppress(DriverError), ExitStack() as undo:
-        source, address = Mapping(_BYTES), backend.reserve(_BYTES)
-        undo.callback(backend.release, address, _BYTES)
+    known = Hardware(pager._backend.product(), overlaps=not pager._backend.is_ram)
+    try:
+        link, mapping, unmapping = measure(pager)
+    except DriverError:
+        return known
+    return known._replace(link=link, map_us=round(mapping * 1e6, 1), unmap_us=round(unmapping * 1e6, 1))
+
+
+def measure(pager: Pager) -> tuple[float, float, float]:
+    """Bytes a second from page-locked memory, and the seconds that it takes to map a page and to unmap it."""
+    backend = pager._backend
+    with ExitStack() as undo:
+        source, page = Mapping(_BYTES), pager._range_type(OneAllocation)(backend, _BYTES, _BYTES)
+        undo.callback(page.release)
         ctypes.memset(source.address, 1, _BYTES)
         backend.lock_host(source.address, _BYTES)
         undo.callback(backend.unlock_host, source.address)
-        rounds = [_round(backend, address, source.address) for _ in range(_ROUNDS)]
-        mapping, copying, unmapping = map(statistics.median, zip(*rounds, strict=True))
-        hardware = hardware._replace(
-            link=float(round(_COPIES * _BYTES / copying)),
-            map_us=round(mapping * 1e6, 1),
-            unmap_us=round(unmapping * 1e6, 1),
-        )
-    return hardware
+        rounds = [_round(page, source.address) for _ in range(_ROUNDS)]
+    mapping, copying, unmapping = map(statistics.median, zip(*rounds, strict=True))
+    return float(round(_COPIES * _BYTES / copying)), mapping, unmapping
 
 
-def _round(backend: Backend, address: int, source: int) -> tuple[float, float, float]:
+def _round(page: AddressRange, source: int) -> tuple[float, float, float]:
+    backend = page.backend
     backend.synchronize()
     start = perf_counter()
-    backend.map(address, _BYTES)
+    page.map(range(1))
     mapped = perf_counter()
     try:
         for _ in range(_COPIES):
-            backend.upload(address, source, _BYTES, 0)
+            backend.upload(page.address, source, _BYTES, 0)
     finally:
         backend.synchronize()
-        copied = perf_counter()
-        backend.unmap(address, _BYTES)
+    copied = perf_counter()
+    page.unmap(0)
     return mapped - start, copied - mapped, perf_counter() - copied

@@ -114,7 +114,7 @@ class Recorder(Journal):
 
     def _hardware(self) -> records.Hardware:
         pager = self.pager
-        hardware = calibration.measure(pager._backend)
+        hardware = calibration.hardware(pager)
         if self._streamed and hardware.overlaps:
             stream_us = _us(statistics.median(self._streamed))
             hardware = hardware._replace(stream_us=stream_us, miss_us=round(_MISS_OVER_STREAM * stream_us, 1))

@@ -21,6 +21,7 @@ from aimdo.models.plan import Plan
 from aimdo.models.spans import joint_span, skew_of
 from aimdo.models.streamer import Streamer
 from aimdo.models.tensor import WeightTensor, become, worth_paging
+from aimdo.models.verifier import Verifier
 from aimdo.models.weight import extent
 from aimdo.storage.checkpoint import Checkpoint
 from aimdo.storage.progress import Progress
@@ -93,7 +94,8 @@ def install(target: object, checkpoint: Checkpoint | None, prefix: str | None, k
 
 
 def _take_over(module: nn.Module, name: str, pager: Pager, load: loading.Load | None) -> None:
-    streamer, step = Streamer.of(pager, Store), patches.step_forward(module)
+    streamer = (Verifier if pager._settings.verify else Streamer).of(pager, Store)
+    step = patches.step_forward(module)
     homes = {model.pager for model in _models(module)}
     model = step.model if step and homes == {pager} and not step.model.closed else PagedModel(streamer, name)
     if homes - {pager}:  # a closed pager, or another device

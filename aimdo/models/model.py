@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from aimdo.errors import DriverError
 from aimdo.models.plan import Plan
 from aimdo.models.slices import Pins, cut
 from aimdo.models.weight import Weight
@@ -74,7 +75,7 @@ class PagedModel:
         if self.vbar is None or self.vbar._closed or layout != self._layout:
             old = self.vbar if self.vbar and not self.vbar._closed else None
             size = sum(round_up(weight.nbytes, ALIGNMENT) for weight in order) or ALIGNMENT
-            vbar = pager.vbar(size, self.name, self._page_size(size))
+            vbar = self._new_vbar(size)
             vbar._model = weakref.ref(self)
             if old:
                 vbar._succeed(old)
@@ -89,6 +90,13 @@ class PagedModel:
             self.vbar, self._layout = vbar, layout
         self._laid_out_for = occasion
         return self.vbar
+
+    def _new_vbar(self, size: int) -> VBAR:
+        try:
+            return self.pager.vbar(size, self.name, self._page_size(size))
+        except DriverError as error:  # a driver may reserve a page for the self-test, and yet not a model
+            self.pager._do_without_virtual_memory(str(error.__cause__ or error))
+            return self.pager.vbar(size, self.name, self._page_size(size))
 
     def _current_vbar(self) -> VBAR:
         if self.vbar is None or self.vbar._closed or self._laid_out_for != self._occasion():

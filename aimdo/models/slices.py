@@ -49,6 +49,9 @@ def cut_if_sliced(use: Use) -> None:
 
 def cut(weight: Weight, size: int) -> None:
     assert weight.region is not None
+    if not weight.region._vbar._addresses.is_virtual:  # the slices would not lie side by side
+        weight.slices = []
+        return
     with Uninterrupted():
         slices = [Place(start, start + size) for start in range(0, weight.stop, size)]
         regions = weight.region._vbar._split(weight.region, [weight.skew + each.start for each in slices[1:]])

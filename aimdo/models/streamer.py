@@ -79,8 +79,8 @@ class Streamer:
 
     def _pin_places(self, use: Use, stream: int) -> Pins | None:
         weight = use.weight
-        pins = Pins(weight.model.place(weight), [])
-        signatures = {}
+        pins, signatures = Pins(0, []), {}
+        weight.model.place(weight)
         for place in reversed(slices_under(use) if weight.slices else [weight]):  # the last is refused first
             assert place.region is not None
             if not (signature := place.region.fault()):
@@ -88,6 +88,7 @@ class Streamer:
                 return None
             pins.regions.append(place.region)
             signatures[place] = signature
+        pins.address = weight.model.place(weight)  # without virtual memory, it has one only now
         for place, signature in signatures.items():
             if signature != place.signature or stream != place.stream or weight.host._version != place.version:
                 self._fill(weight, place, pins.address + weight.skew + place.start, signature, stream)
@@ -177,8 +178,7 @@ class Streamer:
             result = work([addresses[use] for use in uses])
             for (weight, start, stop), address in addresses.items():
                 if weight in written:
-                    target = weight.host_copy().address + start
-                    self._backend.download(target, address, stop - start, self._backend.current_stream())
+                    self.store.download(weight.host_copy(), start, stop - start, address)
             return result
 
         with self.lock:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy
 import torch
@@ -37,12 +37,22 @@ class Loan:
 
     def read(self, start: int, target: memoryview) -> None:
         self.check()
-        ctypes.memmove(numpy.frombuffer(target, numpy.uint8).ctypes.data, self.memory.address + start, len(target))
+        InMemory(self.memory.address, self).read(start, target)
 
     def is_unchanged(self, start: int, nbytes: int) -> bool:
         original = numpy.empty(nbytes, numpy.uint8)
         self.stored.read(start, original.data)
         return numpy.array_equal(original, numpy.frombuffer(bytes_at(self.memory.address + start, nbytes), "u1"))
+
+
+class InMemory(NamedTuple):
+    """Bytes at an address, to be read as those of a file are."""
+
+    address: int
+    owner: object
+
+    def read(self, start: int, target: memoryview) -> None:
+        ctypes.memmove(numpy.frombuffer(target, numpy.uint8).ctypes.data, self.address + start, len(target))
 
 
 @dataclass(eq=False)
@@ -58,6 +68,8 @@ class HostCopy:
     loan: Loan | None = None
     locked: bool | None = None
     """`None` until the first upload from `memory`."""
+    is_staged: bool = False
+    """Whether it is in a user's mapping of a file, which the device may not copy from."""
     was_read: bool = False
     streamed_in: int | None = None
     """The shelf's step, if the latest upload was for one use only."""

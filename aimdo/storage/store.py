@@ -9,16 +9,18 @@ The streamer's lock guards all of this. Files are read without the pager's lock,
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
 
+from aimdo.backends.libraries import shows_file
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.sizes import KiB, MiB
-from aimdo.storage.copies import HostCopy, Loan
+from aimdo.storage.copies import HostCopy, InMemory, Loan
 from aimdo.storage.ram import Ram
 from aimdo.storage.reader import Piece, ReadRing, Threads
 from aimdo.storage.shelves import Shelf, Shelves
@@ -104,9 +106,20 @@ class Store:
 
     def _upload_from_ram(self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int) -> None:
         if copy.locked is None:  # only now, while the weights before it are on their way
+            copy.is_staged = self._must_stage(copy)
             with self._changing():
-                self.ram.lock(copy)
-        self._backend.upload(address, copy.address + start, nbytes, stream)
+                if copy.is_staged or self._backend.shares_ram:
+                    copy.locked = False
+                else:
+                    self.ram.lock(copy)
+        if copy.is_staged:
+            piece = Piece(InMemory(copy.address, copy), start, nbytes)
+            (self._ring or self._open_ring()).upload(piece, address, stream)
+        else:
+            self._backend.upload(address, copy.address + start, nbytes, stream)
+
+    def _must_stage(self, copy: HostCopy) -> bool:
+        return not self._backend.copies_files and shows_file(copy.address)
 
     def _upload_stored(self, copy: HostCopy, piece: Piece, address: int, stream: int, streamed: bool) -> None:
         stored, shelf = copy.stored, copy.shelf
@@ -127,7 +140,7 @@ class Store:
             if self._backend.is_ram:
                 self.threads.read(piece, address)
             else:
-                (self._ring or self._open_ring(shelf)).upload(piece, address, stream)
+                (self._ring or self._open_ring()).upload(piece, address, stream)
             if not copy.loan:
                 self._counters.read_bytes += piece.nbytes * stored.file_bytes // copy.nbytes
         if not copy.was_read:
@@ -136,7 +149,8 @@ class Store:
 
     def _find_room(self, copy: HostCopy, streamed: bool) -> bool:
         shelf, settings = copy.shelf, self._pager._settings
-        if self._backend.is_ram and settings.budget is None and settings.host_budget is None:
+        competes = self._backend.shares_ram or (self._backend.is_ram and settings.budget is None)
+        if competes and settings.host_budget is None:
             return False  # the cache would only take memory from the pages, which are a cache themselves
         if shelf.full_in == shelf.steps and shelf.callers:
             return self.ram.room >= copy.nbytes
@@ -150,7 +164,7 @@ class Store:
 
     def _cache(self, copy: HostCopy, stored: Stored) -> None:
         extent = stored.verbatim
-        if extent and extent.file.can_be_locked and self._backend.locks_files:
+        if extent and extent.file.can_be_locked and self._backend.locks_files and not self._backend.shares_ram:
             memory = Mapping(copy.nbytes, extent.file.descriptor, extent.offset, writable=False)
             if memory.ends_in_ram():  # then there is no disk to wait for, and threads would only cost time
                 memory.populate(0, copy.nbytes)
@@ -179,7 +193,7 @@ class Store:
         limit = self.ram.limit
         return _LARGEST_RING if limit >= 4 * _LARGEST_RING else max(limit // 8, _SMALLEST_RING)
 
-    def _open_ring(self, shelf: Shelf) -> ReadRing:
+    def _open_ring(self) -> ReadRing:
         with self._changing():
             self._ring = ring = ReadRing(self._backend, self.threads, self._ring_size())
             memory = ring.memory
@@ -196,6 +210,16 @@ class Store:
                 self._ring.close()
                 self.ram.remove(self._ring_copy)
                 self._ring = self._ring_copy = None
+
+    # From the device
+
+    def download(self, copy: HostCopy, start: int, nbytes: int, address: int) -> None:
+        """After the work on the current stream."""
+        backend, target = self._backend, copy.address + start
+        between = Mapping(nbytes) if nbytes and self._must_stage(copy) else None
+        backend.download(between.address if between else target, address, nbytes, backend.current_stream())
+        if between:
+            ctypes.memmove(target, between.address, nbytes)
 
     # To the user
 

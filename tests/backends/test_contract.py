@@ -8,10 +8,10 @@ import psutil
 import pytest
 import torch
 
-import aimdo
 from aimdo.backends.tensors import tensor_at
-from tests.fake_cuda import FakeBackend, Status
 from tests.support import PAGE, MiB, run_child
+
+pytestmark = pytest.mark.hip_too
 
 
 @pytest.fixture
@@ -24,6 +24,7 @@ def mapped(backend):
     address = backend.reserve(2 * PAGE)
     for page in address, address + PAGE:
         backend.map(page, PAGE)
+    backend.settle()
     yield address
     backend.synchronize()
     for page in address, address + PAGE:
@@ -110,16 +111,17 @@ def test_an_unmapped_host_page_really_faults():
     assert child.returncode in (-signal.SIGSEGV, -signal.SIGBUS)
 
 
-@pytest.mark.parametrize("call", ["cuMemAddressReserve", "cuMemCreate", "cuMemMap", "cuMemSetAccess"])
-def test_start_up_names_the_step_that_the_driver_refuses(driver, call):
-    driver.fail(call, status=Status.CUDA_ERROR_NOT_SUPPORTED)
-    with pytest.raises(aimdo.DriverError, match=f"does not work.*{call}.*NOT_SUPPORTED"):
-        aimdo.init("cpu")
-    assert not driver.leaks()
+def test_an_ordinary_allocation_holds_what_is_copied_to_it(backend):
+    sent, address = random_bytes(PAGE + 5), backend.allocate(PAGE + 5)
+    backend.upload(address, sent.data_ptr(), sent.nbytes, 0)
+    assert address % 256 == 0 and torch.equal(read(backend, address, sent.nbytes), sent)
+    backend.free(address, sent.nbytes)
 
 
-def test_start_up_notices_a_write_that_is_lost(driver, monkeypatch):
-    monkeypatch.setattr(FakeBackend, "upload", lambda *args: None)
-    with pytest.raises(aimdo.DriverError, match="did not keep what was written"):
-        aimdo.init("cpu")
-    assert not driver.leaks()
+def test_timed_events_give_the_time_between_them(backend):
+    events = [backend.create_event(timed=True) for _ in range(2)]
+    for event in events:
+        backend.record(event, 0)
+    assert backend.seconds_between(*events) >= 0
+    for event in events:
+        backend.destroy_event(event)

@@ -1,0 +1,34 @@
+"""Which back end serves a GPU, and whether a device's virtual memory can be used."""
+
+from __future__ import annotations
+
+import sys
+
+from aimdo.backends.base import Backend
+from aimdo.backends.cuda import CudaBackend
+from aimdo.backends.gpu import GpuBackend
+from aimdo.backends.hip import HipBackend
+from aimdo.errors import DriverError, NoRoom
+
+_PLENTY = 64  # pages
+
+
+def is_hip() -> bool:
+    """torch has been imported. That `cuda.bindings` imports proves nothing: an AMD package has that name too."""
+    return bool(sys.modules["torch"].version.hip)
+
+
+def gpu_backend(index: int) -> GpuBackend:
+    return HipBackend(index) if is_hip() else CudaBackend(index)
+
+
+def obstacle(backend: Backend, *, afresh: bool = False) -> str:
+    """Why virtual memory does not work, or nothing if it does. On a full device, raise `NoRoom`."""
+    try:
+        backend.self_test(afresh=afresh)
+    except DriverError as error:
+        # A virtual GPU reports its lack of virtual memory as a lack of memory.
+        if isinstance(error, NoRoom) and backend.memory().free < _PLENTY * backend.granularity:
+            raise NoRoom(f"{backend.name} has no room for one page ({error}). Free some memory.") from error
+        return str(error)
+    return ""

@@ -1,0 +1,63 @@
+"""What the NVIDIA and AMD back ends share."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+
+from aimdo.backends import gauges, workarounds
+from aimdo.backends.base import Backend, Memory
+from aimdo.backends.card import Card
+from aimdo.errors import DriverError
+
+# These have the same values in both drivers.
+OUT_OF_MEMORY = 2
+NOT_READY = 600
+STREAM_NON_BLOCKING = 1
+EVENT_DISABLE_TIMING = 2
+HOST_REGISTER_PORTABLE = 1
+
+
+class GpuBackend(Backend):
+    poll_seconds = 0.025  # a reading takes 50 us on a busy GPU, and slows the launches after it
+
+    card: Card
+    workarounds: tuple[workarounds.Workaround, ...]
+
+    def __init__(self, index: int) -> None:
+        self.name = f"cuda:{index}"  # on AMD too
+        self.index = index
+
+    def _adapt_to(self, card: Card) -> None:
+        self.card, self.workarounds = card, workarounds.needed_by(card)
+        self.shares_ram = workarounds.AVAILABLE_RAM in self.workarounds
+        self.copies_files = workarounds.STAGE_FILES not in self.workarounds
+        self._gauges = list(gauges.gauges(card, self.workarounds))
+
+    @abstractmethod
+    def driver(self) -> str:
+        """Which library is loaded, and what calls it."""
+
+    @abstractmethod
+    def _reported_memory(self) -> Memory: ...
+
+    def memory(self) -> Memory:
+        free, total = self._reported_memory()
+        return Memory(gauges.least(free, self._gauges), total)
+
+    def product(self) -> str:
+        return self.card.product
+
+    def current_stream(self) -> int:
+        # Every use of a weight asks, and the public `torch.cuda.current_stream` takes sixty times as long.
+        # So the first call puts torch's raw getter in this method's place.
+        import torch
+
+        getter = functools.partial(torch._C._cuda_getCurrentRawStream, self.index)
+        self.current_stream = getter  # type: ignore[method-assign]
+        return getter()
+
+    def self_test(self, *, afresh: bool = False) -> None:
+        if not self.card.has_virtual_memory:
+            raise DriverError("the driver says that it has none")
+        super().self_test()

@@ -1,0 +1,216 @@
+"""The AMD back end: HIP's virtual memory API. `workarounds.py` gives the reason for each detour."""
+
+from __future__ import annotations
+
+import logging
+import math
+import sys
+import time
+from bisect import bisect_left, insort
+from contextlib import ExitStack
+from typing import Any
+
+from aimdo.backends import gpu, probe
+from aimdo.backends.base import Memory
+from aimdo.backends.hip_binding import Binding, bind
+from aimdo.backends.host import HostBackend
+from aimdo.backends.workarounds import (
+    CHECK_RELEASE,
+    CLEAR_ERROR,
+    DESCRIPTORS,
+    OVERLAY,
+    PROBE,
+    RECYCLE,
+    SET_DEVICE,
+    SETTLE,
+)
+from aimdo.errors import DriverError, NoRoom
+from aimdo.sizes import GiB, MiB
+
+log = logging.getLogger("aimdo")
+
+_SETTLING_SECONDS = 0.003
+_ADDRESS_SPACE = 240 * GiB  # on Windows, less a margin. The card's memory takes its share too
+
+
+class HipBackend(gpu.GpuBackend):
+    def __init__(self, index: int, binding: Binding | None = None) -> None:
+        super().__init__(index)
+        self._hip = hip = binding or bind()
+        self._adapt_to(hip.card(index))
+        self._kind, self._access = hip.descriptors(index)
+        self.granularity = math.lcm(2 * MiB, self._call("hipMemGetAllocationGranularity", self._kind, hip.minimum))
+        self._host = HostBackend()
+        self._locked: list[tuple[int, int]] = []  # starts and ends, in order
+        self._most_handles = _spare_descriptors() if DESCRIPTORS in self.workarounds else math.inf
+        self._has_warned = False
+
+    def _check(self, name: str, result: tuple[Any, ...]) -> Any:
+        """Turn a driver status into an exception, and return what came with it."""
+        if status := result[0]:
+            self._clear_error()
+            kind = NoRoom if status == gpu.OUT_OF_MEMORY else DriverError
+            raise kind(f"{name} failed on {self.name}: {self._hip.error_name(status)}")
+        return result[1] if len(result) == 2 else result[1:]
+
+    def _clear_error(self) -> None:
+        if CLEAR_ERROR in self.workarounds:
+            self._hip.call("hipGetLastError")  # once: some errors never clear
+
+    def _call(self, name: str, *args: Any) -> Any:
+        call, index = self._hip.call, self.index
+        current = self._check("hipGetDevice", call("hipGetDevice")) if SET_DEVICE in self.workarounds else index
+        if current == index:
+            return self._check(name, call(name, *args))
+        try:
+            self._check("hipSetDevice", call("hipSetDevice", index))
+            return self._check(name, call(name, *args))
+        finally:
+            call("hipSetDevice", current)
+
+    def driver(self) -> str:
+        return f"{self._hip.path}, through {self._hip.description}"
+
+    def _reported_memory(self) -> Memory:
+        return Memory(*self._call("hipMemGetInfo"))
+
+    def reserve(self, nbytes: int) -> int:
+        def reserve(size: int) -> int:
+            return int(self._call("hipMemAddressReserve", size, self.granularity, 0, 0))
+
+        if RECYCLE in self.workarounds:
+            return self._hip.recycler.take(self.index, nbytes, reserve, _ADDRESS_SPACE - self.memory().total)
+        return reserve(nbytes)
+
+    def release(self, address: int, nbytes: int) -> None:
+        if RECYCLE in self.workarounds:
+            self._hip.recycler.give_back(self.index, address)
+        else:
+            self._call("hipMemAddressFree", address, nbytes)
+
+    def map(self, address: int, nbytes: int) -> None:
+        """Only setting access reports a mapping that has failed. Releasing a mapped handle has had bugs."""
+        self._check_descriptors()
+        with ExitStack() as undo:
+            handle = self._call("hipMemCreate", nbytes, self._kind, 0)
+            undo.callback(self._call, "hipMemRelease", handle)
+            self._call("hipMemMap", address, nbytes, 0, handle, 0)
+            undo.callback(self._unmap, address, nbytes)
+            self._call("hipMemSetAccess", address, nbytes, self._access, 1)
+            self._hip.handles[address] = handle
+            undo.pop_all()
+
+    def _check_descriptors(self) -> None:
+        if len(self._hip.handles) >= self._most_handles:
+            message = (
+                f"each page on {self.name} costs a file descriptor, and there are none for more than "
+                f"{self._most_handles}. Raise `ulimit -Hn`, or `page_size`."
+            )
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning(message)
+            raise NoRoom(message)
+
+    def settle(self) -> None:
+        if SETTLE in self.workarounds:
+            time.sleep(_SETTLING_SECONDS)
+
+    def unmap(self, address: int, nbytes: int) -> None:
+        self._unmap(address, nbytes)
+        self._call("hipMemRelease", self._hip.handles.pop(address))
+
+    def _unmap(self, address: int, nbytes: int) -> None:
+        self._call("hipMemUnmap", address, nbytes)
+        if OVERLAY in self.workarounds:
+            self._host.unmap(address, nbytes)
+
+    def allocate(self, nbytes: int) -> int:
+        return int(self._call("hipMalloc", nbytes))
+
+    def free(self, address: int, nbytes: int) -> None:
+        self._call("hipFree", address)
+
+    def lock_host(self, address: int, nbytes: int, *, read_only: bool = False) -> None:
+        """HIP takes the same bytes twice, and then the first `unlock_host` undoes both."""
+        following = bisect_left(self._locked, (address + nbytes, 0))
+        if following and self._locked[following - 1][1] > address:
+            raise DriverError("the memory is page-locked already")
+        self._call("hipHostRegister", address, nbytes, gpu.HOST_REGISTER_PORTABLE)
+        insort(self._locked, (address, address + nbytes))
+
+    def unlock_host(self, address: int) -> None:
+        self._call("hipHostUnregister", address)
+        del self._locked[bisect_left(self._locked, (address, 0))]
+
+    def upload(self, address: int, source: int, nbytes: int, stream: int) -> None:
+        self._call("hipMemcpyHtoDAsync", address, source, nbytes, stream)
+
+    def download(self, target: int, address: int, nbytes: int, stream: int) -> None:
+        self._call("hipMemcpyDtoHAsync", target, address, nbytes, stream)
+        self._call("hipStreamSynchronize", stream)
+
+    def synchronize(self) -> None:
+        self._call("hipDeviceSynchronize")
+
+    def is_capturing(self, stream: int) -> bool:
+        return stream != 0 and bool(self._check("hipStreamIsCapturing", self._hip.is_capturing(stream)))
+
+    def create_stream(self) -> int:
+        return int(self._call("hipStreamCreateWithFlags", gpu.STREAM_NON_BLOCKING))
+
+    def destroy_stream(self, stream: int) -> None:
+        self._call("hipStreamDestroy", stream)
+
+    def create_event(self, *, timed: bool = False) -> int:
+        return int(self._call("hipEventCreateWithFlags", 0 if timed else gpu.EVENT_DISABLE_TIMING))
+
+    def seconds_between(self, first: int, second: int) -> float:
+        self.finish(first)
+        self.finish(second)
+        return float(self._call("hipEventElapsedTime", first, second)) / 1e3
+
+    def destroy_event(self, event: int) -> None:
+        self._call("hipEventDestroy", event)
+
+    def record(self, event: int, stream: int) -> None:
+        self._call("hipEventRecord", event, stream)
+
+    def wait(self, stream: int, event: int) -> None:
+        self._call("hipStreamWaitEvent", stream, event, 0)
+
+    def finish(self, event: int) -> None:
+        self._call("hipEventSynchronize", event)
+
+    def is_done(self, event: int) -> bool:
+        result = self._hip.call("hipEventQuery", event)
+        if result[0] == gpu.NOT_READY:
+            self._clear_error()
+            return False
+        self._check("hipEventQuery", result)
+        return True
+
+    def self_test(self, *, afresh: bool = False) -> None:
+        if PROBE in self.workarounds and self.card.has_virtual_memory:
+            probe.require_return(self.card, self._hip.path, self.index, afresh)
+        self.test_here()
+
+    def test_here(self) -> None:
+        super().self_test()
+        if CHECK_RELEASE in self.workarounds and all(self._keeps_memory() for _ in range(3)):
+            raise DriverError("memory that is released does not come back")
+
+    def _keeps_memory(self) -> bool:
+        """Another program may take memory meanwhile, so one yes proves nothing."""
+        before = self._reported_memory().free
+        super().self_test()
+        return self._reported_memory().free <= before - self.granularity
+
+
+def _spare_descriptors() -> int:
+    """Raise the soft limit to the hard one, and return how many pages may have one."""
+    assert sys.platform != "win32"
+    import resource
+
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return most * 3 // 4

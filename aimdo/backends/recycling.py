@@ -1,0 +1,41 @@
+"""Reservations that are kept for reuse, for a driver that never gets its addresses back."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+from aimdo.errors import DriverError
+from aimdo.sizes import format_size, round_up
+
+
+class Recycler:
+    """A reservation is reused whole: shared out, it would have mappings of several sizes."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._sizes: dict[int, int] = {}  # by address
+        self._idle: dict[int, int] = {}  # by address, the device
+
+    def take(self, device: int, nbytes: int, reserve: Callable[[int], int], cap: int) -> int:
+        """The smallest idle one that is large enough, or else a new one."""
+        size = round_up(nbytes, 1 << max(nbytes.bit_length() - 3, 0))  # few sizes, so that they come again
+        with self._lock:
+            sizes, total = self._sizes, sum(self._sizes.values())
+            fitting = [at for at, owner in self._idle.items() if owner == device and sizes[at] >= nbytes]
+            best = min(fitting, key=sizes.__getitem__, default=None)
+            if best is not None and (sizes[best] <= 4 * size or total + size > cap):
+                del self._idle[best]
+                return best
+            if total + size > cap:
+                raise DriverError(
+                    f"this driver crashes beyond {format_size(cap)} of addresses, and {format_size(total)} "
+                    "are reserved"
+                )
+            address = reserve(size)
+            sizes[address] = size
+            return address
+
+    def give_back(self, device: int, address: int) -> None:
+        with self._lock:
+            self._idle[address] = device

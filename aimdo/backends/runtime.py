@@ -1,0 +1,50 @@
+"""The CUDA or HIP runtime that torch's allocator calls.
+
+cuda-python has a runtime of its own, with its own current device and last error, so this uses ctypes.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+
+from aimdo.backends.choice import is_hip
+from aimdo.backends.gpu import OUT_OF_MEMORY
+
+
+def _vendor() -> str:
+    return "hip" if is_hip() else "cuda"
+
+
+def malloc_name() -> str:
+    return f"{_vendor()}Malloc"
+
+
+def library_name(stem: str) -> str:
+    """The file name of torch's GPU library "c10" or "torch"."""
+    return f"{stem}_{_vendor()}.dll" if sys.platform == "win32" else f"lib{stem}_{_vendor()}.so"
+
+
+class Runtime:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        """`library` is the runtime, or is linked to it."""
+        functions = (library[_vendor() + name] for name in ("Malloc", "Free", "GetDevice", "GetLastError"))
+        self._malloc, self._free, self._get_device, self._get_last_error = functions
+        self._malloc.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+        self.malloc_address = ctypes.cast(self._malloc, ctypes.c_void_p).value or 0
+
+    def current_device(self) -> int:
+        index = ctypes.c_int(-1)
+        self._get_device(ctypes.byref(index))
+        return index.value
+
+    def malloc(self, out: int, nbytes: int) -> int:
+        """Write an address to `out`, and return the status."""
+        status: int = self._malloc(out, nbytes)
+        if status == OUT_OF_MEMORY:
+            self._get_last_error()  # or torch would blame its next kernel
+        return status
+
+    def free(self, out: int) -> None:
+        """Undo `malloc`."""
+        self._free(ctypes.c_void_p.from_address(out))

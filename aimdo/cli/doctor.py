@@ -1,0 +1,38 @@
+"""`aimdo doctor`: print the findings. The status is 1 if any is a problem."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import textwrap
+
+from aimdo.display import printable
+from aimdo.doctor import examine
+from aimdo.doctor.finding import PROBLEM, Finding
+
+_INDENT = 22
+
+
+def run(as_json: bool) -> int:
+    findings: list[Finding] = []
+    for finding in examine():
+        if not as_json:
+            _show(finding, findings[-1].device if findings else "")
+        findings.append(finding)
+    is_well = all(finding.level != PROBLEM for finding in findings)
+    if as_json:
+        print(json.dumps({"ok": is_well, "findings": [finding._asdict() for finding in findings]}, indent=2))
+    else:
+        print("\nNo problem was found." if is_well else "\nThere is a problem.")
+    return 0 if is_well else 1
+
+
+def _show(finding: Finding, device_before: str) -> None:
+    if finding.device != device_before:
+        print(f"\n{finding.device}")
+    width = max(shutil.get_terminal_size((110, 0)).columns - _INDENT, 40)
+    lead = f"{finding.level:8} {finding.topic}"
+    for text in finding.detail, finding.remedy and f"Remedy: {finding.remedy}":
+        for line in textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False):
+            print(f"{lead:{_INDENT}}{line}", flush=True)
+            lead = ""
