@@ -7,43 +7,36 @@ returns, so streams and events have nothing to order.
 from __future__ import annotations
 
 import ctypes
-import mmap
 
+from aimdo.backends import platforms
 from aimdo.backends.base import Backend, Memory
-from aimdo.backends.mappings import failure, libc, map_pages
 from aimdo.backends.system import SystemMemory
-
-_PROT_NONE = 0
-_MAP_FIXED = 0x10
 
 
 class HostBackend(Backend):
     name = "cpu"
-    granularity = mmap.PAGESIZE
     poll_seconds = 0.1
     is_ram = True
 
     def __init__(self) -> None:
-        self._libc = libc()
-        self._nothing = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        self._platform = platforms.current()
+        self.granularity = self._platform.page_size
         self._system = SystemMemory()
 
     def memory(self) -> Memory:
         return self._system.read()
 
     def reserve(self, nbytes: int) -> int:
-        return map_pages(0, nbytes, _PROT_NONE, self._nothing)
+        return self._platform.reserve(nbytes)
 
     def release(self, address: int, nbytes: int) -> None:
-        if self._libc.munmap(address, nbytes):
-            raise failure("munmap", nbytes)
+        self._platform.release(address, nbytes)
 
     def map(self, address: int, nbytes: int) -> None:
-        if self._libc.mprotect(address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE):
-            raise failure("mprotect", nbytes)
+        self._platform.commit(address, nbytes)
 
     def unmap(self, address: int, nbytes: int) -> None:
-        map_pages(address, nbytes, _PROT_NONE, self._nothing | _MAP_FIXED)
+        self._platform.decommit(address, nbytes)
 
     def upload(self, address: int, source: int, nbytes: int, stream: int) -> None:
         ctypes.memmove(address, source, nbytes)

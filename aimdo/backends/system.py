@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
+from aimdo.backends import platforms
 from aimdo.backends.base import Memory
 
 
@@ -23,14 +24,14 @@ _V2 = _Names(("memory.max", "memory.high"), "memory.current", ("active_file", "i
 
 
 class SystemMemory:
-    """The machine's RAM, under the limit of this process's control group and of each group above it."""
+    """The machine's RAM, under Windows's limit on committed memory, or those of Linux's control groups."""
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._total = psutil.virtual_memory().total
         self._groups = [group for group in _groups(root) if _limit(*group) is not None]
 
     def read(self) -> Memory:
-        free, total = psutil.virtual_memory().available, self._total
+        free, total = min(psutil.virtual_memory().available, platforms.current().committable()), self._total
         for folder, names in self._groups:
             limit = _limit(folder, names)
             if limit is not None and limit < self._total:

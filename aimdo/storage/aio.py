@@ -28,7 +28,7 @@ _SIGEV_NONE = 1
 
 @functools.cache
 def _library() -> Any:
-    if platform.libc_ver()[0] != "glibc" or sys.maxsize < 1 << 32:
+    if sys.platform != "linux" or platform.libc_ver()[0] != "glibc" or sys.maxsize < 1 << 32:
         return None
     try:
         library = ctypes.CDLL("librt.so.1")

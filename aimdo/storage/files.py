@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
 import stat
@@ -10,29 +9,29 @@ import time
 import weakref
 from pathlib import Path
 
+from aimdo.backends import platforms
+from aimdo.backends.mappings import Mapping
+from aimdo.backends.platforms.base import bytes_at
+from aimdo.errors import DriverError
+
+__all__ = ["File", "bytes_at"]
+
 _TRANSIENT = {errno.EIO, errno.EAGAIN, errno.EINTR, errno.ETIMEDOUT, errno.ENOMEM, errno.EBUSY, errno.ESTALE}
 _PAUSES = (0.01, 0.05, 0.25)  # seconds before each new attempt at a read
 
-_WRITABLE = 0x200
-_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
-
-
-def bytes_at(address: int, nbytes: int) -> memoryview:
-    """A writable view of memory. `ctypes` would keep a new array type for each size."""
-    view: memoryview = _memory_view(address, nbytes, _WRITABLE)
-    return view
-
 
 class File:
-    """Renaming, replacing or deleting it does no harm. A change in place is noticed, and is an error."""
+    """Renaming, replacing or deleting it does no harm. A change in place is noticed, and is an error.
+
+    Windows may refuse to replace it, and while a part is mapped also to delete or shorten it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.name = repr(str(path))  # for messages
         if not stat.S_ISREG(path.stat().st_mode):
             raise ValueError(f"{self.name} is not a regular file.")
-        self.descriptor = os.open(path, os.O_RDONLY)
+        self._platform = platforms.current()
+        self.descriptor = self._platform.open(path)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         status = os.fstat(self.descriptor)
         self.size, self._modified = status.st_size, status.st_mtime_ns
@@ -50,7 +49,7 @@ class File:
         pauses, done = iter(_PAUSES), 0
         while done < len(target):
             try:
-                count = os.preadv(self.descriptor, [target[done:]], offset + done)
+                count = self._platform.read(self.descriptor, offset + done, target[done:])
                 if not count:
                     raise OSError(errno.EIO, "unexpected end of file")
                 done += count
@@ -61,6 +60,13 @@ class File:
                     raise self._error(key, offset + done, error.strerror or str(error), error.errno) from error
                 time.sleep(pause)
         self.check(key, offset)
+
+    def map(self, key: str, offset: int, nbytes: int, *, writable: bool) -> Mapping:
+        try:
+            return Mapping(nbytes, self.descriptor, offset, writable=writable)
+        except DriverError:
+            self.check(key, offset)  # Windows maps nothing past the end
+            raise
 
     def _error(self, key: str, offset: int, cause: str, code: int | None = None) -> OSError:
         return OSError(

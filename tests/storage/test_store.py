@@ -16,8 +16,24 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import aimdo
+from aimdo.backends import platforms
 from aimdo.storage import aio, files, progress
-from tests.support import LAYER, Chain, allow, from_file, inputs, keep_resident, on_meta, reads, saved, uploads
+from tests.support import (
+    LAYER,
+    Chain,
+    allow,
+    counting,
+    from_file,
+    inputs,
+    keep_resident,
+    on_meta,
+    reads,
+    saved,
+    uploads,
+)
+
+WINDOWS = sys.platform == "win32"
+reads_linuxs_maps = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists mappings in full")
 
 
 @pytest.fixture
@@ -59,6 +75,7 @@ def test_nothing_large_is_read_until_it_is_used_and_what_fits_is_read_once(pager
     assert stats.read_bytes == 12 * (LAYER + 4096) and stats.host_bytes == stats.locked_bytes == 12 * LAYER
 
 
+@reads_linuxs_maps
 def test_the_files_own_pages_are_locked_where_the_driver_can(pager, path):
     cache(pager, 12)
     model, _ = from_file(pager, path)
@@ -69,6 +86,7 @@ def test_the_files_own_pages_are_locked_where_the_driver_can(pager, path):
 
 
 @pytest.mark.parametrize("why", ["the driver refuses", "the back end says so"])
+@reads_linuxs_maps
 def test_otherwise_no_page_of_a_file_is_ever_given_to_the_driver(fake, driver, path, monkeypatch, why):
     if why == "the driver refuses":
         driver.locks_files = False
@@ -184,6 +202,7 @@ def test_release_keeps_what_no_file_has(pager):
     assert torch.equal(model(x), reference(x))
 
 
+@reads_linuxs_maps
 def test_dropped_models_leave_no_file_mapping_or_lock(fake, driver, path):
     cache(fake, 3)
     process = psutil.Process()
@@ -239,6 +258,19 @@ def test_a_state_dict_is_lent_and_only_an_edit_keeps_it(pager, path, stored):
     assert path.read_bytes() == original
 
 
+@pytest.mark.parametrize("layers", [0.5, 12])
+def test_a_restored_model_lets_go_of_its_file(pager, path, layers):
+    cache(pager, layers)
+    model, reference = from_file(pager, path, layers=3, share=0)
+    model(inputs(pager))
+    aimdo.restore(model)
+    gc.collect()
+    assert WINDOWS or str(path) not in [each.path for each in psutil.Process().open_files()]
+    save_file(model.state_dict(), path)  # which Windows refuses while the file is open
+    assert all(torch.equal(value, reference.state_dict()[key].cpu()) for key, value in load_file(path).items())
+
+
+@pytest.mark.skipif(WINDOWS, reason="Windows does not replace a file that is mapped")
 def test_a_model_can_be_saved_over_its_own_file(pager, path):
     model, reference = from_file(pager, path, layers=3, share=0)
     for each in model, reference:
@@ -258,18 +290,18 @@ def test_the_ring_reads_on_glibcs_threads_where_it_can_and_keeps_no_descriptors(
     cache(fake, 0.5)
     (model, reference), x = from_file(fake, path, share=0), inputs(fake)
     gc.collect()
-    descriptors, preadv, calls = psutil.Process().num_fds(), os.preadv, []
-    monkeypatch.setattr(os, "preadv", lambda *arguments: calls.append(1) or preadv(*arguments))
-    for order in None, None, [3, 0, 7], None:
-        assert torch.equal(model(x, order), reference(x, order))
+    descriptors = None if WINDOWS else psutil.Process().num_fds()
+    with counting(platforms.current(), "read") as calls:
+        for order in None, None, [3, 0, 7], None:
+            assert torch.equal(model(x, order), reference(x, order))
     aimdo.release(model)
-    assert bool(calls) != native and psutil.Process().num_fds() == descriptors
+    assert bool(calls) != native and (WINDOWS or psutil.Process().num_fds() == descriptors)
 
 
 class FaultyReads:
     def __init__(self, monkeypatch):
-        self.faults, self._lock, self._real = [], threading.Lock(), os.preadv
-        monkeypatch.setattr(os, "preadv", self)
+        self.faults, self._lock, self._real = [], threading.Lock(), platforms.current().read
+        monkeypatch.setattr(type(platforms.current()), "read", self)
         monkeypatch.setattr(aio, "os", SimpleNamespace(dup=self._unreadable, close=os.close))
         monkeypatch.setattr(files, "_PAUSES", (0, 0, 0))
 
@@ -277,16 +309,18 @@ class FaultyReads:
         """glibc's reads fail too, and are then made again from Python."""
         return os.open(os.devnull, os.O_WRONLY)
 
-    def __call__(self, descriptor, buffers, offset):
+    def __call__(self, descriptor, offset, target):
         with self._lock:
             fault = self.faults.pop(0) if self.faults else None
         if fault == "short":
-            buffers = [buffers[0][:1001]]
+            target = target[:1001]
+        elif fault == "Ctrl-C" and WINDOWS:
+            signal.raise_signal(signal.SIGINT)
         elif fault == "Ctrl-C":
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         elif fault:
             raise OSError(fault, os.strerror(fault))
-        return self._real(descriptor, buffers, offset)
+        return self._real(descriptor, offset, target)
 
 
 @pytest.fixture(params=[0.5, 12], ids=["through the ring", "into the cache"])
@@ -313,7 +347,8 @@ def test_a_read_that_fails_or_is_interrupted_leaves_no_half_filled_weight(pager,
     with pytest.raises(KeyboardInterrupt if fault == "Ctrl-C" else OSError) as caught:
         model(x)
     if fault != "Ctrl-C":
-        assert all(part in str(caught.value) for part in (str(path), "at offset", ".weight'", os.strerror(fault)))
+        parts = repr(str(path)), "at offset", ".weight'", os.strerror(fault)
+        assert all(part in str(caught.value) for part in parts)
     faulty.faults.clear()
     assert pager.stats().pinned_pages == 0 and torch.equal(model(x), reference(x))
 
@@ -326,7 +361,8 @@ def test_a_file_that_is_truncated_later_is_an_error_and_no_crash(pager, path, la
     x = inputs(pager)
     if warm:
         model(x)
-        aimdo.release(model) if not pager._backend.locks_files else pager._backend.synchronize()
+        stays_mapped = pager._backend.locks_files and not WINDOWS  # which shortens no file that is mapped
+        pager._backend.synchronize() if stays_mapped else aimdo.release(model)
     os.truncate(path, LAYER)
     for action in lambda: model(x), model.state_dict, lambda: aimdo.restore(model):
         with pytest.raises(OSError, match=r"layers.\d.weight' at offset \d+ of .*model.safetensors.*truncated"):
@@ -337,11 +373,11 @@ def test_a_file_that_is_truncated_later_is_an_error_and_no_crash(pager, path, la
 def test_a_file_may_be_deleted_but_not_changed(pager, path):
     model, reference = from_file(pager, path, layers=2)
     x = inputs(pager)
-    with open(path, "r+b") as file:
-        path.unlink()
-        assert torch.equal(model(x), reference(x))
-        aimdo.release(model)
-        os.utime(file.fileno(), ns=(1, 1))
+    os.link(path, other_name := path.with_name("other"))
+    path.unlink()
+    assert torch.equal(model(x), reference(x))
+    aimdo.release(model)
+    os.utime(other_name, ns=(1, 1))
     with pytest.raises(OSError, match="changed after it was opened"):
         model(x)
 

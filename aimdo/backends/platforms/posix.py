@@ -1,0 +1,104 @@
+"""macOS, through POSIX's calls, and Linux, which adds a few of its own."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+from aimdo.backends.platforms.base import MOST_AT_ONCE, Platform, address_of
+from aimdo.errors import DriverError, NoRoom
+
+_PROT_NONE, _PROT_READ, _PROT_READ_WRITE = 0, 1, 3
+_MAP_SHARED, _MAP_PRIVATE, _MAP_FIXED = 0x1, 0x2, 0x10
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_MADV_WILLNEED = 3
+_MADV_HUGEPAGE, _MADV_POPULATE_READ = 14, 22  # Linux's
+
+
+class Posix(Platform):
+    _populating = _MADV_WILLNEED
+
+    def __init__(self) -> None:
+        self._anonymous: int = _MAP_PRIVATE | mmap.MAP_ANON  # type: ignore[attr-defined]  # its number differs
+        self._libc = libc = ctypes.CDLL(None, use_errno=True)  # type: ignore[arg-type]
+        span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
+        libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+        libc.mmap.restype = ctypes.c_void_p
+        libc.mprotect.argtypes = libc.madvise.argtypes = [*span, ctypes.c_int]
+        libc.munmap.argtypes = span
+        libc.mincore.argtypes = [*span, ctypes.c_void_p]
+        libc.pread.argtypes = [ctypes.c_int, *span, ctypes.c_long]
+        libc.pread.restype = ctypes.c_ssize_t
+
+    def reserve(self, nbytes: int) -> int:
+        return self._map(0, nbytes, _PROT_NONE, self._anonymous)
+
+    def commit(self, address: int, nbytes: int) -> None:
+        if self._libc.mprotect(address, nbytes, _PROT_READ_WRITE):
+            raise _failure("mprotect", nbytes)
+
+    def decommit(self, address: int, nbytes: int) -> None:
+        """A new mapping without access takes the place of whatever is there."""
+        self._map(address, nbytes, _PROT_NONE, self._anonymous | _MAP_FIXED)
+
+    def allocate(self, nbytes: int) -> int:
+        return self._map(0, nbytes, _PROT_READ_WRITE, self._anonymous)
+
+    def release(self, address: int, nbytes: int) -> None:
+        if self._libc.munmap(address, nbytes):
+            raise _failure("munmap", nbytes)
+
+    def map_file(self, descriptor: int, offset: int, nbytes: int, *, writable: bool) -> int:
+        # Page-locking a private mapping would copy every page.
+        protection, flags = (_PROT_READ_WRITE, _MAP_PRIVATE) if writable else (_PROT_READ, _MAP_SHARED)
+        return self._map(0, nbytes, protection, flags, descriptor, offset)
+
+    unmap_file = release
+
+    def is_cached(self, address: int) -> bool:
+        answer = ctypes.c_ubyte()
+        return not self._libc.mincore(address, 1, ctypes.byref(answer)) and bool(answer.value & 1)
+
+    def populate(self, address: int, nbytes: int) -> None:
+        self._libc.madvise(address, nbytes, self._populating)
+
+    def open(self, path: Path) -> int:
+        return os.open(path, os.O_RDONLY)
+
+    def read(self, descriptor: int, offset: int, target: memoryview) -> int:
+        """`os.pread` would copy, and a Python that was built for macOS 10 has no `os.preadv`."""
+        while (count := self._libc.pread(descriptor, address_of(target), len(target[:MOST_AT_ONCE]), offset)) < 0:
+            if (code := ctypes.get_errno()) != errno.EINTR:
+                raise OSError(code, os.strerror(code))
+        return int(count)
+
+    def write(self, descriptor: int, offset: int, source: memoryview) -> int:
+        return int(os.pwrite(descriptor, source[:MOST_AT_ONCE], offset))  # type: ignore[attr-defined]
+
+    def _map(self, address: int, nbytes: int, protection: int, flags: int, file: int = -1, offset: int = 0) -> int:
+        start: int = self._libc.mmap(address, nbytes, protection, flags, file, offset)
+        if start == _MAP_FAILED:
+            raise _failure("mmap", nbytes)
+        return start
+
+
+class Linux(Posix):
+    _populating = _MADV_POPULATE_READ
+
+    def allocate(self, nbytes: int) -> int:
+        address = super().allocate(nbytes)
+        self._libc.madvise(address, nbytes, _MADV_HUGEPAGE)  # a hint, so it is no error if it fails
+        return address
+
+    def read(self, descriptor: int, offset: int, target: memoryview) -> int:
+        return int(os.preadv(descriptor, [target], offset))  # type: ignore[attr-defined]
+
+
+def _failure(call: str, nbytes: int) -> DriverError:
+    code = ctypes.get_errno()
+    kind = NoRoom if code == errno.ENOMEM else DriverError
+    return kind(f"{call} of {nbytes} bytes failed: {os.strerror(code)}")
