@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath
 
 from aimdo.storage.files import File
 from aimdo.storage.header import PICKLE, parse_json, read_header
@@ -85,7 +85,7 @@ def _read_index(path: Path) -> dict[str, Stored]:
     shards: dict[str, dict[str, Stored]] = {}
     tensors = {}
     for key, name in places.items():
-        if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+        if not isinstance(name, str) or PurePath(name).anchor or ".." in PurePath(name).parts:
             raise ValueError(f"{index.name} puts {key!r} in {name!r}, which is not a file in its folder.")
         if name not in shards:
             if not os.path.exists(path.parent / name):

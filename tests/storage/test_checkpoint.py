@@ -1,8 +1,10 @@
 """Every way to name a checkpoint, and every way for one to be broken."""
 
+import gc
 import json
 import os
 import struct
+from pathlib import Path, PureWindowsPath
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from safetensors.torch import save_file
 
 import aimdo
 from aimdo import devices
+from aimdo.storage import checkpoint
 from aimdo.storage.header import MAX_HEADER_BYTES
 from tests.support import Chain, on_meta, saved
 
@@ -45,7 +48,8 @@ def assert_refused(weights, error, *parts):
     pagers = dict(devices._pagers)
     with pytest.raises(error) as caught:
         aimdo.offload(model, weights=weights, device="cpu")
-    assert all(str(part) in str(caught.value) for part in parts), caught.value
+    parts = [repr(str(part)) if isinstance(part, Path) else part for part in parts]
+    assert all(part in str(caught.value) for part in parts), caught.value
     assert all(type(p) is torch.nn.Parameter and p.is_meta for p in model.parameters())
     assert "forward" not in vars(model) and devices._pagers == pagers
 
@@ -176,6 +180,7 @@ def test_a_missing_shard_or_key(tmp_path, shards):
     assert_refused(shards[::2], ValueError, shards[0], f"missing the key {KEY!r} and 1 more")
     rewrite(shards[1], lambda header: header.pop(KEY))
     assert_refused(tmp_path, ValueError, INDEX, shards[1].name, KEY)
+    gc.collect()  # the error keeps the shard open, and Windows may show it until it is closed
     shards[1].unlink()
     assert_refused(tmp_path, FileNotFoundError, INDEX, shards[1].name, KEY)
     (tmp_path / INDEX).unlink()
@@ -198,10 +203,21 @@ def test_a_wrong_index_is_named(tmp_path, text, cause):
     assert_refused(tmp_path, (ValueError, FileNotFoundError), INDEX, cause)
 
 
+@pytest.mark.parametrize("name", ["..\\x", "a\\..\\..\\x", "\\x", "/x", "C:\\x", "C:x"])
+def test_an_index_stays_in_its_folder_on_windows_too(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(checkpoint, "PurePath", PureWindowsPath)
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"k": name}}))
+    assert_refused(tmp_path, ValueError, INDEX, "not a file in its folder")
+
+
 def test_what_is_no_checkpoint_at_all(tmp_path):
     assert_refused(tmp_path / "absent", FileNotFoundError, "absent")
     assert_refused(tmp_path, FileNotFoundError, "no .safetensors file")
     assert_refused([], ValueError, "empty")
     assert_refused(small().state_dict(), TypeError, "not OrderedDict")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a pipe in a folder")
+def test_a_pipe_is_never_opened(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert_refused(tmp_path / "pipe", ValueError, "not a regular file")
