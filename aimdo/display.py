@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import html
 import io
+import sys
 from collections.abc import Iterable
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,6 +21,12 @@ _CELLS = 24
 
 def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def print_any_letter() -> None:
+    """For commands. A letter that the output's encoding lacks, as cp1252 lacks most, becomes "?" and no error."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="replace")
 
 
 def no_such_weight(name: str, names: Iterable[str]) -> ValueError:
@@ -84,7 +91,8 @@ class Shown:
         from rich.console import Console
 
         text = io.StringIO()
-        Console(file=text, width=120, color_system=None, force_jupyter=False).print(self.__rich__())
+        console = Console(file=text, width=120, color_system=None, force_jupyter=False, legacy_windows=False)
+        console.print(self.__rich__())
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
     def __repr__(self) -> str:

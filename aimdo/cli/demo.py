@@ -12,6 +12,7 @@ from rich.text import Text
 from torch import nn
 
 import aimdo
+from aimdo.display import print_any_letter
 from aimdo.sizes import MiB, format_size, parse_size
 
 _WIDTH = 1024
@@ -57,11 +58,13 @@ def run(device: str | None, budget_text: str, policy: str) -> int:
     budget, most = parse_size(budget_text, "--budget"), psutil.virtual_memory().available // 4
     if not _LEAST_BUDGET <= budget <= most:
         raise ValueError(f"the demo needs a --budget from {format_size(_LEAST_BUDGET)} to {format_size(most)}.")
+    print_any_letter()
     console = Console(highlight=False)
     with aimdo.init(device, policy=policy) as pager:
         torch.manual_seed(0)
         large, small = Large(1.5 * budget), Small(0.5 * budget)
         x = torch.randn(16, _WIDTH, device=pager.device)
+        torch.tanh(x[0, :1])  # on a CPU, a process's first may give other bits if several threads share it
         ordinary: dict[Stack, torch.Tensor] = {}
         for model in large, small:
             ordinary[model] = model.to(pager.device)(x)

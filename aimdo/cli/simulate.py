@@ -8,6 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 
 import aimdo
+from aimdo.backends import platforms
+from aimdo.display import print_any_letter
 from aimdo.lab.comparison import BUDGETS
 from aimdo.lab.simulation import LINKS
 from aimdo.lab.trace import shipped
@@ -32,7 +34,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if not 1 <= options.jobs <= 256:
         raise ValueError(f"--jobs is from 1 to 256, not {options.jobs}.")
-    with ProcessPoolExecutor(options.jobs) if options.jobs > 1 else nullcontext() as executor:
+    jobs = min(options.jobs, platforms.current().most_workers)
+    with ProcessPoolExecutor(jobs) if jobs > 1 else nullcontext() as executor:
         comparison = aimdo.compare(
             options.trace,
             _split(options.policy) or None,
@@ -44,6 +47,7 @@ def run(options: argparse.Namespace) -> int:
             warm=not options.cold,
         )
     formats = {"table": lambda: f"{comparison}\n", "json": comparison.to_json, "csv": comparison.to_csv}
+    print_any_letter()
     print(formats[options.format](), end="")
     return 0
 

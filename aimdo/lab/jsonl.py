@@ -32,8 +32,8 @@ _WORDS = {int: "a whole number from 0 to 2**48", float: "a number from 0 to 2**4
 
 def write(path: Path, trace: Trace) -> None:
     with replacing(path) as file:
-        is_packed = path.suffix.lower() == ".gz"
-        with io.TextIOWrapper(gzip.GzipFile("", "wb", 6, file, 0) if is_packed else file, "ascii") as text:
+        data = gzip.GzipFile("", "wb", 6, file, 0) if path.suffix.lower() == ".gz" else file
+        with io.TextIOWrapper(data, "ascii", newline="\n") as text:
             for record in _records(trace):
                 line = json.dumps(record, separators=(",", ":"), allow_nan=False)
                 if len(line) >= LONGEST_LINE:

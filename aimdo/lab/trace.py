@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections import Counter
 from dataclasses import dataclass, field
@@ -36,6 +37,8 @@ class Trace(History):
             file = _SHIPPED / (str(path).lower() + _ENDING)
         if not file.exists():
             raise FileNotFoundError(f"there is no file {str(path)!r}. aimdo's own traces are {shipped()}.")
+        if file.is_dir():  # Windows would say that permission is denied
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(file))
         trace = cls()
         jsonl.read(file, trace)
         return trace

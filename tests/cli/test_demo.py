@@ -1,4 +1,6 @@
+import io
 import re
+import sys
 
 import pytest
 import torch
@@ -22,6 +24,13 @@ def test_a_wrong_output_fails_the_demo(capsys, monkeypatch):
     monkeypatch.setattr(demo.Small, "forward", lambda self, x: torch.rand_like(x))
     assert main(["demo", "--device", "cpu", "--budget", "128MiB"]) == 1
     assert "WRONG" in capsys.readouterr().out
+
+
+def test_a_narrow_console_need_not_know_the_ellipsis(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "cp437"))
+    assert main(["demo", "--device", "cpu", "--budget", "128MiB"]) == 0
+    assert b"?" in shown.getvalue() and b"Every output is identical" in shown.getvalue()
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
 import csv
 import io
 import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import aimdo
-from aimdo.cli import main
-from tests.support import ROOT
+from aimdo.backends import platforms
+from aimdo.cli import main, simulate
+from tests.support import ROOT, run_child
 
 ARGUMENTS = ["simulate", "diffusion", "--policy", "auto,watermark", "--budget", "75%", "--budget", "6 GB"]
 
@@ -25,6 +28,28 @@ def test_a_table_json_and_csv_hold_the_same_figures(capsys):
 def test_a_policy_in_a_file(capsys):
     assert main(["simulate", "llm", "--policy", str(ROOT / "examples" / "lookahead.py"), "--budget", "2g"]) == 0
     assert capsys.readouterr().out.splitlines()[1].startswith("Lookahead  2.0 GiB")
+
+
+def test_spawned_workers_load_a_policy_whose_name_the_console_cannot_show(tmp_path):
+    file = tmp_path / ("p.py" if sys.platform == "win32" else "C:\\x\\p.py")
+    file.write_text("from aimdo.policy.classic import LRU\nclass Caf\u00e9\u7b56(LRU): pass", "utf-8")
+    code = """
+        import multiprocessing, sys, aimdo.cli
+        multiprocessing.set_start_method("spawn")
+        sys.exit(aimdo.cli.main())
+    """
+    arguments = "simulate", "diffusion", "--budget", "90%", "--jobs", "2", "--policy", file, f"{file}:LRU"
+    child = run_child(code, *arguments, PYTHONIOENCODING="ascii")
+    assert (child.returncode, child.stderr) == (0, "")
+    assert [line.split()[0] for line in child.stdout.splitlines()] == ["policy", "Caf??", "lru"]
+
+
+def test_no_more_jobs_are_started_than_the_platform_allows(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(type(platforms.current()), "most_workers", 3)
+    monkeypatch.setattr(simulate, "ProcessPoolExecutor", lambda jobs: sizes.append(jobs) or ThreadPoolExecutor(1))
+    assert main(["simulate", "diffusion", "--policy", "lru", "--budget", "90%", "--jobs", "99"]) == 0
+    assert sizes == [3]
 
 
 @pytest.mark.parametrize(
