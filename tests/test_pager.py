@@ -1,5 +1,4 @@
 import gc
-import os
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -73,7 +72,7 @@ def test_a_reading_that_does_not_change_is_believed_in_the_end(fake, driver, mon
     driver.taken += vbar.evict(4 * PAGE)
     fake.stats()
     assert fake._ledger.room == 4 * PAGE
-    monkeypatch.setattr(ledger, "LAG_SECONDS", 0)
+    monkeypatch.setattr(ledger, "LAG_SECONDS", -1)  # Windows's clock may not have moved
     fake.stats()
     assert fake._ledger.room == 0
 
@@ -105,7 +104,7 @@ def test_thousands_of_dropped_vbars_and_buffers_leave_nothing_behind(fake, drive
 def test_ctrl_c_between_a_driver_call_and_the_books_waits_for_the_books(fake, driver, monkeypatch):
     vbar, (region,) = paged(fake, 1)
     real = fake._backend.map
-    monkeypatch.setattr(fake._backend, "map", lambda *args: (real(*args), os.kill(os.getpid(), signal.SIGINT)))
+    monkeypatch.setattr(fake._backend, "map", lambda *args: (real(*args), signal.raise_signal(signal.SIGINT)))
     with pytest.raises(KeyboardInterrupt):
         region.fault()
     assert picture(vbar) == "1" and len(driver.mappings) == 1

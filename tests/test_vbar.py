@@ -60,6 +60,7 @@ def test_the_context_manager_unpins_after_an_exception(pager):
     assert vbar.residency() == [aimdo.Residency.RESIDENT]
 
 
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
 def test_the_context_manager_survives_real_interrupts(host):
     _, (region,) = paged(host, 1)
     previous = signal.signal(signal.SIGVTALRM, lambda *_: signal.raise_signal(signal.SIGINT))

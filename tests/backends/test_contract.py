@@ -107,7 +107,7 @@ def test_an_unmapped_host_page_really_faults():
         region = aimdo.init("cpu").vbar("1g").alloc(1)
         ctypes.string_at(region.address, 1)
     """)
-    assert child.returncode in (-signal.SIGSEGV, -signal.SIGBUS)
+    assert "access violation" in child.stderr or child.returncode in (-signal.SIGSEGV, -signal.SIGBUS)
 
 
 @pytest.mark.parametrize("call", ["cuMemAddressReserve", "cuMemCreate", "cuMemMap", "cuMemSetAccess"])
