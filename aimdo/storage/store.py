@@ -151,7 +151,7 @@ class Store:
     def _cache(self, copy: HostCopy, stored: Stored) -> None:
         extent = stored.verbatim
         if extent and extent.file.can_be_locked and self._backend.locks_files:
-            memory = Mapping(copy.nbytes, extent.file.descriptor, extent.offset, writable=False)
+            memory = extent.file.map(extent.key, extent.offset, copy.nbytes, writable=False)
             if memory.ends_in_ram():  # then there is no disk to wait for, and threads would only cost time
                 memory.populate(0, copy.nbytes)
             else:
@@ -230,7 +230,7 @@ class Store:
         assert stored is not None
         if loan is None:
             if extent := stored.verbatim:
-                loan = Loan(stored, Mapping(copy.nbytes, extent.file.descriptor, extent.offset))
+                loan = Loan(stored, extent.file.map(extent.key, extent.offset, copy.nbytes, writable=True))
             else:
                 loan = Loan(stored, Mapping(copy.nbytes))
                 self.threads.read(Piece(stored, 0, copy.nbytes), loan.memory.address)

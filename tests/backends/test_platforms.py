@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import aimdo
 from aimdo.backends import platforms
@@ -19,7 +20,7 @@ from aimdo.errors import NoRoom
 from aimdo.storage import aio, files
 from aimdo.storage.files import File, bytes_at
 from tests.fake_windows import FakeWindows
-from tests.support import PAGE, GiB, reraise
+from tests.support import LAYER, PAGE, GiB, MiB, from_file, inputs, reraise
 
 DATA = b"\r\n\x1a" + random.Random(0).randbytes(200_000)  # text mode would spoil the first three
 
@@ -140,6 +141,21 @@ def test_failures_of_files_are_pythons_own(platform, path):
         platform.open(path.with_name("absent"))
     with open(path, "ab") as file, pytest.raises(OSError):
         platform.read(file.fileno(), 0, memoryview(bytearray(1)))
+
+
+@pytest.mark.parametrize("layers", [0.5, 12], ids=["uncached", "cached"])
+@pytest.mark.parametrize("backend", ["host", "fake"])
+def test_a_model_runs_from_a_file_which_is_then_truncated(platform, request, tmp_path, backend, layers):
+    pager, path = request.getfixturevalue(backend), tmp_path / "model.safetensors"
+    aimdo.init("cpu", host_budget=int(layers * LAYER))
+    (model, reference), x = from_file(pager, path, layers=3, share=0.5), inputs(pager)
+    assert torch.equal(model(x), reference(x))
+    assert all(torch.equal(value, reference.state_dict()[key]) for key, value in model.state_dict().items())
+    aimdo.release(model)
+    os.truncate(path, MiB)
+    for action in lambda: model(x), model.state_dict:
+        with pytest.raises(OSError, match="truncated"):
+            action()
 
 
 def test_windows_keeps_below_the_limit_on_committed_memory(kernel32):
