@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from aimdo import compat
 from aimdo.devices import init
 from aimdo.errors import DriverError, PolicyError
 from aimdo.lab.comparison import Comparison, compare
@@ -42,6 +43,7 @@ __all__ = [
     "Trace",
     "check_policy",
     "compare",
+    "compat",
     "from_pretrained",
     "init",
     "offload",

@@ -57,6 +57,15 @@ def in_use(device: object) -> Pager:
     return pagers[0] if device is None and len(pagers) == 1 else open_pager({"device": device})
 
 
+def has_pager(device: object) -> bool:
+    pager = _pagers.get(_name(_gpu_index(device)))
+    return pager is not None and not pager._closed
+
+
+def _name(index: int | None) -> str:
+    return "cpu" if index is None else f"cuda:{index}"
+
+
 def open_pager(keywords: dict[str, Any], weight_bytes: int = 0) -> Pager:
     """`init`, for a weight of `weight_bytes`. Everything is checked before anything changes."""
     for name in keywords:
@@ -69,7 +78,7 @@ def open_pager(keywords: dict[str, Any], weight_bytes: int = 0) -> Pager:
             attachment.before_torch(kind)
         index = _gpu_index(device)
         attachment.check(kind, on_gpu=index is not None)
-        name = "cpu" if index is None else f"cuda:{index}"
+        name = _name(index)
         pager = _pagers.get(name)
         if pager is None or pager._closed:
             settings = Settings.from_environment().updated(**given)

@@ -53,9 +53,15 @@ class Guard:
 
     def wait_for_device(self) -> None:
         """Unmapping does not wait for queued kernels. Once a change is enough: nothing can be pinned meanwhile."""
-        if not self._device_is_idle:
+        if not (self._device_is_idle or self._backend.pauses):
             self._backend.synchronize()
             self._device_is_idle = True
+
+    def call_client(self, callback: Callable[[], object]) -> None:
+        """With the device idle before, and again afterwards."""
+        self.wait_for_device()
+        self._device_is_idle = False
+        callback()
 
     def after_death(self, owner: object, chore: Callable[[], object]) -> Callable[[], None]:
         """Do `chore` when `owner` is collected, or earlier when the function returned here is called."""

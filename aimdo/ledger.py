@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import deque
 from typing import NamedTuple, Protocol
@@ -48,6 +49,7 @@ class Ledger:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.budget: int | None = None
+        self.soft_budget = sys.maxsize  # weights give way to it, but it makes no allocation fail
         self.headroom = 0
         self.ranges: set[AddressRange] = set()
         self.tenant: Tenant | None = None
@@ -81,6 +83,7 @@ class Ledger:
     def room(self) -> int:
         """Bytes that can be taken within the budget and the headroom. Negative when either is broken."""
         limit = self._capacity - self.headroom - (self.tenant.reserve if self.tenant else 0)
+        limit = limit if limit < self.soft_budget else self.soft_budget
         return (limit if self.budget is None else min(limit, self.budget)) - self.used
 
     @property
@@ -137,7 +140,7 @@ class Ledger:
 
     def trim(self) -> None:
         """Take torch's idle memory back."""
-        if self.tenant and self.torch.idle:
+        if self.tenant and self.torch.idle and self.backend.can_wait():
             self.tenant.trim()
             if self._in_step:
                 self._trimmed_in = self.step
@@ -179,6 +182,12 @@ class Ledger:
             self.trim()
             self._held_in_steps.clear()  # `_expected` stands for one more step, which shows the true need
         self._at_last_look = self.torch
+
+    def forget_steps(self) -> None:
+        """What comes next is unlike what came before, so keep nothing for torch."""
+        self._held_in_steps.clear()
+        self._expected = self._held_in_step = 0
+        self._trimmed_in, self.is_lapping = -RECENT_STEPS - 1, False
 
     def describe(self) -> str:
         budget = "no budget" if self.budget is None else f"budget {format_size(self.budget)}"

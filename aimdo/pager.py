@@ -176,6 +176,9 @@ class Pager(Shown):
         self._next_look = monotonic() + self._backend.poll_seconds if calm else 0.0
         return calm
 
+    def _is_calm(self) -> bool:
+        return monotonic() < self._next_look or self._look()
+
     def _announce(self, region: Region) -> None:
         if self._listener and not region._vbar._model() and not region._vbar._closed:
             self._listener.faulted(region)
@@ -238,7 +241,7 @@ class Pager(Shown):
             return True
         if not (addresses.is_virtual or region._vbar._model()):  # its user counts on an address that stays
             return False
-        if ledger.room_for_weights < addresses.absent_bytes(range(region._pages.stop)):
+        if ledger.room_for_weights < missing + addresses.absent_bytes(range(region._pages.stop)):
             ledger.trim_for_weights()
         if not (admitted or referee.admit(region)):
             return False

@@ -18,7 +18,7 @@ def settle(pager: Pager) -> None:
     """Get back within the budget and the headroom."""
     ledger = pager._ledger
     ledger.measure()
-    if ledger.room < 0 and pager._resident_bytes() and pager._backend.can_wait():
+    if ledger.room < 0 and pager._resident_bytes() and pager._backend.can_evict():
         ledger.trim_unless_looping()
         pager._why = "another program took memory" if ledger.within_budget(0) else "the budget was exceeded"
         _evict(pager, lambda: -ledger.room)
@@ -56,7 +56,7 @@ def _ever_more_room(pager: Pager, nbytes: int) -> Iterator[None]:
     """Yield each time that an allocation of `nbytes` is worth trying."""
     ledger = pager._ledger
     ledger.measure()
-    if not pager._backend.can_wait():  # evicting would spoil the graph that is being captured
+    if not pager._backend.can_evict():  # that would spoil the graph that is being captured
         yield
         return
     if nbytes > (pager.budget or ledger.total):  # hopeless: spare the weights
@@ -75,8 +75,9 @@ def _ever_more_room(pager: Pager, nbytes: int) -> Iterator[None]:
             break
         yield
         extra *= 2
-    pager._staging.drop()
-    yield
+    if pager._backend.can_wait():
+        pager._staging.drop()
+        yield
 
 
 def _evict(pager: Pager, shortfall: Callable[[], int]) -> None:

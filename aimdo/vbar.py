@@ -49,6 +49,7 @@ class VBAR(Shown):
         self._allocated = 0
         self._closed = False
         self._model: Callable[[], PagedModel | None] = lambda: None  # a weak reference
+        self._before_unmap: Callable[[int], None] | None = None  # it can save a page, or raise and so keep it
         self._least_budget = 0  # what its largest weight needs to be streamed
         # These count pages.
         self._extent = 0  # the pages that have a region on them
@@ -170,11 +171,22 @@ class VBAR(Shown):
 
     def _close(self, why: str) -> None:
         with self._pager._guard.changing():
-            if not self._closed:
-                self._pager._why = why
-                self._lower_watermark(0)
-                self._closed = True
-                self._release_if_empty()
+            self._shut(why)
+
+    def _shut(self, why: str) -> None:
+        if not self._closed:
+            self._pager._why = why
+            self._lower_watermark(0)
+            self._closed = True
+            self._release_if_empty()
+
+    def _abandon(self) -> None:
+        """Close it, whatever is pinned or unsaved. The books are changing."""
+        self._before_unmap = None
+        for region in self._regions:
+            region._pins = 0
+        self._watermark = self._ceiling = len(self._addresses.mapped)
+        self._shut("its VBAR was closed")
 
     def _succeed(self, old: VBAR) -> None:
         """Take over the limit and the ceiling of the VBAR that this one replaces."""
@@ -263,6 +275,8 @@ class VBAR(Shown):
     def _unmap(self, page: int) -> None:
         if self._addresses.mapped[page]:
             pager = self._pager
+            if self._before_unmap:
+                self._let_client_save(page, self._before_unmap)
             pager._guard.wait_for_device()
             losers = [region for region in self._regions_on(page) if region._signature]  # as any resident one has
             for region in losers:
@@ -271,6 +285,14 @@ class VBAR(Shown):
             self._addresses.unmap(page)
             if pager._listener:
                 pager._listener.unmapped(self, page, losers, pager._why)
+
+    def _let_client_save(self, page: int, save: Callable[[int], None]) -> None:
+        try:
+            self._pager._guard.call_client(lambda: save(page))
+        except BaseException:
+            self._watermark = max(self._watermark, page + 1)
+            self._ceiling = max(self._ceiling, self._watermark)
+            raise
 
     def _check(self) -> None:
         mapped = self._addresses.mapped

@@ -18,12 +18,14 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    torch.tanh(torch.ones(1))  # if the first call is on several threads, it now and then gives other bits
     if config.getoption("allocator") == "pluggable" and torch.cuda.is_available():
         aimdo.init("cuda", allocator="pluggable").close()  # now: importing the tests' libraries can start CUDA
 
 
 def pytest_generate_tests(metafunc):
-    if "back_end" in metafunc.fixturenames:
+    chosen = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    if "back_end" in metafunc.fixturenames and "back_end" not in chosen:
         wants_hip = metafunc.definition.get_closest_marker("hip_too") or metafunc.config.getoption(
             "hip_everywhere"
         )

@@ -206,7 +206,8 @@ class FakeDriver:
 
     def _cuMemHostUnregister(self, address):
         assert not any(self._queues.values()), "host memory was unlocked with copies queued"
-        del self.locked[address]
+        if self.locked.pop(address, None) is None:
+            raise Refused(Status.CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED)
 
     def _copy(self, target, source, nbytes, stream, on_device):
         def copy():

@@ -57,7 +57,7 @@ def before_torch(kind: str | None) -> None:
 
 
 def attach(kind: str | None, index: int, pager: Pager) -> None:
-    """Have `pager` make room on device `index`, through the attachment, made now if need be. `check` has passed."""
+    """Have `pager` make room on device `index`. The attachment is made now if need be. `check` has passed."""
     global _attachment
     if _attachment is None or kind not in (None, _attachment.kind):
         _attachment = _new(kind, pager)

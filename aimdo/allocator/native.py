@@ -125,6 +125,8 @@ class Native:
             pager._ledger.tenant = CachingAllocator(index, asks_first=True)
             self._hook.pagers[index] = pager
             return
+        if pager._ledger.tenant and pager._ledger.tenant.reserve:
+            return
         reserve = pager._ledger.total // _RESERVE_SHARE
         pager._ledger.tenant = CachingAllocator(index, asks_first=False, reserve=reserve)
         log.warning(

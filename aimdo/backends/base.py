@@ -8,6 +8,8 @@ method. A call that fails raises `DriverError` (`NoRoom` for lack of memory) and
 from __future__ import annotations
 
 import ctypes
+import functools
+import weakref
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -142,9 +144,17 @@ class Backend(ABC):
         """What the device is sold as."""
         return self.name
 
+    @functools.cached_property
+    def pauses(self) -> weakref.WeakSet[object]:
+        """While this has a member, nothing waits for the device: a client has done so, and captures a graph."""
+        return weakref.WeakSet()
+
     def can_wait(self) -> bool:
         """Whether this thread may wait for the device."""
-        return not self.is_capturing(self.current_stream())
+        return not (self.pauses or self.is_capturing(self.current_stream()))
+
+    def can_evict(self) -> bool:
+        return bool(self.pauses) or self.can_wait()
 
     def self_test(self, *, afresh: bool = False) -> None:
         """Reserve, map, write, read and unmap, twice over: a driver can start and still refuse any one.

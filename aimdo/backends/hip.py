@@ -140,7 +140,9 @@ class HipBackend(gpu.GpuBackend):
 
     def unlock_host(self, address: int) -> None:
         self._call("hipHostUnregister", address)
-        del self._locked[bisect_left(self._locked, (address, 0))]
+        index = bisect_left(self._locked, (address, 0))
+        if index < len(self._locked) and self._locked[index][0] == address:  # not so if a client has locked it
+            del self._locked[index]
 
     def upload(self, address: int, source: int, nbytes: int, stream: int) -> None:
         self._call("hipMemcpyHtoDAsync", address, source, nbytes, stream)

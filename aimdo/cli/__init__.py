@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import aimdo
 from aimdo.cli import simulate
 from aimdo.cli.doctor import run as run_doctor
+from aimdo.cli.run import run as run_script
 from aimdo.display import printable
 
 
@@ -24,8 +25,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     simulate.add_options(commands.add_parser("simulate", help="compare policies and budgets on a trace"))
     doctor = commands.add_parser("doctor", help="find out what works on this machine, and what to do if not")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
+    script = commands.add_parser("run", help="run a script, such as ComfyUI, with aimdo as its comfy_aimdo")
+    script.add_argument("command_line", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGUMENTS]")
     options = parser.parse_args(arguments)
 
+    if options.command == "run":
+        return run_script(options.command_line)
     if ":" in str(getattr(options, "policy", "")):
         sys.path.append(os.getcwd())  # the module may be here, as it may under `python -m aimdo`
     try:

@@ -1,4 +1,4 @@
-"""The checks, in the child process. Each yields findings, and before a step that may hang, what it is about to do."""
+"""The checks, in the child process. They yield findings, and the name of each step before it begins."""
 
 from __future__ import annotations
 

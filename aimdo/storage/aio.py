@@ -15,11 +15,13 @@ import platform
 import struct
 import sys
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aimdo.backends.mappings import Mapping
 from aimdo.storage.files import File, bytes_at
-from aimdo.storage.stored import Stored
+
+if TYPE_CHECKING:
+    from aimdo.storage.stored import Stored
 
 # glibc's `struct aiocb` on 64-bit machines: descriptor, buffer, size, how to notify, and offset.
 _REQUEST = struct.Struct("=i12xQQ12xi80xq32x")
@@ -51,9 +53,9 @@ class Aio:
         self._descriptors: dict[tuple[File, int], int] = {}
         self._users: Counter[tuple[File, int]] = Counter()
 
-    def start(self, stored: Stored, start: int, nbytes: int, address: int) -> Read | None:
-        """`None` if it cannot be done this way."""
-        if not (stored.verbatim and _library()):
+    def start(self, stored: Any, start: int, nbytes: int, address: int) -> Read | None:
+        """`None` if it cannot be done this way: only a `Stored` can, whose bytes are as the file has them."""
+        if not (getattr(stored, "verbatim", None) and _library()):
             return None
         self._turn += 1
         lane = stored.verbatim.file, self._turn % self._threads

@@ -18,7 +18,6 @@ from aimdo.interrupts import Uninterrupted
 from aimdo.sizes import KiB, MiB
 from aimdo.storage import aio
 from aimdo.storage.files import bytes_at
-from aimdo.storage.stored import Stored
 
 THREADS = min(14, max(4, (os.cpu_count() or 1) - 2))  # the model needs a core too
 CHUNK = 8 * MiB  # each costs a few changes of thread
@@ -50,23 +49,23 @@ class Threads:
             self._pool, self._process = ThreadPoolExecutor(THREADS, "aimdo reader"), os.getpid()
         return self._pool.submit(work, *args)
 
-    def spread(self, work: Callable[[int, int], object], nbytes: int) -> list[object]:
+    def spread(self, work: Callable[[int, int], object], nbytes: int, chunk: int = CHUNK) -> list[object]:
         """Call `work(start, count)` over `nbytes`. However this ends, no thread is still at it afterwards."""
-        if nbytes <= CHUNK:
+        if nbytes <= chunk:
             return [work(0, nbytes)]
         futures: list[Future[object]] = []
         try:
             with Uninterrupted():
-                futures += [self.submit(work, at, min(CHUNK, nbytes - at)) for at in range(0, nbytes, CHUNK)]
+                futures += [self.submit(work, at, min(chunk, nbytes - at)) for at in range(0, nbytes, chunk)]
             return [future.result() for future in futures]
         except BaseException:
             with Uninterrupted():
                 wait([future for future in futures if not future.cancel()])
             raise
 
-    def read(self, piece: Piece, address: int) -> None:
+    def read(self, piece: Piece, address: int, chunk: int = CHUNK) -> None:
         source, start, nbytes = piece
-        self.spread(lambda at, count: source.read(start + at, bytes_at(address + at, count)), nbytes)
+        self.spread(lambda at, count: source.read(start + at, bytes_at(address + at, count)), nbytes, chunk)
 
     def close(self) -> None:
         if self._pool:
@@ -88,9 +87,9 @@ class _Read(NamedTuple):
 class ReadRing:
     """Slots go round: free, being read into, being copied from, free. Reads run ahead of the copies."""
 
-    def __init__(self, backend: Backend, threads: Threads, nbytes: int) -> None:
+    def __init__(self, backend: Backend, threads: Threads, nbytes: int, chunk: int = CHUNK) -> None:
         self._backend, self._threads = backend, threads
-        self._chunk = min(CHUNK, nbytes // _FEWEST_SLOTS // (4 * KiB) * (4 * KiB))
+        self._chunk = min(chunk, nbytes // _FEWEST_SLOTS // (4 * KiB) * (4 * KiB))
         self.memory = Mapping(nbytes // self._chunk * self._chunk)
         starts = range(self.memory.address, self.memory.address + self.memory.nbytes, self._chunk)
         self._slots = [_Slot(address, backend.create_event()) for address in starts]
@@ -177,8 +176,7 @@ class ReadRing:
             self._free.append(self._copying.popleft())
         while self._waiting and self._free:
             chunk, slot = self._waiting.popleft(), self._free.pop()
-            source, start, nbytes = chunk
-            read = self._aio.start(source, start, nbytes, slot.address) if isinstance(source, Stored) else None
+            read = self._aio.start(*chunk, slot.address)
             self._reading.append(_Read(chunk, slot, read or self._threads.submit(self._read, chunk, slot)))
 
     def _read(self, chunk: Piece, slot: _Slot) -> None:

@@ -87,6 +87,18 @@ class Platform(ABC):
     def populate(self, address: int, nbytes: int) -> None:
         """Read a mapped file in, from the start of a page. It is a hint, so it never fails."""
 
+    # Three more hints, which not every system takes.
+
+    def warm(self, address: int, nbytes: int) -> None:  # noqa: B027
+        """Give committed pages their RAM now. Another thread may be writing to them."""
+
+    def forget_pages(self, address: int, nbytes: int) -> bool:
+        """Take a read-only mapping of a file out of this process's resident set, and say whether that worked."""
+        return False
+
+    def drop_cached(self, descriptor: int, offset: int, nbytes: int) -> None:  # noqa: B027
+        """These bytes will not be read again soon."""
+
     @abstractmethod
     def open(self, path: Path) -> int:
         """A descriptor for `read` and `map_file`, which keeps nobody from renaming or deleting the file."""

@@ -6,6 +6,7 @@ import ctypes
 import errno
 import mmap
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from aimdo.errors import DriverError, NoRoom
 _PROT_NONE, _PROT_READ, _PROT_READ_WRITE = 0, 1, 3
 _MAP_SHARED, _MAP_PRIVATE, _MAP_FIXED = 0x1, 0x2, 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
-_MADV_WILLNEED = 3
-_MADV_HUGEPAGE, _MADV_POPULATE_READ = 14, 22  # Linux's
+_MADV_WILLNEED, _MADV_DONTNEED = 3, 4
+_MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 14, 22, 23  # Linux's
 
 
 class Posix(Platform):
@@ -66,6 +67,9 @@ class Posix(Platform):
     def populate(self, address: int, nbytes: int) -> None:
         self._libc.madvise(address, nbytes, self._populating)
 
+    def forget_pages(self, address: int, nbytes: int) -> bool:
+        return not self._libc.madvise(address, nbytes, _MADV_DONTNEED)
+
     def open(self, path: Path) -> int:
         return os.open(path, os.O_RDONLY)
 
@@ -93,6 +97,14 @@ class Linux(Posix):
         address = super().allocate(nbytes)
         self._libc.madvise(address, nbytes, _MADV_HUGEPAGE)  # a hint, so it is no error if it fails
         return address
+
+    def warm(self, address: int, nbytes: int) -> None:
+        self._libc.madvise(address, nbytes, _MADV_HUGEPAGE)
+        self._libc.madvise(address, nbytes, _MADV_POPULATE_WRITE)
+
+    def drop_cached(self, descriptor: int, offset: int, nbytes: int) -> None:
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, offset, nbytes, os.POSIX_FADV_DONTNEED)  # type: ignore[attr-defined]
 
     def read(self, descriptor: int, offset: int, target: memoryview) -> int:
         return int(os.preadv(descriptor, [target], offset))  # type: ignore[attr-defined]

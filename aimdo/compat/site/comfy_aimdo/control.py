@@ -1,0 +1,141 @@
+"""Starting and stopping, headroom, and logging. Only `init_devices` imports torch or starts a driver."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import logging
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from aimdo import allocator, devices
+from aimdo.compat import state
+
+from .malloc_graph import record as record
+
+log = logging.getLogger("aimdo")
+
+
+def __getattr__(name: str) -> Any:
+    return [id(pager) for pager in state.pagers()] if name == "devctxs" else state.lib_attribute(__name__, name)
+
+
+def detect_vendor() -> str | None:
+    """From the text of torch's version file."""
+    spec = importlib.util.find_spec("torch")
+    try:
+        text = Path((spec and spec.origin) or "").with_name("version.py").read_text("utf-8")
+    except (OSError, ValueError):
+        return None
+    built_for = re.findall(r"^(hip|cuda)\b[^=\n]*= *['\"]\d", text, re.MULTILINE)
+    return "rocm" if "hip" in built_for else "cuda" if built_for else None
+
+
+def init(
+    implementation: str | None = None, simple_vram_headroom: int | None = None, nvml_pressure: bool = False
+) -> bool:
+    """torch decides the vendor, and the driver's own figure of free memory stands for NVML's."""
+    if implementation not in (None, "cuda", "rocm") and not state.library:
+        raise KeyError(f"unknown implementation {implementation!r}. Give 'cuda', 'rocm' or None.")
+    if simple_vram_headroom is not None:
+        _set_headroom(simple_vram_headroom)
+    allocator.before_torch(None)
+    state.library = state.library or state.Library()
+    return True
+
+
+def init_devices(device_ids: Iterable[int | tuple[int, int]]) -> bool:
+    """Each item is an index, or an index with extra headroom. `False` tells the caller to do without."""
+    if not state.library or state.devices:
+        return False
+    wanted, opened = dict(map(_index_and_headroom, device_ids)), []
+    try:
+        for index, extra in wanted.items():
+            is_new = not devices.has_pager(index)  # if not, the user has chosen its policy
+            pager = devices.init(index, headroom=state.HEADROOM + extra)
+            if is_new:
+                opened.append(pager)
+                pager.policy = "watermark"
+            if not pager._has_virtual_memory:
+                raise RuntimeError(f"{pager.device} has no working virtual memory")
+            state.devices[index] = state.Device(pager, extra)
+    except (RuntimeError, ValueError) as error:
+        log.warning("comfy_aimdo cannot start: %s", error)
+        state.devices.clear()
+        for pager in opened:
+            pager.close()
+        return False
+    _set_headroom(state.simple_headroom)
+    return bool(wanted)
+
+
+def _index_and_headroom(item: Any) -> tuple[int, int]:
+    if not isinstance(item, tuple):
+        return int(item), 0
+    if len(item) != 2:
+        raise ValueError(f"a device is an index or (index, extra headroom), not {item!r}.")
+    return int(item[0]), state.to_bytes(item[1], "extra headroom")
+
+
+def init_device(device_id: int, extra_vram_headroom: int = 0) -> bool:
+    return init_devices([(device_id, extra_vram_headroom)])
+
+
+def deinit() -> None:
+    if transfers := sys.modules.get("aimdo.compat.transfers"):
+        transfers.close_rings()
+    for pager in state.pagers():
+        pager.close()
+    state.devices.clear()
+    state.library, state.simple_headroom = None, state.HEADROOM
+
+
+def get_devctx(device_id: int) -> int:
+    return id(state.pager_of(device_id))
+
+
+def set_simple_vram_headroom(headroom: int) -> None:
+    _check_started()
+    _set_headroom(headroom)
+
+
+def get_simple_vram_headroom() -> int:
+    _check_started()
+    return state.simple_headroom
+
+
+def _check_started() -> None:
+    if not state.library:
+        raise RuntimeError("comfy_aimdo is not initialized. Call comfy_aimdo.control.init().")
+
+
+def _set_headroom(headroom: int) -> None:
+    """It comes off the whole card, whatever other programs hold. Weights give way to it, but torch need not."""
+    if not 0 <= headroom <= state.LARGEST:
+        raise ValueError(f"the headroom must be between 0 and 2**60 bytes, not {headroom!r}.")
+    state.simple_headroom = int(headroom)
+    for device in state.devices.values():
+        pager = device.pager
+        with pager._lock:
+            pager._ledger.soft_budget = pager._ledger.total - state.simple_headroom - device.extra_headroom
+            pager._next_look = 0.0
+
+
+def get_total_vram_usage() -> int:
+    return sum(pager.stats().used_bytes for pager in state.pagers())
+
+
+def analyze() -> None:
+    for pager in state.pagers():
+        log.debug("%s", pager)
+
+
+set_log_none = functools.partial(log.setLevel, logging.CRITICAL + 1)
+set_log_critical = functools.partial(log.setLevel, logging.CRITICAL)
+set_log_error = functools.partial(log.setLevel, logging.ERROR)
+set_log_warning = functools.partial(log.setLevel, logging.WARNING)
+set_log_info = functools.partial(log.setLevel, logging.INFO)
+set_log_debug = set_log_verbose = set_log_vverbose = functools.partial(log.setLevel, logging.DEBUG)

@@ -1,0 +1,191 @@
+"""A stack of host memory at a fixed address, and the ways between files and devices.
+
+Nothing here takes a pager's lock, so a page-out callback may use all of it.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any
+
+from aimdo.backends import platforms
+from aimdo.backends.base import Backend
+from aimdo.compat import state, transfers
+from aimdo.compat.transfers import AT_ONCE, OpenFile
+from aimdo.errors import DriverError
+from aimdo.sizes import MiB, format_size, round_up
+
+__getattr__ = functools.partial(state.lib_attribute, __name__)
+
+_STEP = 2 * MiB  # a huge page
+_WARMED_AT_ONCE = 8 * MiB
+
+
+class _Memory:
+    """Apart from its buffer, so that it can be given back after that has died."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._platform = platform = platforms.current()
+        self.nbytes = round_up(nbytes, _STEP)
+        self.address = platform.reserve(self.nbytes)
+        self.starts: set[int] = set()  # where a page-lock may begin: the caller makes its own, chunk by chunk
+        self._committed = 0
+        self._warming: list[Future[object]] = []
+
+    def grow(self, nbytes: int, prewarm: int) -> None:
+        """Threads fault the new pages in, which page-locking would do one by one."""
+        platform, start = self._platform, self._committed
+        stop = min(round_up(nbytes + prewarm, _STEP), self.nbytes)
+        if stop > start:
+            platform.commit(self.address + start, stop - start)
+            self._committed = stop
+            self._warming = [future for future in self._warming if not future.done()]
+            for at in range(start, stop, _WARMED_AT_ONCE):
+                count = min(_WARMED_AT_ONCE, stop - at)
+                self._warming.append(transfers.threads.submit(platform.warm, self.address + at, count))
+
+    def unlock_from(self, offset: int) -> None:
+        """A lock that outlived its memory would have later copies from that address read the old pages."""
+        starts, backends = {each for each in self.starts if each >= offset}, [p._backend for p in state.pagers()]
+        self.starts -= starts
+        for backend in backends:
+            if starts and backend.can_wait():
+                backend.synchronize()
+        for start in starts if backends else ():
+            with suppress(DriverError):  # it was not locked
+                backends[0].unlock_host(self.address + start)
+
+    def shrink(self, nbytes: int) -> None:
+        wait([future for future in self._warming if not future.cancel()])
+        self.unlock_from(nbytes)
+        keep = round_up(nbytes, _STEP)
+        if keep < self._committed:
+            self._platform.decommit(self.address + keep, self._committed - keep)
+            self._committed = keep
+
+    def release(self) -> None:
+        self.shrink(0)
+        self._platform.release(self.address, self.nbytes)
+
+
+class HostBuffer:
+    def __init__(self, size: int, prewarm: int = 0, max_grow_size: int = 0, mark_cold: bool = True) -> None:
+        """`prewarm` bytes past the end are made ready. `mark_cold` drops what is read from the system's cache."""
+        size, self.prewarm = state.to_bytes(size), state.to_bytes(prewarm)
+        self.size = self._last_chunk = 0
+        self._capacity = max(size, state.to_bytes(max_grow_size)) + self.prewarm
+        self._mark_cold = mark_cold
+        self._memory: _Memory | None = None
+        self._lock = threading.RLock()
+        if size:
+            self.extend(size)
+
+    def get_raw_address(self) -> int:
+        return self._memory.address if self._memory and self.size else 0
+
+    def extend(self, size: int, reallocate: bool = False, register: bool = True) -> int:
+        """Append exactly `size` bytes, in the place of the last chunk with `reallocate`. Return their address."""
+        size = state.to_bytes(size)
+        with self._lock:
+            start = self._last_chunk if reallocate else self.size
+            if start + size > self._capacity:
+                raise RuntimeError(
+                    f"cannot extend a host buffer to {format_size(start + size)}, past the "
+                    f"{format_size(self._capacity)} that it reserved. Raise `max_grow_size`."
+                )
+            if start < self.size:
+                self.truncate(start)
+            if size:
+                memory = self._memory = self._memory or self._reserve()
+                memory.grow(start + size, self.prewarm)
+                if register and state.devices:
+                    state.pager_of(None)._backend.lock_host(memory.address + start, size)
+                memory.starts.add(start)
+                self.size, self._last_chunk = start + size, start
+            return self.get_raw_address() + start
+
+    def _reserve(self) -> _Memory:
+        memory = _Memory(self._capacity)
+        weakref.finalize(self, memory.release).atexit = False
+        return memory
+
+    def truncate(self, size: int, do_unregister: bool = True) -> None:
+        """Whatever is page-locked beyond `size` is unlocked. Without `do_unregister`, nothing is locked at it."""
+        size = state.to_bytes(size)
+        with self._lock:
+            if not self._memory or size >= self.size:
+                raise RuntimeError(f"cannot truncate a host buffer of {self.size} bytes to {size}.")
+            self._memory.starts.add(size) if do_unregister else self._memory.starts.discard(size)
+            self._memory.shrink(size)
+            self.size, self._last_chunk = size, max(self._memory.starts, default=size)
+
+    def register(self, offset: int, size: int) -> None:
+        with self._lock:
+            state.pager_of(None)._backend.lock_host(self._address(offset, size), int(size))
+            assert self._memory is not None
+            self._memory.starts.add(int(offset))
+
+    def unregister(self, offset: int) -> None:
+        state.pager_of(None)._backend.unlock_host(self._address(offset, 1))
+
+    def read_file_slice(
+        self,
+        file_obj: Any,
+        file_offset: int,
+        size: int,
+        offset: int = 0,
+        stream: int | None = 0,
+        device_ptr: int | None = 0,
+        device: int | None = -1,
+    ) -> None:
+        """With `device_ptr`, each piece is uploaded on `stream` while the next is read."""
+        file, file_offset, size = OpenFile.of(file_obj), state.to_bytes(file_offset), state.to_bytes(size)
+        for at in range(0, size, AT_ONCE):
+            count, address = min(AT_ONCE, size - at), self._address(offset, size) + at
+            file.read_to_ram(file_offset + at, count, address)
+            if device_ptr:
+                _backend(device).upload(int(device_ptr) + at, address, count, int(stream or 0))
+        if self._mark_cold and size:
+            file.drop_from_cache(file_offset, size)
+
+    def _address(self, offset: int, size: int) -> int:
+        if not 0 <= offset <= offset + size <= self.size or not self.size:
+            raise RuntimeError(f"{size} bytes at offset {offset} are not in a host buffer of {self.size} bytes.")
+        return self.get_raw_address() + int(offset)
+
+
+def _backend(device: int | None) -> Backend:
+    return state.pager_of(None if device == -1 else device)._backend
+
+
+def read_file_to_device(
+    file_obj: Any, file_offset: int, size: int, stream: int, device_ptr: int, device: int, mark_cold: bool = True
+) -> None:
+    """Through page-locked memory. It returns with the uploads queued on `stream`."""
+    file, file_offset = OpenFile.of(file_obj), state.to_bytes(file_offset)
+    if size := state.to_bytes(size):
+        file.read_to_device(file_offset, size, _backend(device), int(device_ptr), int(stream or 0))
+        if mark_cold:
+            file.drop_from_cache(file_offset, size)
+
+
+def write_device_to_file(
+    file_obj: Any, file_offset: int, size: int, stream: int, device_ptr: int, device: int
+) -> None:
+    """After the work on `stream`. It is complete on return."""
+    file, file_offset = OpenFile.of(file_obj), state.to_bytes(file_offset)
+    if size := state.to_bytes(size):
+        file.write_from_device(file_offset, size, _backend(device), int(device_ptr), int(stream or 0))
+
+
+def write_host_to_file(file_obj: Any, file_offset: int, size: int, host_ptr: int) -> None:
+    if size := state.to_bytes(size):
+        OpenFile.of(file_obj).write_from_ram(state.to_bytes(file_offset), size, int(host_ptr))
+
+
+def cleanup_file_reader() -> None:
+    transfers.close_rings()

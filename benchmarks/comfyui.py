@@ -1,0 +1,94 @@
+"""aimdo beside comfy-aimdo, under an unmodified ComfyUI on GPU 0: `comfyui.py FOLDER`, where FOLDER/ComfyUI is.
+
+Every run is a process of its own. They all import at once, and then take turns.
+"""
+
+import argparse
+import itertools
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import comfyui_drive as drive
+from tables import table
+
+SIZES = {"5gb": "3", "12gb": "8"}  # with the GiB of VRAM that each gets
+OPTIONS = ["--lora"], ["--grab-gb", "2"], ["--disable-pinned-memory"]
+MEASURES = {
+    "Steady step": lambda out: (1e3 * out["s_per_step"], "ms"),
+    "First step": lambda out: (1e3 * out["runs"][0]["first_step_s"], "ms"),
+    "First step of the second run": lambda out: (1e3 * out["runs"][1]["first_step_s"], "ms"),
+    "Peak host memory": lambda out: (out["rss"] / 1024, "MiB"),
+    "Resident weights": lambda out: (out["loaded_mb"], "MiB"),
+}
+
+
+def in_child(folder, *arguments):
+    def wait_for_turn(gib):
+        print("ready", flush=True)
+        sys.stdin.readline()
+        return start_ballast(gib)
+
+    start_ballast, drive.start_ballast, drive.HERE = drive.start_ballast, wait_for_turn, Path(folder).resolve()
+    sys.argv[1:] = arguments
+    drive.main()
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def run_all(folder, work, runs):
+    """Each run is a contender, a size and flags."""
+    children = []
+    for who, size, *flags in runs:
+        shapes, stem = drive.flux_shapes(*drive.SIZES[size][:3]), f"{size}-0.safetensors"
+        drive.write_safetensors(work / f"flux-{stem}", shapes, 0)
+        drive.write_safetensors(work / f"lora-{stem}", drive.lora_shapes(shapes), 1, 0.5)
+        python = [sys.executable, *([] if who == "comfy-aimdo" else ["-m", "aimdo", "run"])]
+        flags += ["--size", size, "--vram-gb", SIZES[size], "--work", work]
+        flags += ["--disable-dynamic-vram"] if who == "neither" else []
+        with open(work / f"{len(children)}.log", "w") as log:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
+            children.append(subprocess.Popen([*python, __file__, "child", folder, *flags], **pipes))
+    firsts = [child.stdout.readline() for child in children]
+    for number, (run, child, first) in enumerate(zip(runs, children, firsts, strict=True)):
+        line, rss = (first + child.communicate("\n", timeout=300)[0]).splitlines()[-2:]
+        out = json.loads(line) | {"rss": int(rss)}
+        (work / f"{number}.json").write_text(json.dumps(out))
+        if "error" in out or not (out["ok"] or run[0] == "neither"):
+            sys.exit(f"{run} failed: {line}\n{(work / f'{number}.log').read_text()[-3000:]}")
+        yield run, out
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-checksums", action="store_true")
+    parser.add_argument("--work", type=Path, help="for 17 GB of checkpoints (default: a new folder in /dev/shm)")
+    options = parser.parse_args()
+    chosen = [sum(each, []) for count in range(4) for each in itertools.combinations(OPTIONS, count)]  # noqa: RUF017
+    chosen = [] if options.no_checksums else chosen
+    checked = [(who, "5gb", *flags) for flags in chosen for who in ("aimdo", "neither")]
+    timed = [(who, size, "--steps", "10") for size in SIZES for who in ("aimdo", "comfy-aimdo")]
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as work:  # comfy_aimdo drops what it reads from the cache
+        results = list(run_all(options.folder, options.work or Path(work), checked + timed * options.rounds))
+
+    def figure(measure, *run):
+        figures = [MEASURES[measure](out) for each, out in results if each == (*run, "--steps", "10")]
+        return statistics.median(value for value, _ in figures), figures[0][1]
+
+    rows = []
+    for size, measure in itertools.product(SIZES, MEASURES):
+        (ours, unit), (theirs, _) = figure(measure, "aimdo", size), figure(measure, "comfy-aimdo", size)
+        rows.append([size, measure, f"{ours:.0f} {unit}", f"{theirs:.0f} {unit}", f"{ours / theirs:.3f}"])
+    table(["Model", "Measure", "aimdo", "comfy-aimdo", "Ratio"], *rows)
+    sums = {run: [each["checksum"] for each in out["runs"]] for run, out in results}
+    same = ([" ".join(f), str(sums[("aimdo", "5gb", *f)] == sums[("neither", "5gb", *f)])] for f in chosen)
+    table(["Flags", "Both checksums are those of --disable-dynamic-vram"], *same)
+
+
+if __name__ == "__main__":
+    in_child(*sys.argv[2:]) if sys.argv[1:2] == ["child"] else main()
