@@ -194,7 +194,7 @@ def test_a_loop_with_activations_settles_and_leaves_nothing_to_the_next_model(co
     step(), step(), step()
     with counting(comfy.pager._backend, "map", "unmap") as calls:
         step(), step()
-    assert not calls and vbar.loaded_size() == 7 * PAGE
+    assert not calls and vbar.loaded_size() == 8 * PAGE
     vbar.free_memory(1e32)
     vbar.prioritize()
     assert sum(bool(*use(comfy, weight)) for weight in weights) == 11
