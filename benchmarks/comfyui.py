@@ -18,6 +18,7 @@ from tables import table
 
 SIZES = {"5gb": "3", "12gb": "8"}  # with the GiB of VRAM that each gets
 OPTIONS = ["--lora"], ["--grab-gb", "2"], ["--disable-pinned-memory"]
+WITHOUT = {"static": ["--disable-dynamic-vram"], "novram": ["--disable-dynamic-vram", "--novram"]}
 MEASURES = {
     "Steady step": lambda out: (1e3 * out["s_per_step"], "ms"),
     "First step": lambda out: (1e3 * out["runs"][0]["first_step_s"], "ms"),
@@ -48,7 +49,7 @@ def run_all(folder, work, runs):
         drive.write_safetensors(work / f"lora-{stem}", drive.lora_shapes(shapes), 1, 0.5)
         python = [sys.executable, *([] if who == "comfy-aimdo" else ["-m", "aimdo", "run"])]
         flags += ["--size", size, "--vram-gb", SIZES[size], "--work", work]
-        flags += ["--disable-dynamic-vram"] if who == "neither" else []
+        flags += WITHOUT.get(who, [])
         with open(work / f"{len(children)}.log", "w") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
             children.append(subprocess.Popen([*python, __file__, "child", folder, *flags], **pipes))
@@ -57,7 +58,7 @@ def run_all(folder, work, runs):
         line, rss = (first + child.communicate("\n", timeout=300)[0]).splitlines()[-2:]
         out = json.loads(line) | {"rss": int(rss)}
         (work / f"{number}.json").write_text(json.dumps(out))
-        if "error" in out or not (out["ok"] or run[0] == "neither"):
+        if "error" in out or not (out["ok"] or run[0] in WITHOUT):
             sys.exit(f"{run} failed: {line}\n{(work / f'{number}.log').read_text()[-3000:]}")
         yield run, out
 
@@ -71,7 +72,8 @@ def main():
     options = parser.parse_args()
     chosen = [sum(each, []) for count in range(4) for each in itertools.combinations(OPTIONS, count)]  # noqa: RUF017
     chosen = [] if options.no_checksums else chosen
-    checked = [(who, "5gb", *flags) for flags in chosen for who in ("aimdo", "neither")]
+    checked = [(who, "5gb", *flags) for flags in chosen for who in ("aimdo", "static")]
+    checked += [(who, "5gb", "--lora") for who in ("comfy-aimdo", "novram") if chosen]
     timed = [(who, size, "--steps", "10") for size in SIZES for who in ("aimdo", "comfy-aimdo")]
     with tempfile.TemporaryDirectory(dir="/dev/shm") as work:  # comfy_aimdo drops what it reads from the cache
         results = list(run_all(options.folder, options.work or Path(work), checked + timed * options.rounds))
@@ -85,9 +87,8 @@ def main():
         (ours, unit), (theirs, _) = figure(measure, "aimdo", size), figure(measure, "comfy-aimdo", size)
         rows.append([size, measure, f"{ours:.0f} {unit}", f"{theirs:.0f} {unit}", f"{ours / theirs:.3f}"])
     table(["Model", "Measure", "aimdo", "comfy-aimdo", "Ratio"], *rows)
-    sums = {run: [each["checksum"] for each in out["runs"]] for run, out in results}
-    same = ([" ".join(f), str(sums[("aimdo", "5gb", *f)] == sums[("neither", "5gb", *f)])] for f in chosen)
-    table(["Flags", "Both checksums are those of --disable-dynamic-vram"], *same)
+    sums = ([who, " ".join(flags), *(run["checksum"] for run in out["runs"])] for (who, _, *flags), out in results)
+    table(["Contender", "Flags", "Checksum of the first run", "Of the second"], *sums)
 
 
 if __name__ == "__main__":

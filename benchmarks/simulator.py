@@ -1,6 +1,7 @@
 """Compare the simulator with GPU 0, and measure what recording costs and how quick a replay is."""
 
 import gc
+import os
 import statistics
 import time
 
@@ -55,28 +56,28 @@ def measure(workload):
     for policy in POLICIES:
         for share in SHARES:
             with start(policy, share) as pager:
-                ms, uploaded = steps(step, times // 2)
+                ms, uploaded = steps(step, times // 2 if policy == "lru" else times)
                 result = aimdo.simulate(trace, policy, pager.budget)
                 predicted = result.step_seconds * 1e3, result.uploaded_bytes / len(result.steps)
-                yield workload.__name__, policy, share, ms, uploaded, *predicted
+                held = [event.nbytes for event in trace.events if event.kind == "memory"][-1]
+                yield workload.__name__, policy, share, ms, uploaded, *predicted, pager.stats().torch_bytes - held
 
 
 def accuracy():
     rows = [row for workload in (traces.diffusion, traces.llm) for row in measure(workload)]
     lines, errors = [], []
-    for name, policy, share, ms, uploaded, our_ms, our_uploaded in rows:
+    for name, policy, share, ms, uploaded, our_ms, our_uploaded, cache in rows:
         errors.append((our_ms / ms - 1, our_uploaded / uploaded - 1))
         figures = f"{ms:.1f} ms", f"{our_ms:.1f} ms", *(f"{error:+.1%}" for error in errors[-1])
-        lines.append([name, policy, f"{share:.0%}", *figures])
+        lines.append([name, policy, f"{share:.0%}", *figures, f"{cache / 2**20:+.0f} MiB"])
     print()
-    table(["Workload", "Policy", "Fits", "Measured", "Simulated", "Error in time", "Error in bytes"], *lines)
+    headings = "Measured", "Simulated", "Error in time", "Error in bytes", "torch's cache, over the trace's"
+    table(["Workload", "Policy", "Fits", *headings], *lines)
     for what, column in zip(("time", "bytes"), zip(*errors, strict=True), strict=True):
         print(f"{what}: median {statistics.median(map(abs, column)):.1%}, worst {max(map(abs, column)):.1%}")
 
 
 def replay_speed():
-    gc.freeze()  # or a collection walks through all of torch, which a replay does not need
-
     def rate(name, policy, budget, times):
         trace = aimdo.Trace.load(name)
         trace.events *= times
@@ -91,7 +92,9 @@ def replay_speed():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or a collection walks through all of torch
     if torch.cuda.is_available():
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ by more than the errors
         with torch.no_grad():
             accuracy()
     replay_speed()

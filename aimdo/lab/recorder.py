@@ -124,11 +124,13 @@ class Recorder(Journal):
     # Demand
 
     def used(self, use: Use, as_layer: bool) -> None:
-        weight, start, stop = use
+        entered, (weight, start, stop) = self._watch.now(), use
         number = self.weight_numbers(weight)[1]
         if weight.slices and not self._trace.weights[number].slice_bytes:
             self._update_weights(weight.model, weight)
-        self._demand("use" if as_layer or weight.model.callers else "look", number, start, stop - start)
+        self._demand(
+            "use" if as_layer or weight.model.callers else "look", number, start, stop - start, 0, entered
+        )
 
     def faulted(self, region: Region) -> None:
         self._demand("use", self.weight_numbers(region)[1], 0, region.nbytes)
@@ -182,10 +184,21 @@ class Recorder(Journal):
         if not region._vbar._model():
             self.resumed()
 
-    def _demand(self, kind: str, subject: int = 0, offset: int = 0, nbytes: int = 0, thread: int = 0) -> None:
+    def copied(self, use: Use, *, streamed: bool) -> None:
+        entered = self._watch.now()
+        super().copied(use, streamed=streamed)
+        if self._paused_at is not None:
+            self._paging -= self._watch.now() - entered
+
+    def _demand(
+        self, kind: str, subject: int = 0, offset: int = 0, nbytes: int = 0, thread: int = 0, entered: float = 0
+    ) -> None:
+        """`entered` is when the recording's own work for it began."""
         pager = self.pager
         with self._lock:
             moment, demands = self._watch.moment(), []
+            if entered and self._marks:
+                self._marks[-1].aside += moment.host - entered
             while self._gone:
                 demands.append(("close", self._gone.pop(), 0, 0, 0))
                 self.decisions.append(Decision("unmap", self.now_us(), demands[-1][1]))

@@ -87,7 +87,10 @@ class Platform(ABC):
     def populate(self, address: int, nbytes: int) -> None:
         """Read a mapped file in, from the start of a page. It is a hint, so it never fails."""
 
-    # Three more hints, which not every system takes.
+    # More hints, which not every system takes.
+
+    def prefer_large_pages(self, address: int, nbytes: int) -> None:  # noqa: B027
+        """For committed memory that will all be used."""
 
     def warm(self, address: int, nbytes: int) -> None:  # noqa: B027
         """Give committed pages their RAM now. Another thread may be writing to them."""

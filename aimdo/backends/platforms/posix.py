@@ -95,11 +95,13 @@ class Linux(Posix):
 
     def allocate(self, nbytes: int) -> int:
         address = super().allocate(nbytes)
-        self._libc.madvise(address, nbytes, _MADV_HUGEPAGE)  # a hint, so it is no error if it fails
+        self.prefer_large_pages(address, nbytes)
         return address
 
-    def warm(self, address: int, nbytes: int) -> None:
+    def prefer_large_pages(self, address: int, nbytes: int) -> None:
         self._libc.madvise(address, nbytes, _MADV_HUGEPAGE)
+
+    def warm(self, address: int, nbytes: int) -> None:
         self._libc.madvise(address, nbytes, _MADV_POPULATE_WRITE)
 
     def drop_cached(self, descriptor: int, offset: int, nbytes: int) -> None:

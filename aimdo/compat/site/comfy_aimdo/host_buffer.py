@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
+from collections import deque
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
@@ -22,7 +23,8 @@ from aimdo.sizes import MiB, format_size, round_up
 __getattr__ = functools.partial(state.lib_attribute, __name__)
 
 _STEP = 2 * MiB  # a huge page
-_WARMED_AT_ONCE = 8 * MiB
+_WARMED_AT_ONCE = 4 * MiB
+_COMMITTED_AT_ONCE = 256 * MiB  # each commit holds up the threads that are faulting pages in
 
 
 class _Memory:
@@ -33,20 +35,23 @@ class _Memory:
         self.nbytes = round_up(nbytes, _STEP)
         self.address = platform.reserve(self.nbytes)
         self.starts: set[int] = set()  # where a page-lock may begin: the caller makes its own, chunk by chunk
-        self._committed = 0
-        self._warming: list[Future[object]] = []
+        self._committed = self._warmed = 0
+        self._warming: deque[tuple[int, Future[object]]] = deque()  # with the offset at which each begins
 
     def grow(self, nbytes: int, prewarm: int) -> None:
         """Threads fault the new pages in, which page-locking would do one by one."""
-        platform, start = self._platform, self._committed
-        stop = min(round_up(nbytes + prewarm, _STEP), self.nbytes)
-        if stop > start:
-            platform.commit(self.address + start, stop - start)
-            self._committed = stop
-            self._warming = [future for future in self._warming if not future.done()]
-            for at in range(start, stop, _WARMED_AT_ONCE):
-                count = min(_WARMED_AT_ONCE, stop - at)
-                self._warming.append(transfers.threads.submit(platform.warm, self.address + at, count))
+        platform, stop = self._platform, min(round_up(nbytes + prewarm, _STEP), self.nbytes)
+        if stop > self._committed:
+            more = min(round_up(stop, _COMMITTED_AT_ONCE), self.nbytes) - self._committed
+            platform.commit(self.address + self._committed, more)
+            platform.prefer_large_pages(self.address + self._committed, more)
+            self._committed += more
+        for at in range(self._warmed, stop, _WARMED_AT_ONCE):
+            count = min(_WARMED_AT_ONCE, stop - at)
+            self._warming.append((at, transfers.threads.submit(platform.warm, self.address + at, count)))
+            self._warmed = at + count
+        while self._warming and self._warming[0][0] < nbytes:
+            self._warming.popleft()[1].result()
 
     def unlock_from(self, offset: int) -> None:
         """A lock that outlived its memory would have later copies from that address read the old pages."""
@@ -60,12 +65,13 @@ class _Memory:
                 backends[0].unlock_host(self.address + start)
 
     def shrink(self, nbytes: int) -> None:
-        wait([future for future in self._warming if not future.cancel()])
+        wait([future for _, future in self._warming if not future.cancel()])
+        self._warming.clear()
         self.unlock_from(nbytes)
         keep = round_up(nbytes, _STEP)
         if keep < self._committed:
             self._platform.decommit(self.address + keep, self._committed - keep)
-            self._committed = keep
+            self._committed, self._warmed = keep, min(self._warmed, keep)
 
     def release(self) -> None:
         self.shrink(0)
