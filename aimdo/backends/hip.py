@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import math
-import sys
 import time
 from bisect import bisect_left, insort
 from contextlib import ExitStack
@@ -210,9 +210,7 @@ class HipBackend(gpu.GpuBackend):
 
 def _spare_descriptors() -> int:
     """Raise the soft limit to the hard one, and return how many pages may have one."""
-    assert sys.platform != "win32"
-    import resource
-
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource: Any = importlib.import_module("resource")  # which Windows lacks
+    most: int = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return most * 3 // 4

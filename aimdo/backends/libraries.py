@@ -22,7 +22,7 @@ def loaded(name: str) -> list[str]:
     if sys.platform == "linux":
         paths = {os.fsdecode(path) for _, _, path in _file_mappings()}
     else:
-        paths = {each.path for each in psutil.Process().memory_maps()}
+        paths = {each.path for each in psutil.Process().memory_maps()}  # type: ignore[attr-defined]
     return sorted(path for path in paths if re.match(name, os.path.basename(path), re.IGNORECASE))
 
 

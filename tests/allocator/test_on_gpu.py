@@ -311,6 +311,24 @@ def test_60_then_70_percent_of_the_card_under_each_of_torchs_backends(
     assert log in child.stderr and len(child.stderr.splitlines()) == bool(log)
 
 
+@pytest.mark.parametrize("before", ["", "import torch", "import torch; torch.ones(1, device='cuda')"])
+def test_it_starts_before_torch_after_it_and_once_cuda_is_in_use(allocator, before):
+    if allocator != "native":
+        pytest.skip("it does not depend on --allocator")
+    child = run_child(f"""
+        {before or "pass"}
+        import aimdo
+        pager = aimdo.init(budget="256m")
+        import torch
+        vbar = pager.vbar("128m")
+        with vbar.alloc("96m").pinned():
+            pass
+        torch.empty(200 << 20, dtype=torch.uint8, device="cuda")
+        print(vbar.resident_bytes >> 20)
+    """)
+    assert_clean(child, "32")
+
+
 def test_pluggable_is_refused_once_cuda_is_up_and_off_attaches_nothing(allocator):
     if allocator != "pluggable":
         pytest.skip("runs under the other allocator")

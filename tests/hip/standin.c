@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 #define FIELDS(X) \
-    X(version) X(total) X(gfx) X(integrated) X(no_virtual_memory) X(capturing) X(pending) \
+    X(version) X(total) X(gfx) X(integrated) X(no_virtual_memory) X(swapped) X(capturing) X(pending) \
     /* defects */ X(equal_sizes) X(leftover) X(release_leaks) X(address_space) X(descriptors) X(settling_us) \
     X(lost_writes) X(hang) X(crash) X(hang_at_start) X(largest_reservation) \
     /* figures */ X(breaches) X(live) X(reserved_ever) X(file_bytes) X(locked_bytes)
@@ -128,7 +128,10 @@ int hipGetDevice(int *which) { *which = device; return OK; }
 int hipSetDevice(int which) { if (which < 0 || which > 1) FAIL(NO_DEVICE); device = which; return OK; }
 int hipDeviceSynchronize(void) { ENTER; RULE(!standin.capturing); return OK; }
 int hipMemGetInfo(size_t *free, size_t *total) { ENTER; *free = free_bytes(device); *total = standin.total; return OK; }
-int hipDeviceGetPCIBusId(char *text, int size, int which) { snprintf(text, size, "0000:0%X:00.0", 10 + which); return OK; }
+int hipDeviceGetPCIBusId(char *text, int size, int which) {
+    snprintf(text, size, "0000:0%lX:00.0", 10 + (which ^ standin.swapped));
+    return OK;
+}
 int hipDeviceGetAttribute(int *value, int attribute, int which) {
     RULE(attribute == 16 || attribute == 89);
     *value = attribute == 16 ? standin.integrated : !standin.no_virtual_memory;

@@ -41,6 +41,19 @@ PRETEND = """
         return vbar
 """
 
+LATE_PRETENCE = """
+import builtins, sys
+usual = builtins.__import__
+
+def import_and_pretend(name, *args, **kwargs):
+    if name == "torch":
+        builtins.__import__ = usual
+        usual("tests.hip.standin", fromlist=["pretend"]).pretend()
+    return usual(name, *args, **kwargs)
+
+builtins.__import__ = import_and_pretend
+"""
+
 
 @pytest.fixture(params=["hip-python", "ctypes"])
 def bound(request, rocm, monkeypatch):
@@ -97,6 +110,34 @@ def test_memory_is_not_page_locked_twice(bound):
         backend.lock_host(memory + start, PAGE)
     for start in 0, PAGE, 2 * PAGE:
         backend.unlock_host(memory + start)
+
+
+def test_what_is_read_through_ctypes_is_where_hip_python_has_it(rocm):
+    hip = pytest.importorskip("hip").hip
+    card, attributes = standin.StandInBackend().card, hip.hipDeviceAttribute_t
+    if hip.__name__ == "hip.hip":
+        hip.hipGetDeviceProperties(properties := hip.hipDeviceProp_t(), 0)
+    else:
+        properties = hip.hipGetDeviceProperties(0)[1]
+    assert os.fsdecode(properties.gcnArchName) == card.architecture + ":xnack-" and card.luid[:1] == b"k"
+    assert os.fsdecode(properties.name) == card.product and os.fsencode(properties.luid[:1]) == b"k"
+    assert attributes.hipDeviceAttributeIntegrated == 16
+    assert attributes.hipDeviceAttributeVirtualMemoryManagementSupported == 89
+
+
+@pytest.mark.parametrize(
+    "before", ["", "import torch", "import torch; torch.cuda.caching_allocator_alloc(1 << 20)"]
+)
+def test_it_starts_before_torch_after_it_and_once_the_gpu_is_in_use(rocm, tmp_path, before):
+    (tmp_path / "late_torch.py").write_text(LATE_PRETENCE)
+    code = f"""
+        import sys, late_torch, aimdo
+        {before}
+        print("torch" in sys.modules, aimdo.init()._has_virtual_memory, repr(aimdo.allocator.obstacle()))
+    """
+    assert_clean(
+        run_child(code, PYTHONPATH=os.pathsep.join([str(tmp_path), str(ROOT)])), f"{bool(before)} True ''"
+    )
 
 
 def test_the_systems_own_copy_of_hip_is_not_loaded(rocm, tmp_path):
@@ -198,7 +239,7 @@ def test_the_same_through_the_other_version_of_hip_python_and_through_ctypes(roc
         pytest.skip(f"needs `pip install --target {HIP_PYTHON_7} 'hip-python==7.*'`")
     (tmp_path / "hip.py").write_text("raise ImportError")
     tests = "tests/backends/test_contract.py", __file__, "tests/hip/test_workarounds.py::test_with_the_workaround"
-    chosen = "hip] or hip-python or own_copy or workaround"
+    chosen = "hip] or hip-python or own_copy or workaround or where_hip_python"
     for path, expected in (HIP_PYTHON_7, "hip-python 7."), (tmp_path, "ctypes"):
         search_path = os.pathsep.join(map(str, [path, ROOT]))
         show = "from tests.hip.standin import *; StandIn(); print(StandInBackend().driver())"

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import os
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import SimpleNamespace
@@ -14,10 +15,12 @@ from safetensors.torch import load_file
 
 import aimdo
 from aimdo.addresses import AddressRange
-from aimdo.backends import dxgi, gauges, hip, workarounds
+from aimdo.backends import gauges, hip, workarounds
 from aimdo.backends.base import Memory
 from aimdo.backends.hip_binding import Binding
 from aimdo.backends.system import SystemMemory
+from tests.fake_cuda import FakeBackend
+from tests.fake_dxgi import DEVICE_REMOVED, FakeDxgi
 from tests.hip.standin import StandInBackend
 from tests.support import (
     LAYER,
@@ -36,6 +39,7 @@ from tests.support import (
 )
 
 SCENARIOS = {}
+LUID = b"\x6b\0\1\xf4\0\0\0\0"
 
 
 def shows(workaround):
@@ -190,9 +194,8 @@ def mapping_never_returns(setting):
 @shows(workarounds.DXGI_BUDGET)
 def windows_lowers_the_budget(setting):
     on_windows(setting)
-    adapter, pagers = SimpleNamespace(budget=256 * MiB + 8 * PAGE), []
-    adapter.memory = lambda: (adapter.budget, sum(pager._ledger.used for pager in pagers))
-    setting.patch(dxgi.Adapter, "find", lambda luid: adapter if luid == b"\x6b\0\1\xf4\0\0\0\0" else None)
+    adapter, pagers = FakeDxgi(LUID, 256 * MiB + 8 * PAGE, lambda: sum(each._ledger.used for each in pagers)), []
+    adapter.install(setting.monkeypatch)
     pagers.append(start())
     vbar, regions = paged(pagers[0], 16)
     assert sum(touch(*regions)) == 8
@@ -237,7 +240,9 @@ def setting(rocm, monkeypatch, tmp_path):
         workarounds.ALL = [each for each in workarounds.ALL if each.name != {setting.off!r}]"""
         return run_child(prologue + code, **options)
 
-    setting = SimpleNamespace(rocm=rocm, patch=monkeypatch.setattr, folder=tmp_path, child=child)
+    setting = SimpleNamespace(
+        rocm=rocm, patch=monkeypatch.setattr, folder=tmp_path, child=child, monkeypatch=monkeypatch
+    )
     setting.is_on, setting.off = True, None
     return setting
 
@@ -272,6 +277,25 @@ def test_the_probes_answer_is_remembered_until_the_driver_changes(setting):
         file.write_bytes(os.urandom(20))
     assert_clean(setting.child(code), "True")
     assert_clean(setting.child(code, XDG_CACHE_HOME=os.devnull), "True")
+
+
+def test_the_kernels_count_is_that_of_the_right_card_when_their_order_is_swapped(setting):
+    (card := setting.folder / "0000:0a:00.0").mkdir()
+    (card / "mem_info_vram_total").write_text(f"{GiB}\n")
+    (card / "mem_info_vram_used").write_text(f"{GiB - PAGE}\n")
+    setting.patch(gauges, "PCI_DEVICES", setting.folder)
+    setting.rocm.set(swapped=1)
+    assert StandInBackend(1).memory().free == PAGE < StandInBackend(0).memory().free
+
+
+def test_nvidia_keeps_within_the_dxgi_budget_too_and_survives_losing_the_adapter(driver, monkeypatch):
+    adapter = FakeDxgi(LUID, 300 * MiB, lambda: 0).install(monkeypatch)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        backend = FakeBackend(driver)
+    assert backend.memory().free == 44 * MiB
+    adapter.failures["QueryVideoMemoryInfo"] = DEVICE_REMOVED
+    assert backend.memory().free == driver.free
 
 
 def test_each_workaround_is_for_some_cards_only(rocm):
