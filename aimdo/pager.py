@@ -297,8 +297,8 @@ class Pager(Shown):
         if self._has_virtual_memory:
             self._has_virtual_memory = False
             log.warning(
-                "virtual memory is not used on %s: %s. Offloaded weights get ordinary allocations instead, and "
-                "results are the same. `aimdo doctor` tells more.",
+                "virtual memory is not used on %s: %s. aimdo.offload() makes ordinary allocations instead, with "
+                "the same results. `aimdo doctor` tells more.",
                 self.device,
                 reason,
             )

@@ -58,7 +58,8 @@ class Buffer:
                 try:
                     make_room(self._pager, addresses.absent_bytes(pages), lambda: addresses.map(pages), "a buffer")
                 except NoRoom as error:
-                    raise error.for_user() from None
+                    whole = "" if addresses.is_virtual else " Without virtual memory it takes its whole max_size."
+                    raise NoRoom(f"{error}{whole}").for_user() from None
 
     def close(self) -> None:
         """Give back the memory. Tensors from `get` must not be used afterwards."""

@@ -103,6 +103,11 @@ def test_slices_and_edits(switched_off, pager, share):
             each.experts[1].mul_(2)
 
 
+def test_the_drivers_rounding_counts_against_the_budget(switched_off, fake):
+    aimdo.offload(Chain(4, width=730), device="cpu")
+    assert PAGE < 4 * 730**2 and fake.vbars[0].size == 4 * 2 * PAGE
+
+
 def test_an_allocation_that_fails_is_a_refusal(switched_off, fake, driver):
     driver.new_streams_are_late = False
     (model, reference), x = offloaded(fake, Chain()), inputs(fake)
@@ -115,3 +120,5 @@ def test_a_vbar_by_hand_refuses_every_fault_and_a_buffer_is_allocated_whole(swit
     buffer = pager.buffer(3 * PAGE)
     small = buffer.get(10).fill_(7)
     assert buffer.size == 3 * PAGE and torch.equal(buffer.get(2 * PAGE)[:10], small)
+    with pytest.raises(torch.OutOfMemoryError, match="takes its whole max_size"):
+        pager.buffer(2 * pager._ledger.total).get(1)

@@ -24,11 +24,16 @@ def report(message: object) -> None:
 class Child:
     """Calls `function` of `module` with text arguments. It is a context manager, which kills it at the end."""
 
-    def __init__(self, module: str, function: str, *arguments: str) -> None:
-        setup = "import json, sys; sys.path[:] = json.loads(sys.argv[1])"
-        code = f"{setup}; import {module}; {module}.{function}(*sys.argv[2:])"
+    def __init__(self, module: str, function: str, *arguments: str, lifetime: float) -> None:
+        """It ends by itself after `lifetime` seconds, in case its parent is killed. Ctrl-C does not reach it."""
+        code = (
+            f"import faulthandler, json, sys; faulthandler.dump_traceback_later({lifetime}, exit=True); "
+            f"sys.path[:] = json.loads(sys.argv[1]); import {module}; {module}.{function}(*sys.argv[2:])"
+        )
+        self.status: int | None = None
         self._process = subprocess.Popen(
             [sys.executable, "-c", code, _search_path(), *arguments],
+            start_new_session=True,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -53,10 +58,10 @@ class Child:
             message = self._messages.get(timeout=max(deadline - monotonic(), 0))
             if message is not None:
                 return json.loads(message)
-            status = self._process.wait(1)
+            self.status = self._process.wait(1)
         except (queue.Empty, subprocess.TimeoutExpired):
             raise TimeoutError from None
-        raise ChildProcessError(": ".join([f"the process ended with status {status}", *self._other_lines]))
+        raise ChildProcessError(": ".join([f"the process ended with status {self.status}", *self._other_lines]))
 
     def __enter__(self) -> Child:
         return self

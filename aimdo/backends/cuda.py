@@ -11,7 +11,6 @@ from aimdo.backends import gpu, libraries
 from aimdo.backends.base import Memory
 from aimdo.backends.card import Card
 from aimdo.errors import DriverError, NoRoom
-from aimdo.sizes import MiB
 
 _INVALID_CONTEXT = 201
 _LAST_DEFAULT_STREAM = 2  # these handles mean another stream in each context
@@ -49,10 +48,7 @@ class CudaBackend(gpu.GpuBackend):
         self._access.location = self._kind.location
         self._access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         minimum = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        try:
-            self.granularity = self._call(cu.cuMemGetAllocationGranularity, self._kind, minimum)
-        except DriverError:  # it has no virtual memory
-            self.granularity = 2 * MiB
+        self._set_granularity(lambda: self._call(cu.cuMemGetAllocationGranularity, self._kind, minimum))
 
     def _card(self) -> Card:
         cu, device = self._cu, self._device

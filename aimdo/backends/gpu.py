@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import math
 from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
 
 from aimdo.backends import gauges, workarounds
 from aimdo.backends.base import Backend, Memory
 from aimdo.backends.card import Card
 from aimdo.errors import DriverError
+from aimdo.sizes import MiB
 
 # These have the same values in both drivers.
 OUT_OF_MEMORY = 2
@@ -33,6 +37,11 @@ class GpuBackend(Backend):
         self.shares_ram = workarounds.AVAILABLE_RAM in self.workarounds
         self.copies_files = workarounds.STAGE_FILES not in self.workarounds
         self._gauges = list(gauges.gauges(card, self.workarounds))
+
+    def _set_granularity(self, ask: Callable[[], int]) -> None:
+        self.granularity = 2 * MiB
+        with suppress(DriverError):  # it may have no virtual memory
+            self.granularity = math.lcm(self.granularity, ask() or 1)
 
     @abstractmethod
     def driver(self) -> str:

@@ -25,7 +25,7 @@ from aimdo.backends.workarounds import (
     SETTLE,
 )
 from aimdo.errors import DriverError, NoRoom
-from aimdo.sizes import GiB, MiB
+from aimdo.sizes import GiB
 
 log = logging.getLogger("aimdo")
 
@@ -39,7 +39,7 @@ class HipBackend(gpu.GpuBackend):
         self._hip = hip = binding or bind()
         self._adapt_to(hip.card(index))
         self._kind, self._access = hip.descriptors(index)
-        self.granularity = math.lcm(2 * MiB, self._call("hipMemGetAllocationGranularity", self._kind, hip.minimum))
+        self._set_granularity(lambda: self._call("hipMemGetAllocationGranularity", self._kind, hip.minimum))
         self._host = HostBackend()
         self._locked: list[tuple[int, int]] = []  # starts and ends, in order
         self._most_handles = _spare_descriptors() if DESCRIPTORS in self.workarounds else math.inf
@@ -139,10 +139,10 @@ class HipBackend(gpu.GpuBackend):
         insort(self._locked, (address, address + nbytes))
 
     def unlock_host(self, address: int) -> None:
-        self._call("hipHostUnregister", address)
         index = bisect_left(self._locked, (address, 0))
         if index < len(self._locked) and self._locked[index][0] == address:  # not so if a client has locked it
             del self._locked[index]
+        self._call("hipHostUnregister", address)
 
     def upload(self, address: int, source: int, nbytes: int, stream: int) -> None:
         self._call("hipMemcpyHtoDAsync", address, source, nbytes, stream)

@@ -10,12 +10,13 @@ import ctypes
 import hashlib
 import os
 import platform
+import signal
 from pathlib import Path
 from time import monotonic
 
 from aimdo.backends.card import Card
 from aimdo.backends.child import Child, report
-from aimdo.errors import DriverError
+from aimdo.errors import DriverError, NoRoom
 
 SECONDS_TO_START = 60.0
 SECONDS_TO_MAP = 6.0
@@ -44,18 +45,21 @@ def _file(card: Card, library: str) -> Path:
 
 
 def _ask(library: str, index: int) -> str:
+    """What says nothing about a mapping is an error, and so is not remembered."""
+    lifetime, has_started = SECONDS_TO_START + SECONDS_TO_MAP + 1, False
     try:
-        with Child(__name__, "in_child", library, str(index)) as child:
-            child.next(monotonic() + SECONDS_TO_START)
-            try:
-                child.next(monotonic() + SECONDS_TO_MAP)
-            except TimeoutError:
-                return _HANGS
-            except ChildProcessError:
-                return _CRASHES
-            return _RETURNS
-    except OSError as error:  # this says nothing about the driver, so it is not remembered
-        raise DriverError(f"the child process that tries it did not start ({str(error) or 'in time'})") from error
+        with Child(__name__, "in_child", library, str(index), lifetime=lifetime) as child:
+            has_started = child.next(monotonic() + SECONDS_TO_START)
+            refusal, is_full = child.next(monotonic() + SECONDS_TO_MAP)
+    except OSError as error:
+        if has_started and isinstance(error, TimeoutError):
+            return _HANGS
+        if has_started and child.status in (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGILL):
+            return _CRASHES
+        raise DriverError(f"the child process that tries it failed: {str(error) or 'it is too slow'}") from error
+    if refusal:
+        raise (NoRoom if is_full else DriverError)(refusal)
+    return _RETURNS
 
 
 def in_child(library: str, index: str) -> None:
@@ -68,7 +72,9 @@ def in_child(library: str, index: str) -> None:
         import torch  # noqa: F401  (slow, but it knows where the library's own needs are)
     backend = HipBackend(int(index), Binding(library))
     backend.synchronize()
-    report("started")
-    with contextlib.suppress(DriverError):  # the parent can meet a refusal by itself
+    report(True)
+    try:
         backend.test_here()
-    report("returned")
+        report(["", False])
+    except DriverError as error:
+        report([str(error), isinstance(error, NoRoom)])

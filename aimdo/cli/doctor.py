@@ -7,7 +7,7 @@ import shutil
 import textwrap
 
 from aimdo.display import printable
-from aimdo.doctor import examine
+from aimdo.doctor import UNFINISHED, examine
 from aimdo.doctor.finding import PROBLEM, Finding
 
 _INDENT = 22
@@ -20,10 +20,14 @@ def run(as_json: bool) -> int:
             _show(finding, findings[-1].device if findings else "")
         findings.append(finding)
     is_well = all(finding.level != PROBLEM for finding in findings)
+    is_complete = all(finding.topic != UNFINISHED for finding in findings)
     if as_json:
-        print(json.dumps({"ok": is_well, "findings": [finding._asdict() for finding in findings]}, indent=2))
+        listed = [finding._asdict() for finding in findings]
+        print(json.dumps({"ok": is_well, "complete": is_complete, "findings": listed}, indent=2))
+    elif is_well:
+        print("\nNo problem was found." if is_complete else "\nThe checks did not finish.")
     else:
-        print("\nNo problem was found." if is_well else "\nThere is a problem.")
+        print("\nThere is a problem.")
     return 0 if is_well else 1
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-import runpy
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
 
 from aimdo import compat
 from aimdo.display import printable
@@ -18,7 +19,12 @@ def run(command_line: Sequence[str]) -> int:
         print(f"aimdo: there is no script {printable(script)!r}. Usage: aimdo run main.py ...", file=sys.stderr)
         return 2
     compat.install()
+    # A program may restart itself with `python`.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(compat._SITE), os.environ.get("PYTHONPATH")]))
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     sys.argv = list(command_line)
-    runpy.run_path(os.path.abspath(script), run_name="__main__")
+    # `runpy` would take the module away again while the script's threads still run.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = os.path.abspath(script)
+    exec(compile(Path(script).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
     return 0

@@ -9,26 +9,30 @@ from aimdo.backends.child import Child
 from aimdo.doctor.finding import PROBLEM, WARNING, Finding
 
 SECONDS = 26.0
+SECONDS_TO_HANG = 10.0
+"""A step that is cut off has hung if it has run this long. Otherwise the machine is only slow."""
 
 IMPORTING = "importing torch"
+UNFINISHED = "time"
 
 
 def examine() -> Iterator[Finding]:
     """Yield findings as they are made, for `SECONDS` at most."""
-    deadline, doing = monotonic() + SECONDS, "starting Python"
-    with Child("aimdo.doctor.checks", "in_child") as child:
+    since = monotonic()
+    deadline, doing = since + SECONDS, IMPORTING
+    with Child("aimdo.doctor.checks", "in_child", lifetime=SECONDS + 3) as child:
         try:
             while (message := child.next(deadline)) is not None:
                 if isinstance(message, str):
-                    doing = message
+                    doing, since = message, monotonic()
                 else:
                     yield Finding(*message)
         except TimeoutError:
-            late = f"{doing} did not end within {SECONDS:.0f} s"
-            if doing in ("starting Python", IMPORTING):  # a cold disk is enough for that
-                yield Finding("time", WARNING, late, "Run `aimdo doctor` again: a second start is quicker.")
+            if doing != IMPORTING and deadline - since > SECONDS_TO_HANG:  # a cold disk makes an import as slow
+                yield Finding("hang", PROBLEM, f"{doing} did not end in {deadline - since:.0f} s", _NEW_DRIVER)
             else:
-                yield Finding("hang", PROBLEM, late, _NEW_DRIVER)
+                remedy = "Run it again, since a second start is quicker, or hide some of the GPUs."
+                yield Finding(UNFINISHED, WARNING, f"the {SECONDS:.0f} s ran out while {doing}", remedy)
         except ChildProcessError as error:
             yield Finding("crash", PROBLEM, f"while {doing}, {error}", _NEW_DRIVER)
 

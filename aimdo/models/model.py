@@ -74,15 +74,18 @@ class PagedModel:
         layout = [weight.identity for weight in order]
         if self.vbar is None or self.vbar._closed or layout != self._layout:
             old = self.vbar if self.vbar and not self.vbar._closed else None
-            size = sum(round_up(weight.nbytes, ALIGNMENT) for weight in order) or ALIGNMENT
-            vbar = self._new_vbar(size)
+            try:
+                vbar = self._new_vbar(order)
+            except DriverError as error:  # a driver may reserve a page for the self-test, and yet not a model
+                pager._do_without_virtual_memory(str(error.__cause__ or error))
+                vbar = self._new_vbar(order)
             vbar._model = weakref.ref(self)
             if old:
                 vbar._succeed(old)
             self._give_up_vbar(why)
             vbar._least_budget = max((weight.nbytes for weight in order), default=0)
             for weight in order:
-                weight.settle_in(weight, vbar.alloc(weight.nbytes, weight.name))
+                weight.settle_in(weight, vbar.alloc(self._footprint(weight), weight.name))
                 if weight.slices:
                     cut(weight, weight.slices[0].stop)
             if old:
@@ -91,12 +94,15 @@ class PagedModel:
         self._laid_out_for = occasion
         return self.vbar
 
-    def _new_vbar(self, size: int) -> VBAR:
-        try:
-            return self.pager.vbar(size, self.name, self._page_size(size))
-        except DriverError as error:  # a driver may reserve a page for the self-test, and yet not a model
-            self.pager._do_without_virtual_memory(str(error.__cause__ or error))
-            return self.pager.vbar(size, self.name, self._page_size(size))
+    def _new_vbar(self, weights: list[Weight]) -> VBAR:
+        size = sum(round_up(self._footprint(weight), ALIGNMENT) for weight in weights) or ALIGNMENT
+        return self.pager.vbar(size, self.name, self._page_size(size))
+
+    def _footprint(self, weight: Weight) -> int:
+        """A driver rounds an ordinary allocation up, unless it is small."""
+        granularity = self.pager._backend.granularity
+        is_exact = self.pager._has_virtual_memory or 2 * weight.nbytes <= granularity
+        return weight.nbytes if is_exact else round_up(weight.nbytes, granularity)
 
     def _current_vbar(self) -> VBAR:
         if self.vbar is None or self.vbar._closed or self._laid_out_for != self._occasion():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy
+import torch
 
 from aimdo.errors import DriverError
 from aimdo.models.plan import Use
@@ -37,6 +38,11 @@ class Verifier(Streamer):
             return work(addresses)
 
         return super().stream(uses, compare_and_work)
+
+    def private_copy(self, use: Use) -> torch.Tensor:
+        copy = super().private_copy(use)
+        self._compare(use, copy.data_ptr())
+        return copy
 
     def _compare(self, use: Use, address: int) -> None:
         weight, start, stop = use

@@ -47,7 +47,12 @@ class Threads:
     def submit(self, work: Callable[..., object], *args: object) -> Future[object]:
         if self._pool is None or self._process != os.getpid():  # a forked child has no threads
             self._pool, self._process = ThreadPoolExecutor(THREADS, "aimdo reader"), os.getpid()
-        return self._pool.submit(work, *args)
+        try:
+            return self._pool.submit(work, *args)
+        except RuntimeError:  # the main thread has ended, and with it the pool
+            done: Future[object] = Future()
+            done.set_result(work(*args))
+            return done
 
     def spread(self, work: Callable[[int, int], object], nbytes: int, chunk: int = CHUNK) -> list[object]:
         """Call `work(start, count)` over `nbytes`. However this ends, no thread is still at it afterwards."""

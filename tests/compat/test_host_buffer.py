@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -108,3 +109,24 @@ def test_truncating_gives_back_ram_and_the_callers_own_page_locks(comfy, driver,
     del buffer, place
     comfy.host_buffer.cleanup_file_reader()
     assert not driver.leaks()
+
+
+@pytest.mark.parametrize("back_end", ["hip"])
+def test_a_buffer_that_dies_in_a_capture_is_unlocked_afterwards(comfy, rocm):
+    before, buffer = rocm.state.locked_bytes, comfy.host_buffer.HostBuffer(4096)
+    graph = comfy.control.record(SimpleNamespace(device=torch.device("cuda:0")))
+    graph.pause(sync=True), rocm.set(capturing=1)
+    del buffer
+    assert rocm.state.locked_bytes == before + 4096
+    graph.resume(sync=True), rocm.set(capturing=0)
+    comfy.model_vbar.vbars_reset_watermark_limits()
+    assert rocm.state.locked_bytes == before
+
+
+@pytest.mark.parametrize("back_end", ["hip"])
+def test_a_chunk_that_the_caller_has_unlocked_can_be_locked_again(comfy, rocm):
+    before, buffer = rocm.state.locked_bytes, comfy.host_buffer.HostBuffer(4096)
+    rocm.library.hipHostUnregister(ctypes.c_void_p(buffer.get_raw_address()))
+    buffer.truncate(0, do_unregister=False)
+    buffer.extend(4096)
+    assert rocm.state.locked_bytes == before + 4096

@@ -114,6 +114,7 @@ def test_a_page_is_saved_before_it_goes(comfy, tmp_path):
     def save(offset, length):
         comfy.host_buffer.write_device_to_file(file, offset, length, 0, vbar.base_addr + offset, 0)
         comfy.host_buffer.HostBuffer(MiB).truncate(0)
+        assert comfy.control.get_total_vram_usage()
         calls.append((offset, length))
 
     calls, (vbar, (weight,)) = [], model(comfy, 1.5, pageout_callback=save)

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 import aimdo
 from aimdo import devices
 from tests.compat.conftest import MODULES
-from tests.support import MiB, assert_clean, run_child, run_python
+from tests.support import ROOT, MiB, assert_clean, run_child, run_python
 
 
 @pytest.fixture
@@ -35,6 +36,24 @@ def test_a_script_runs_as_under_python_and_gets_aimdo(tmp_path, upstream):
     child = run_python("-m", "aimdo", "run", tmp_path / "main.py", "--help", "--version", "a b")
     assert_clean(child, "True aimdo ['--help', '--version', 'a b'] 0", code=3)
     assert [path.name for path in upstream.rglob("*")] == ["comfy_aimdo", "control.py"]
+
+
+def test_a_restart_and_a_thread_that_outlives_the_script_still_have_it(tmp_path, upstream):
+    (tmp_path / "main.py").write_text("""if True:
+        import pickle, subprocess, sys, threading, comfy_aimdo.control
+
+        def work():
+            threading.main_thread().join()
+            from comfy_aimdo.host_buffer import HostBuffer
+            print(HostBuffer(20 << 20).size >> 20, bool(pickle.dumps(work)), flush=True)
+            sys.argv[1:] or subprocess.run([sys.executable, *sys.argv, "again"], check=True)
+
+        threading.Thread(target=work).start()
+    """)
+    search_path = os.pathsep.join(map(str, [upstream, ROOT]))
+    assert_clean(
+        run_python("-m", "aimdo", "run", tmp_path / "main.py", PYTHONPATH=search_path), "20 True\n20 True"
+    )
 
 
 def test_a_scripts_error_keeps_its_traceback_and_a_missing_script_is_named(tmp_path):

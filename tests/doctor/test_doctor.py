@@ -29,6 +29,7 @@ def examine(capsys, monkeypatch):
         status, report = main(["doctor", "--json"]), json.loads(capsys.readouterr().out)
         findings = report["findings"]
         assert status == (not report["ok"]) == any(each["level"] == "problem" for each in findings)
+        assert report["complete"] == all(each["topic"] != "time" for each in findings)
         assert all(each["remedy"] for each in findings if each["level"] != "ok")
         return {(each["device"], each["topic"]): (each["level"], each["detail"]) for each in findings}
 
@@ -48,7 +49,7 @@ def not_ok(findings):
 
 
 def test_without_a_gpu_all_is_well():
-    child = run_python("-m", "aimdo", "doctor", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+    child = run_python("-m", "aimdo", "doctor", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", COLUMNS="200")
     assert (child.returncode, child.stderr) == (0, "") and child.stdout.endswith("No problem was found.\n")
     assert "torch sees no GPU" in child.stdout and "gave the right results" in child.stdout
 
@@ -99,6 +100,7 @@ def test_without_working_virtual_memory_the_rest_is_still_checked(on_amd, defect
 
 def test_a_driver_that_hangs_is_named_at_the_deadline(on_amd, monkeypatch):
     monkeypatch.setattr(doctor, "SECONDS", 12)
+    monkeypatch.setattr(doctor, "SECONDS_TO_HANG", 1)
     level, detail = on_amd(STANDIN="hang_at_start=1")["", "hang"]
     assert level == "problem" and "starting the driver on cuda:0 did not end" in detail
 
@@ -108,7 +110,7 @@ def test_a_driver_that_hangs_is_named_at_the_deadline(on_amd, monkeypatch):
     [
         ("raise OSError('no libcudnn')", "torch", "problem", "no libcudnn"),
         ("import os; print('last words', flush=True); os._exit(9)", "crash", "problem", "status 9: last words"),
-        ("import time; time.sleep(100)", "time", "warning", "did not end"),
+        ("import time; time.sleep(100)", "time", "warning", "ran out while importing torch"),
     ],
 )
 def test_a_torch_that_does_not_import(examine, tmp_path, monkeypatch, code, topic, level, detail):

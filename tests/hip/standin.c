@@ -25,7 +25,7 @@ const char *standin_fields = FIELDS(NAME);
 char standin_breach[200], standin_failing[64];
 int standin_status;
 
-enum { OK, INVALID, NO_MEMORY, NO_DEVICE = 101, NOT_READY = 600 };
+enum { OK, INVALID, NO_MEMORY, NO_DEVICE = 101, NOT_READY = 600, NOT_REGISTERED = 713 };
 enum { RESERVATION, HANDLE, MAPPING, ALLOCATION, LOCK, STREAM, EVENT, KINDS };
 typedef struct Thing {
     struct Thing *next, *handle;
@@ -148,6 +148,7 @@ int hipGetDevicePropertiesR0600(char *properties, int which) {
 }
 
 int hipMemGetAllocationGranularity(size_t *size, Properties *properties, int recommended) {
+    ENTER;
     *size = recommended ? 2 << 20 : 4096;
     return OK;
 }
@@ -257,7 +258,8 @@ int hipHostRegister(char *at, size_t size, unsigned flags) {
 int hipHostUnregister(void *at) {
     ENTER;
     Thing *lock = find(LOCK, at);
-    RULE(lock && !standin.capturing);
+    RULE(!standin.capturing);
+    if (!lock) FAIL(NOT_REGISTERED);
     standin.locked_bytes -= lock->size;
     drop(LOCK, lock);
     return OK;

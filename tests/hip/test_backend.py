@@ -100,6 +100,11 @@ def test_a_capture_is_seen_and_a_failure_to_see_it_is_named(bound, rocm):
         bound._backend.is_capturing(5)
 
 
+def test_a_driver_that_knows_no_granularity_still_starts(rocm):
+    rocm.fail("hipMemGetAllocationGranularity", 801)
+    assert aimdo.init("cpu")._backend.granularity == PAGE
+
+
 def test_memory_is_not_page_locked_twice(bound):
     backend, memory = bound._backend, torch.empty(3 * PAGE, dtype=torch.uint8).data_ptr()
     backend.lock_host(memory + PAGE, PAGE)

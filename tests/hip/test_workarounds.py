@@ -270,6 +270,7 @@ def test_the_probes_answer_is_remembered_until_the_driver_changes(setting):
         probe.SECONDS_TO_MAP = 0.5
         print(aimdo.init("cpu")._has_virtual_memory)
     """
+    assert "no room for one page" in setting.child(code, STANDIN="crash=1,total=4096").stderr  # it learns nothing
     assert "mapping a page crashes" in setting.child(code, STANDIN="crash=1").stderr
     assert setting.child(code).stdout.strip() == "False"
     assert_clean(setting.child(code, STANDIN="version=71500000"), "True")

@@ -6,13 +6,12 @@ import functools
 import importlib.util
 import logging
 import re
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from aimdo import allocator, devices
-from aimdo.compat import state
+from aimdo.compat import state, transfers
 
 from .malloc_graph import record as record
 
@@ -61,6 +60,8 @@ def init_devices(device_ids: Iterable[int | tuple[int, int]]) -> bool:
                 pager.policy = "watermark"
             if not pager._has_virtual_memory:
                 raise RuntimeError(f"{pager.device} has no working virtual memory")
+            if pager._settings.verify:
+                log.warning("AIMDO_VERIFY does not cover comfy_aimdo: only its caller knows a weight's source")
             state.devices[index] = state.Device(pager, extra)
     except (RuntimeError, ValueError) as error:
         log.warning("comfy_aimdo cannot start: %s", error)
@@ -85,8 +86,7 @@ def init_device(device_id: int, extra_vram_headroom: int = 0) -> bool:
 
 
 def deinit() -> None:
-    if transfers := sys.modules.get("aimdo.compat.transfers"):
-        transfers.close_rings()
+    transfers.close_rings()
     for pager in state.pagers():
         pager.close()
     state.devices.clear()
@@ -125,7 +125,12 @@ def _set_headroom(headroom: int) -> None:
 
 
 def get_total_vram_usage() -> int:
-    return sum(pager.stats().used_bytes for pager in state.pagers())
+    used = 0
+    for pager in state.pagers():
+        with pager._lock:  # `stats` may not be called during an eviction, and so from a page-out callback
+            pager._ledger.measure()
+            used += pager._ledger.used
+    return used
 
 
 def analyze() -> None:

@@ -28,12 +28,13 @@ _COMMITTED_AT_ONCE = 256 * MiB  # each commit holds up the threads that are faul
 
 
 class _Memory:
-    """Apart from its buffer, so that it can be given back after that has died."""
+    """It outlives its buffer for as long as it is page-locked, or a thread is at work on it."""
 
     def __init__(self, nbytes: int) -> None:
         self._platform = platform = platforms.current()
         self.nbytes = round_up(nbytes, _STEP)
         self.address = platform.reserve(self.nbytes)
+        weakref.finalize(self, platform.release, self.address, self.nbytes).atexit = False
         self.starts: set[int] = set()  # where a page-lock may begin: the caller makes its own, chunk by chunk
         self._committed = self._warmed = 0
         self._warming: deque[tuple[int, Future[object]]] = deque()  # with the offset at which each begins
@@ -48,10 +49,13 @@ class _Memory:
             self._committed += more
         for at in range(self._warmed, stop, _WARMED_AT_ONCE):
             count = min(_WARMED_AT_ONCE, stop - at)
-            self._warming.append((at, transfers.threads.submit(platform.warm, self.address + at, count)))
+            self._warming.append((at, transfers.threads.submit(self._warm, at, count)))
             self._warmed = at + count
         while self._warming and self._warming[0][0] < nbytes:
             self._warming.popleft()[1].result()
+
+    def _warm(self, offset: int, nbytes: int) -> None:
+        self._platform.warm(self.address + offset, nbytes)
 
     def unlock_from(self, offset: int) -> None:
         """A lock that outlived its memory would have later copies from that address read the old pages."""
@@ -73,9 +77,14 @@ class _Memory:
             self._platform.decommit(self.address + keep, self._committed - keep)
             self._committed, self._warmed = keep, min(self._warmed, keep)
 
-    def release(self) -> None:
-        self.shrink(0)
-        self._platform.release(self.address, self.nbytes)
+    def retire(self) -> None:
+        """A finaliser can run anywhere: on a warming thread, or in a capture, which unlocking would spoil."""
+        for _, future in self._warming:
+            future.cancel()
+        if busy := [pager for pager in state.pagers() if not pager._backend.can_wait()]:
+            busy[0]._guard.chores.append(lambda: self.unlock_from(0))
+        else:
+            self.unlock_from(0)
 
 
 class HostBuffer:
@@ -116,16 +125,17 @@ class HostBuffer:
 
     def _reserve(self) -> _Memory:
         memory = _Memory(self._capacity)
-        weakref.finalize(self, memory.release).atexit = False
+        weakref.finalize(self, memory.retire).atexit = False
         return memory
 
     def truncate(self, size: int, do_unregister: bool = True) -> None:
-        """Whatever is page-locked beyond `size` is unlocked. Without `do_unregister`, nothing is locked at it."""
+        """Each chunk that goes is unlocked. `do_unregister` says that a page-lock begins at `size` anyway."""
         size = state.to_bytes(size)
         with self._lock:
             if not self._memory or size >= self.size:
                 raise RuntimeError(f"cannot truncate a host buffer of {self.size} bytes to {size}.")
-            self._memory.starts.add(size) if do_unregister else self._memory.starts.discard(size)
+            if do_unregister:
+                self._memory.starts.add(size)
             self._memory.shrink(size)
             self.size, self._last_chunk = size, max(self._memory.starts, default=size)
 

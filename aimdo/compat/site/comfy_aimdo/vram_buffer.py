@@ -16,7 +16,10 @@ class VRAMBuffer:
     def __init__(self, max_size: int, device: int) -> None:
         self.max_size, self.device = state.to_bytes(max_size), device
         self._buffer = state.pager_of(device).buffer(self.max_size or 1, _STEP)
-        self.base_addr = self._buffer.address
+
+    @property
+    def base_addr(self) -> int:
+        return self._buffer.address
 
     def size(self) -> int:
         return self._buffer.size
