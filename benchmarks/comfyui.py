@@ -42,7 +42,8 @@ def in_child(folder, *arguments):
 
 def run_all(folder, work, runs):
     """Each run is a contender, a size and flags."""
-    children = []
+    children, drive.HERE = [], Path(folder)
+    list(drive.unpack("wheels", work))  # now, or the runs would race to do it
     for who, size, *flags in runs:
         shapes, stem = drive.flux_shapes(*drive.SIZES[size][:3]), f"{size}-0.safetensors"
         drive.write_safetensors(work / f"flux-{stem}", shapes, 0)

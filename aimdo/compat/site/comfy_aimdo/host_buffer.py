@@ -24,6 +24,7 @@ __getattr__ = functools.partial(state.lib_attribute, __name__)
 
 _STEP = 2 * MiB  # a huge page
 _WARMED_AT_ONCE = 4 * MiB
+_MOST_AHEAD = 12 * _WARMED_AT_ONCE  # that keeps the threads busy, and more only takes RAM
 _COMMITTED_AT_ONCE = 256 * MiB  # each commit holds up the threads that are faulting pages in
 
 
@@ -116,7 +117,7 @@ class HostBuffer:
                 self.truncate(start)
             if size:
                 memory = self._memory = self._memory or self._reserve()
-                memory.grow(start + size, self.prewarm)
+                memory.grow(start + size, min(self.prewarm, _MOST_AHEAD))
                 if register and state.devices:
                     state.pager_of(None)._backend.lock_host(memory.address + start, size)
                 memory.starts.add(start)
