@@ -138,7 +138,7 @@ def test_what_cannot_be_traced_is_refused(host):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
-@pytest.mark.parametrize("pager", ["host", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("back_end", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_llama_under_inductor(pager):
     sizes = {"hidden_size": D, "intermediate_size": 2 * D, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, num_hidden_layers=1, **sizes))

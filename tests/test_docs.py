@@ -1,0 +1,60 @@
+"""The code in the README and the docs runs, and their links lead somewhere."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import diffusers
+import pytest
+import torch
+import transformers
+
+import aimdo
+from aimdo.policy.classic import LRU
+from tests.support import ROOT, Chain, saved
+
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+CODE = {page: code for page, text in PAGES.items() if (code := re.findall(r"```python\n(.*?)```", text, re.S))}
+
+
+@pytest.fixture
+def names(tmp_path, monkeypatch):
+    """What the examples take for granted. A tiny pipeline plays the large one."""
+    monkeypatch.chdir(tmp_path)
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.Tensor, "cuda", lambda self: self)
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
+    diffusers.DDPMPipeline(diffusers.UNet2DModel(**blocks), diffusers.DDPMScheduler()).save_pretrained("pipeline")
+    saved(Chain(2), "model.safetensors")
+    with ThreadPoolExecutor(1) as pool:
+        yield {
+            **{"aimdo": aimdo, "torch": torch, "transformers": transformers, "pool": pool, "MyPolicy": LRU},
+            **{"diffusers": SimpleNamespace(WanPipeline=diffusers.DDPMPipeline), "folder": "pipeline"},
+            **{"WanPipeline": diffusers.DDPMPipeline, "MyModel": lambda: Chain(2), "model": Chain(8)},
+            **{"x": torch.randn(4, 1024).cuda(), "host": torch.randn(1024, 1024)},
+        }
+
+
+@pytest.mark.parametrize("page", sorted(CODE))
+def test_the_code_runs(page, names):
+    if "aimdo.offload(" not in "".join(CODE[page]):
+        aimdo.offload(names["model"])
+    for block in CODE[page]:
+        exec(block, names)
+    assert aimdo.init().vbars
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_api_page_has_every_public_name():
+    assert [name for name in aimdo.__all__ if not re.search(rf"`{name}\b", PAGES["docs/api.md"])] == []
