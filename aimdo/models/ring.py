@@ -61,6 +61,7 @@ class Ring:
         self._asked = 0
         self._expected: object = None
         self._depth = _MOST_AHEAD
+        self._is_abandoned = False  # and the wait that lets it start afresh has failed too
 
     @property
     def is_busy(self) -> bool:
@@ -121,8 +122,8 @@ class Ring:
     def abandon(self) -> None:
         """Start afresh, from whatever state an exception has left."""
         try:
-            self._backend.synchronize()
-            self._clear()
+            self._is_abandoned = True
+            self._start_afresh()
         finally:
             self._staging.pinned = False
 
@@ -139,6 +140,11 @@ class Ring:
         while self._events:
             self._backend.destroy_event(self._events.pop())
         self._backend.destroy_stream(self.stream)
+
+    def _start_afresh(self) -> None:
+        self._backend.synchronize()
+        self._clear()
+        self._is_abandoned = False
 
     def _clear(self) -> None:
         """No work that uses a slot is queued."""
@@ -157,6 +163,8 @@ class Ring:
         return round_up(max(largest, min(4 * largest, ENOUGH, affordable)), self._backend.granularity)
 
     def _pin(self, need: int) -> None:
+        if self._is_abandoned:
+            self._start_afresh()
         staging = self._staging
         with self._pager._lock:
             staging.pinned = True
