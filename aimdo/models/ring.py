@@ -15,6 +15,7 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from aimdo.errors import NoRoom
+from aimdo.interrupts import Uninterrupted
 from aimdo.ledger import RECENT_STEPS
 from aimdo.models.plan import Use
 from aimdo.sizes import MiB, round_up
@@ -199,7 +200,8 @@ class Ring:
             backend.wait(self.stream, event)
             self._spare_events.append(event)
         if not self._spare_events:
-            self._events.append(backend.create_event())
+            with Uninterrupted():
+                self._events.append(backend.create_event())
             self._spare_events.append(self._events[-1])
         address = self._memory.address + position % size + use.lead
         slot = Slot(_contents(use), position, address, self._spare_events.pop())
