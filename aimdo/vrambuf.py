@@ -84,7 +84,7 @@ class Staging:
 
     @property
     def size(self) -> int:
-        return self.addresses.size if self.addresses else 0
+        return self.addresses.mapped_bytes if self.addresses else 0
 
     def resize(self, nbytes: int) -> None:
         """Replace the memory, pinned or not, with at least `nbytes`."""
@@ -92,13 +92,13 @@ class Staging:
         nbytes = round_up(nbytes, pager._backend.granularity)
 
         def take() -> None:
-            addresses = pager._reserve(nbytes, nbytes, OneAllocation)
+            self._release()
+            self.addresses = pager._reserve(nbytes, nbytes, OneAllocation)
             try:
-                addresses.map(range(1))
+                self.addresses.map(range(1))
             except BaseException:
-                pager._unreserve(addresses)
+                self._release()
                 raise
-            self.addresses = addresses
 
         with pager._guard.changing():
             self._release()
