@@ -112,7 +112,8 @@ class Allocations(AddressRange):
         return self._allocations[offset][0]
 
     def withdraw(self, offset: int) -> None:
-        self.backend.free(*self._allocations.pop(offset))
+        self.backend.free(*self._allocations[offset])
+        del self._allocations[offset]
 
     def _reserve(self) -> int:
         self._allocations: dict[int, tuple[int, int]] = {}  # by offset

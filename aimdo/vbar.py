@@ -280,8 +280,8 @@ class VBAR(Shown):
             pager._guard.wait_for_device()
             losers = [region for region in self._regions_on(page) if region._signature]  # as any resident one has
             for region in losers:
-                region._resident, region._signature, region._evicted_because = False, None, pager._why
                 self._addresses.withdraw(region._view.offset)
+                region._resident, region._signature, region._evicted_because = False, None, pager._why
             self._addresses.unmap(page)
             if pager._listener:
                 pager._listener.unmapped(self, page, losers, pager._why)
