@@ -349,6 +349,8 @@ class Pager(Shown):
         check_page_size(settings.page_size, self._backend)
         if getattr(settings.policy, "needs_future", False) and not self._next_use:
             raise ValueError(f"{type(settings.policy).__name__} needs the future. Use it with aimdo.simulate().")
+        if not weight_bytes and settings.budget == self._ledger.budget:  # buffers may have filled it since
+            return
         weight_bytes = max([weight_bytes, *(vbar._least_budget for vbar in self.vbars)])
         weight_bytes = round_up(weight_bytes, self._backend.granularity)
         buffers = self._buffer_bytes()
