@@ -96,10 +96,10 @@ class ReadRing:
         self._backend, self._threads = backend, threads
         self._chunk = min(chunk, nbytes // _FEWEST_SLOTS // (4 * KiB) * (4 * KiB))
         self.memory = Mapping(nbytes // self._chunk * self._chunk)
-        starts = range(self.memory.address, self.memory.address + self.memory.nbytes, self._chunk)
-        self._slots = [_Slot(address, backend.create_event()) for address in starts]
-        self._free = list(self._slots)
-        self._aio = aio.Aio(THREADS, len(self._slots))
+        self._starts = range(self.memory.address, self.memory.address + self.memory.nbytes, self._chunk)
+        self._slots: list[_Slot] = []  # made at the first use, so that `close` gets them whatever fails
+        self._free: list[_Slot] = []
+        self._aio = aio.Aio(THREADS, len(self._starts))
         self._reading: deque[_Read] = deque()
         self._copying: deque[_Slot] = deque()
         # The pieces that are expected, in order. Those of their chunks that are not being read yet wait.
@@ -159,6 +159,9 @@ class ReadRing:
             self._backend.destroy_event(self._slots.pop().event)
 
     def _append(self, piece: Piece) -> None:
+        for address in self._starts[len(self._slots) :]:
+            self._slots.append(_Slot(address, self._backend.create_event()))
+            self._free.append(self._slots[-1])
         self._pieces.append(piece)
         self._waiting += _chunks(piece, self._chunk)
 
