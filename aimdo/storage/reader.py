@@ -133,7 +133,12 @@ class ReadRing:
                         backend.finish(self._copying[0].event)
                     self._start_reads()
                     _, slot, future = self._reading[0]
-                    future.result()
+                    try:
+                        future.result()
+                    except OSError:
+                        if not isinstance(future, Future):  # an `aio.Read` has just tried again by itself
+                            raise
+                        self._read(chunk, slot)  # it was read ahead, perhaps long ago
                     backend.upload(address + chunk.start - piece.start, slot.address, chunk.nbytes, stream)
                     backend.record(slot.event, stream)
                     self._copying.append(self._reading.popleft().slot)
