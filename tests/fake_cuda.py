@@ -28,6 +28,8 @@ class Refused(Exception):
 
 
 class FakeDriver:
+    granularity = 2 * MiB
+
     def __init__(self, total=1024 * MiB):
         self.total = total
         self.taken = 0  # by other programs
@@ -76,6 +78,10 @@ class FakeDriver:
         self._check_mapped(address, nbytes)
         return ctypes.string_at(address, nbytes)
 
+    def _failure(self, name):
+        failing, status = self._failures.get(name, ((), None))
+        return status if self.calls[name] in failing else None
+
     def _run(self, stream, until=float("inf")):
         while self._queues[stream] and self._done[stream] < until:
             self._done[stream] += 1
@@ -101,8 +107,7 @@ class FakeDriver:
                 return (Status.CUDA_ERROR_INVALID_CONTEXT,)
             with self._lock, Uninterrupted():  # no finaliser runs inside a real driver
                 self.calls[name] += 1
-                failing, status = self._failures.get(name, ((), None))
-                if self.calls[name] in failing:
+                if status := self._failure(name):
                     return (status,)
                 try:
                     result = method(*args)
@@ -139,14 +144,14 @@ class FakeDriver:
         self._thread.depth -= 1
 
     def _cuMemGetAllocationGranularity(self, kind, flag):
-        return (2 * MiB,)
+        return (self.granularity,)
 
     def _cuMemGetInfo(self):
         self._readings = [*self._readings, self.free][-1 - self.lag :]
         return self._readings[0], self.total
 
     def _cuMemAddressReserve(self, nbytes, alignment, hint, flags):
-        assert nbytes % (2 * MiB) == 0
+        assert nbytes % self.granularity == 0
         address = self._host.reserve(nbytes)
         self.reservations[address] = nbytes
         return (address,)
@@ -157,7 +162,7 @@ class FakeDriver:
         self._host.release(address, nbytes)
 
     def _cuMemCreate(self, nbytes, kind, flags):
-        assert nbytes % (2 * MiB) == 0
+        assert nbytes % self.granularity == 0
         if nbytes > self.free:
             raise Refused(Status.CUDA_ERROR_OUT_OF_MEMORY)
         handle = next(self._ids)
@@ -260,6 +265,8 @@ class FakeDriver:
         self.events[event] = stream, self._done[stream] + len(self._queues[stream])
 
     def _cuEventElapsedTime(self, first, second):
+        if None in (self._times[first], self._times[second]):
+            raise Refused(Status.CUDA_ERROR_NOT_READY)
         return ((self._times[second] - self._times[first]) * 1e3,)
 
     def _cuDeviceGetName(self, length, device):
@@ -285,7 +292,7 @@ class FakeBackend(CudaBackend):
 
     def __init__(self, fake):
         super().__init__(0, fake)
-        self.name = "cpu"
+        self.name, self.granularity = "cpu", fake.granularity
 
     def current_stream(self):
         return self._cu.current_stream
