@@ -1,0 +1,375 @@
+"""Every wait in the package has a scenario, which passes with it and fails without it."""
+
+import ctypes
+import importlib
+import itertools
+import sys
+from concurrent.futures import Future
+from contextlib import suppress
+from time import monotonic
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import aimdo
+from aimdo.backends import hip, probe
+from aimdo.backends.child import Child
+from aimdo.backends.mappings import Mapping
+from aimdo.lab import calibration
+from aimdo.lab.conformance import Script
+from aimdo.lab.records import Hardware
+from aimdo.lab.replay import Replay
+from aimdo.settings import Settings
+from aimdo.storage import aio, reader
+from aimdo.storage.checkpoint import Checkpoint
+from aimdo.storage.copies import InMemory
+from tests.support import Activations, Chain, MiB, saved
+from tests.trust import waits
+from tests.trust.rig import LATE, OTHER_LATE, PAGE, READ_RING, WIDTH, rigged
+
+DATA = bytes(range(128)) * (PAGE // 128)
+SCENARIOS = {}
+
+# These end a routine of machine code, and a recording.
+NO_WAITS = ("aarch64.", "x86_64.", "recorder.record: finish")
+
+
+def needs(*sites):
+    def register(scenario):
+        SCENARIOS.update(dict.fromkeys(sites, scenario))
+        return scenario
+
+    return register
+
+
+def written_late(rig):
+    vbar = rig.pager.vbar(PAGE)
+    region = vbar.alloc(PAGE)
+    with region.pinned():
+        rig.driver.write(LATE, region.address, DATA)
+    return vbar, region
+
+
+# Device memory
+
+
+@needs("vbar.VBAR._unmap: wait_for_device", "guard.Guard.wait_for_device: synchronize")
+def a_page_is_evicted_under_a_kernel(rig):
+    vbar, _ = written_late(rig)
+    vbar.evict(PAGE)
+
+
+@needs("guard.Guard.call_client: wait_for_device")
+def a_client_saves_a_page_that_a_kernel_writes(rig):
+    (vbar, region), saved = written_late(rig), []
+    vbar._before_unmap = lambda page: saved.append(rig.driver.read(region.address, PAGE))
+    vbar.evict(PAGE)
+    assert saved == [DATA]
+
+
+@needs("addresses.AddressRange.release: synchronize")
+def a_buffer_is_closed_under_a_kernel(rig):
+    with rig.pager.buffer(PAGE) as buffer:
+        rig.driver.write(LATE, buffer.get(PAGE).data_ptr(), DATA)
+
+
+@needs("heap.Heap.trim: synchronize")
+def the_heap_is_trimmed_under_a_kernel(rig):
+    activations = Activations(rig.pager)
+    address = activations.allocate(PAGE, LATE)
+    rig.driver.write(LATE, address, DATA)
+    activations.free(address)
+    activations.heap.empty_cache()
+
+
+# Weights
+
+
+@needs("streamer.Streamer._fill: wait")
+def a_kernel_follows_a_late_upload(rig):
+    rig.launch_layers(*rig.model(2), [0, 1], stream=0)
+
+
+@needs("ring.Ring.claim: wait")
+def a_kernel_follows_a_late_copy_into_the_ring(rig):
+    rig.launch_layers(*rig.model(2, resident=0), [0, 1], stream=0)
+
+
+@needs("ring.Ring._push: wait")
+def the_ring_comes_round_to_a_late_kernel(rig):
+    rig.driver.new_streams_are_late = False
+    rig.launch_layers(*rig.model(8, resident=0), range(8))
+
+
+@needs("streamer.Streamer.stream: finish")
+def the_ring_is_free_after_a_use(rig):
+    rig.launch_layers(*rig.model(1, resident=0), [0])
+    rig.assert_at_rest()
+
+
+@needs("ring.Ring._start_afresh: synchronize")
+def the_ring_starts_afresh_under_a_late_kernel(rig):
+    rig.driver.new_streams_are_late = False
+    model, reference = rig.model(3, resident=0)
+    rig.launch_layers(model, reference, [0])
+    with suppress(ZeroDivisionError):
+        rig.pager._streamer.run([model.layers[1].weight._use], lambda at: 1 / 0)
+    rig.pager._streamer.run([model.layers[2].weight._use], lambda at: None)
+
+
+@needs("streamer.Streamer._upload: synchronize")
+def a_weight_is_edited_through_its_state_dict_under_a_late_kernel(rig):
+    rig.driver.new_streams_are_late = False
+    model, reference = rig.model(1)
+    alias = model.state_dict()["layers.0.weight"]
+    rig.launch_layers(model, reference, [0])
+    alias.add_(1), reference.layers[0].weight.add_(1)
+    rig.launch_layers(model, reference, [0])
+
+
+@needs("streamer.Streamer.forget: synchronize")
+def a_weight_is_edited_in_place_under_a_late_kernel(rig):
+    model, reference = rig.model(1)
+    rig.launch_layers(model, reference, [0])
+    model.layers[0].weight.add_(1)
+
+
+# Host memory
+
+
+@needs("ram.Ram.unlock: synchronize")
+def the_cache_shrinks_under_a_late_upload(rig):
+    model, reference = rig.model(2, "cached file")
+    rig.launch_layers(model, reference, [0, 1])
+    aimdo.init("cpu", host_budget=1)
+
+
+def host_buffer(rig):
+    rig.patch.setattr("aimdo.compat.state.pagers", lambda: [rig.pager])
+    return importlib.import_module("comfy_aimdo.host_buffer")
+
+
+@needs("host_buffer._Memory.unlock_from: synchronize")
+def a_host_buffer_is_unlocked_under_a_late_upload(rig):
+    memory, buffer = host_buffer(rig)._Memory(PAGE), rig.pager.buffer(PAGE)
+    memory.grow(PAGE, 0)
+    rig.backend.lock_host(memory.address, PAGE)
+    memory.starts.add(0)
+    rig.backend.upload(buffer.get(PAGE).data_ptr(), memory.address, PAGE, LATE)
+    memory.unlock_from(0)
+
+
+def through_a_read_ring(rig, between):
+    """Upload twice what the ring holds, in two halves."""
+    ring, buffer = reader.ReadRing(rig.backend, reader.Threads(), READ_RING), rig.pager.buffer(2 * READ_RING)
+    source = torch.arange(2 * READ_RING // 4, dtype=torch.int32)
+    target = buffer.get(source.nbytes)
+    rig.patch.setattr(reader.Threads, "submit", LateThreads(rig).submit)
+    try:
+        for start in 0, READ_RING:
+            piece = reader.Piece(InMemory(source.data_ptr(), source), start, READ_RING)
+            ring.upload(piece, target.data_ptr() + start, LATE)
+            between(ring)
+    finally:
+        rig.driver.drain()
+    assert torch.equal(target.view(torch.int32), source)
+
+
+@needs("reader.ReadRing.upload: finish")
+def the_read_ring_comes_round_to_a_late_copy(rig):
+    through_a_read_ring(rig, lambda ring: None)
+
+
+@needs("reader.ReadRing.reset: synchronize")
+def the_read_ring_starts_afresh_under_a_late_copy(rig):
+    through_a_read_ring(rig, reader.ReadRing.reset)
+
+
+# Threads and processes
+
+
+class LateThreads:
+    """Threads that have begun each task, so that it cannot be cancelled, and end it only when it is waited for."""
+
+    def __init__(self, rig, module=reader):
+        self.at_work = {}
+        rig.patch.setattr(module, "wait", lambda futures: [self._end(future) for future in futures])
+
+    def submit(self, work, *args):
+        future = Future()
+        future.set_running_or_notify_cancel()
+        future.result = lambda: self._end(future)
+        self.at_work[future] = work, args
+        return future
+
+    def _end(self, future):
+        work, args = self.at_work.pop(future, (lambda: None, ()))
+        return work(*args)
+
+
+@needs("reader.Threads.spread: wait")
+def one_of_several_reads_fails(rig):
+    threads = LateThreads(rig)
+    with suppress(ZeroDivisionError):
+        reader.Threads.spread(threads, lambda start, count: 1 / start, 3, chunk=1)
+    assert not threads.at_work
+
+
+@needs("reader.ReadRing._cancel: wait")
+def a_read_ahead_is_given_up(rig):
+    threads, source = LateThreads(rig), Mapping(PAGE)
+    ring = reader.ReadRing(rig.backend, threads, READ_RING)
+    ring.expect([reader.Piece(InMemory(source.address, source), 0, PAGE)])
+    ring.close()
+    assert not threads.at_work
+
+
+@needs("host_buffer._Memory.shrink: wait")
+def a_host_buffer_shrinks_while_it_is_warmed(rig):
+    module = host_buffer(rig)
+    threads, memory = LateThreads(rig, module), module._Memory(8 * MiB)
+    rig.patch.setattr(module.transfers, "threads", threads)
+    memory.grow(PAGE, prewarm=6 * MiB)
+    memory.shrink(0)
+    assert not threads.at_work
+
+
+@needs("aio.Read.cancel: _wait", "aio.Read.result: _wait")
+def reads_on_glibcs_threads_end(rig):
+    if not aio._library():
+        pytest.skip("needs glibc")
+    stored = Checkpoint(saved(Chain(1, WIDTH), rig.folder / "one.safetensors")).tensors["layers.0.weight"]
+    requests, target = aio.Aio(2, 2), Mapping(2 * PAGE)
+    first, second = (requests.start(stored, 0, PAGE, target.address + at) for at in (0, PAGE))
+    first.result(), second.cancel()
+    unfinished = len(requests._descriptors)
+    first._wait(), second._wait()
+    assert not unfinished
+
+
+@needs("child.Child.next: wait")
+def a_child_ends_without_a_report(rig):
+    with Child("sys", "exit", "no", lifetime=60) as child, suppress(ChildProcessError):
+        child.next(monotonic() + 60)
+    assert child.status == 1
+
+
+@needs("child.Child.__exit__: wait")
+def a_child_is_killed(rig):
+    with Child("threading", "Event().wait", lifetime=60) as child:
+        pass
+    status = child._process.returncode
+    child._process.wait()
+    assert status is not None
+
+
+# Back ends
+
+
+def both_back_ends(rig):
+    """The calls that matter here differ between the two drivers only in their prefix."""
+    amd = object.__new__(hip.HipBackend)
+    amd._call = lambda name, *args: rig.backend._call(getattr(rig.driver, name.replace("hip", "cu")), *args)
+    return rig.backend, amd
+
+
+@needs("cuda.CudaBackend.download: StreamSynchronize", "hip.HipBackend.download: StreamSynchronize")
+def a_download_follows_a_late_kernel(rig):
+    for backend in both_back_ends(rig):
+        (_, region), target = written_late(rig), ctypes.create_string_buffer(PAGE)
+        backend.download(ctypes.addressof(target), region.address, PAGE, LATE)
+        found = target.raw
+        rig.driver.drain()
+        assert found == DATA
+
+
+@needs(
+    *(f"{kind}.seconds_between: finish{n}" for kind in ("cuda.CudaBackend", "hip.HipBackend") for n in ("", " 2"))
+)
+def timers_on_two_late_streams_are_read(rig):
+    for backend in both_back_ends(rig):
+        first, second = (rig.backend.create_event(timed=True) for _ in range(2))
+        rig.backend.record(first, LATE), rig.backend.record(second, OTHER_LATE)
+        assert backend.seconds_between(first, second) >= 0
+
+
+@needs("probe.in_child: synchronize")
+def the_probe_starts_the_device_before_its_short_time_limit_begins(rig):
+    happened = []
+    backend = SimpleNamespace(**dict.fromkeys(["synchronize", "test_here"], lambda: happened.append("device")))
+    rig.patch.setattr(hip, "HipBackend", lambda index, binding: backend)
+    rig.patch.setattr("aimdo.backends.hip_binding.Binding", str)
+    rig.patch.setattr(probe, "report", happened.append)
+    probe.in_child(str(rig.folder / "absent"), "0")
+    assert happened.index("device") < happened.index(True)
+
+
+# Measurements
+
+
+@needs("calibration._round: synchronize", "calibration._round: synchronize 2")
+def the_link_is_measured_behind_a_long_kernel(rig):
+    ticks, delays = itertools.count(), []
+    rig.patch.setattr(calibration, "perf_counter", lambda: next(ticks) + sum(delays))
+    for name, value in ("_BYTES", PAGE), ("_ROUNDS", 1), ("_COPIES", 1):
+        rig.patch.setattr(calibration, name, value)
+    rig.driver.late.add(0)
+    rig.driver.launch(0, lambda: delays.append(1000))
+    assert calibration.measure(rig.pager) == (PAGE, 1, 1)
+
+
+@needs("recorder.Recorder.start: synchronize")
+def a_recording_starts_on_an_idle_device(rig):
+    """Its first timer must have no lag, because all later lags count from that one."""
+    rig.patch.setattr(calibration, "measure", lambda pager: (1e9, 0, 0))
+    rig.driver.late.add(0)
+    earlier = [object()]
+    rig.driver.launch(0, earlier.clear)
+    with aimdo.record():
+        assert not earlier
+
+
+def replayed(hardware, warm_up, device_us):
+    script = Script(hardware)
+    script.steps(script.model("model", [2 * MiB]), device_us=device_us)
+    replay = Replay(script.trace, hardware, Settings().updated(budget=64 * MiB, headroom=0), 1.0, own_pages=True)
+    replay.run(script.trace.events if warm_up else [], script.trace.events)
+    return replay
+
+
+@needs("replay.Replay.run: synchronize")
+def a_simulation_counts_from_the_end_of_its_warm_up(rig):
+    assert replayed(Hardware(), warm_up=True, device_us=1e6).start_us >= 1e6
+
+
+@needs("virtual.VirtualBackend.upload: synchronize")
+def a_simulated_copy_without_overlap_holds_up_the_host(rig):
+    assert replayed(Hardware(link=2 * MiB, overlaps=False), warm_up=False, device_us=0)._backend.host >= 1e6
+
+
+@pytest.fixture(autouse=True)
+def comfy_aimdo(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    aimdo.compat.install()
+
+
+def play(scenario, folder, without=None):
+    with rigged(folder) as rig, pytest.MonkeyPatch.context() as patch:
+        if without:
+            waits.take_out(without, patch)
+        scenario(rig)
+        rig.driver.drain()
+
+
+def test_every_wait_has_a_scenario():
+    assert {name for name in waits.sites() if not name.startswith(NO_WAITS)} == set(SCENARIOS)
+
+
+@pytest.mark.parametrize("site", SCENARIOS)
+def test_a_scenario_passes_with_its_wait_and_fails_without(tmp_path, site):
+    play(SCENARIOS[site], tmp_path)
+    # With no slot to read into, the read ring finds its queue empty. A timer that is not reached cannot be read.
+    symptoms = {"reader.ReadRing.upload": IndexError, "seconds_between": aimdo.DriverError}
+    with pytest.raises(next((error for place, error in symptoms.items() if place in site), AssertionError)):
+        play(SCENARIOS[site], tmp_path, without=waits.sites()[site])
