@@ -1,0 +1,168 @@
+"""Whatever fails, and wherever in a run: nothing stays pinned, nothing leaks, and the next call is right."""
+
+import errno
+import itertools
+import os
+import signal
+from concurrent.futures import Future
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import aimdo
+from aimdo.backends import platforms
+from aimdo.storage import aio, files, reader
+from tests.fake_cuda import Status
+from tests.trust.rig import PAGE, SOURCES, WIDTH, Outage, rigged
+
+X = torch.linspace(-1, 1, WIDTH)[None]
+
+
+def at_every_position(folder, source, lasts, arm, errors, virtual_memory=True, layers=4):
+    """Fail each position of a run in turn, until one is past its end. Return the names of what has failed.
+
+    The first call of the run evicts an idle model and learns the order. The second has a new layout, and copies
+    ahead.
+    """
+    names = set()
+    for position in itertools.count():
+        with rigged(folder, virtual_memory) as rig:
+            rig.pager.budget = 4 * PAGE
+            idle, _ = rig.model(1)
+            idle(X)
+            model, reference = rig.model(layers, source, resident=2)
+            expected, outage = reference(X), Outage(position, lasts)
+            arm(rig, outage)
+            try:
+                for _ in range(2):
+                    with suppress(*errors):
+                        assert torch.equal(model(X), expected)
+                    if outage.struck:
+                        break
+                outage.end()
+                if not outage.struck:
+                    return names
+                rig.assert_at_rest()
+                assert torch.equal(model(X), expected)
+                rig.assert_all_comes_back()
+            except Exception as error:
+                raise AssertionError(f"at position {position}, after failures of {outage.struck}") from error
+            names.add(outage.struck[0])
+
+
+@pytest.mark.parametrize("lasts", [False, True], ids=["once", "until the call ends"])
+@pytest.mark.parametrize(
+    ("source", "virtual_memory", "status"),
+    [
+        *((source, True, "UNKNOWN") for source in SOURCES),
+        ("RAM", False, "UNKNOWN"),
+        ("RAM", True, "OUT_OF_MEMORY"),
+    ],
+)
+def test_any_driver_call_may_fail(tmp_path, source, virtual_memory, status, lasts):
+    def arm(rig, outage):
+        rig.driver.outage, rig.driver.outage_status = outage, getattr(Status, f"CUDA_ERROR_{status}")
+
+    errors = aimdo.DriverError, torch.OutOfMemoryError
+    failed = at_every_position(tmp_path, source, lasts, arm, errors, virtual_memory)
+    assert failed >= {"cuMemcpyHtoDAsync", "cuStreamWaitEvent", "cuCtxSynchronize"}
+    assert ("cuEventQuery" if source == "uncached file" else "cuMemHostRegister") in failed
+    assert failed >= ({"cuMemMap", "cuMemUnmap"} if virtual_memory else {"cuMemAlloc", "cuMemFree"})
+
+
+def at_once(threads, work, *args):
+    """In the place of the threads, so that reads come in one order, and as far ahead as they can."""
+    future = Future()
+    try:
+        future.set_result(work(*args))
+    except OSError as error:
+        future.set_exception(error)
+    return future
+
+
+@pytest.mark.parametrize(
+    ("code", "lasts"),
+    [(errno.EIO, False), (errno.EACCES, False), (errno.EIO, True)],
+    ids=["once", "once and not worth a retry", "until the call ends"],
+)
+@pytest.mark.parametrize("way", ["into the cache", "on threads", "on glibc's threads"])
+def test_any_read_may_fail(tmp_path, way, code, lasts):
+    if way == "on glibc's threads" and not aio._library():
+        pytest.skip("needs glibc")
+
+    def arm(rig, outage):
+        real = platforms.current().read
+
+        def read(*args):
+            if outage.strikes("read"):
+                raise OSError(code, os.strerror(code))
+            return real(*args)
+
+        def duplicate(descriptor):
+            return os.open(os.devnull, os.O_WRONLY) if outage.strikes("read") else os.dup(descriptor)
+
+        rig.patch.setitem(vars(platforms.current()), "read", read)
+        rig.patch.setattr(files, "_PAUSES", (0, 0))
+        rig.patch.setattr(reader.Threads, "submit", at_once)
+        rig.patch.setattr(reader, "THREADS", 1000)  # a descriptor for each read
+        rig.patch.setattr(aio, "os", SimpleNamespace(dup=duplicate, close=os.close))
+        if way == "on threads":
+            rig.patch.setattr(aio, "_library", lambda: None)
+
+    source = "cached file" if way == "into the cache" else "uncached file"
+    errors = [OSError] if lasts or code == errno.EACCES else []
+    assert at_every_position(tmp_path, source, lasts, arm, errors, layers=6) == {"read"}  # reads run ahead too
+
+
+@pytest.mark.parametrize("source", ["RAM", "uncached file"])
+def test_ctrl_c_may_come_in_any_driver_call(tmp_path, source):
+    def arm(rig, outage):
+        def check(function, result, real=rig.backend._check):
+            if outage.strikes(function.__name__):
+                signal.raise_signal(signal.SIGINT)
+            return real(function, result)
+
+        rig.patch.setattr(rig.backend, "_check", check)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert at_every_position(tmp_path, source, False, arm, [KeyboardInterrupt]) >= {
+            "cuMemMap",
+            "cuEventRecord",
+        }
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("virtual_memory", [True, False], ids=["pages", "allocations"])
+def test_ctrl_c_may_come_before_or_within_any_layer(tmp_path, source, virtual_memory):
+    def arm(rig, outage):
+        def linear(*args):
+            if outage.strikes("within"):
+                raise KeyboardInterrupt
+            return torch.nn.functional.linear(*args)
+
+        def pin(*args, real=rig.pager._streamer.pin):
+            if outage.strikes("before"):
+                raise KeyboardInterrupt
+            return real(*args)
+
+        rig.patch.setattr("aimdo.models.layers.linear", linear)
+        rig.patch.setattr(rig.pager._streamer, "pin", pin)
+
+    failed = at_every_position(tmp_path, source, False, arm, [KeyboardInterrupt], virtual_memory)
+    assert failed == {"before", "within"}
+
+
+def test_a_ring_that_is_half_released_is_not_used_again(tmp_path):
+    with rigged(tmp_path) as rig:
+        model, reference = rig.model(2, resident=0)
+        model(X)
+        rig.driver.fail("cuMemAddressFree")
+        with pytest.raises(aimdo.DriverError):
+            rig.pager.budget = PAGE
+        assert torch.equal(model(X), reference(X))
+        rig.assert_all_comes_back()
