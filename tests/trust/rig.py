@@ -102,6 +102,11 @@ class StrictDriver(FakeDriver):
             stream, on_device, nbytes, lambda: ctypes.memmove(target, source, nbytes), (on_host, nbytes)
         )
 
+    def _cuCtxSynchronize(self):
+        for stream in LATE, OTHER_LATE:  # kernels overtake every copy that they have not waited for
+            self._run(stream)
+        super()._cuCtxSynchronize()
+
     def _cuMemSetAccess(self, address, nbytes, access, count):
         super()._cuMemSetAccess(address, nbytes, access, count)
         ctypes.memset(address, POISON, nbytes)

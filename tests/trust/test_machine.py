@@ -135,12 +135,14 @@ class Machine(stateful.RuleBasedStateMachine):
         except aimdo.PolicyError as error:
             assert isinstance(self.pager.policy, Hostile) and "Hostile" in str(error)
 
-    @initialize(budget=st.integers(3, 10), late_copies=st.booleans(), source=st.sampled_from(list(SOURCES)))
-    def start(self, budget, late_copies, source):
-        self.driver.new_streams_are_late = late_copies
+    @initialize(budget=st.integers(3, 10), prompt_copies=st.booleans(), source=st.sampled_from(list(SOURCES)))
+    def start(self, budget, prompt_copies, source):
+        self.driver.new_streams_are_late = not prompt_copies
         self.pager.budget = budget * PAGE
         self.models = [self.rig.model(5, source)]
         self.add_vbar([PAGE, PAGE // 2, 2 * PAGE, 512], PAGE)
+        self.fault(range(4), keep=False)  # so that even a short example begins with memory to fight over
+        self.call(0, None, LATE, times=2)
 
     # VBARs and buffers
 
