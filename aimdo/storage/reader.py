@@ -96,10 +96,10 @@ class ReadRing:
         self._backend, self._threads = backend, threads
         self._chunk = min(chunk, nbytes // _FEWEST_SLOTS // (4 * KiB) * (4 * KiB))
         self.memory = Mapping(nbytes // self._chunk * self._chunk)
-        starts = range(self.memory.address, self.memory.address + self.memory.nbytes, self._chunk)
-        self._slots = [_Slot(address, backend.create_event()) for address in starts]
-        self._free = list(self._slots)
-        self._aio = aio.Aio(THREADS, len(self._slots))
+        self._starts = range(self.memory.address, self.memory.address + self.memory.nbytes, self._chunk)
+        self._slots: list[_Slot] = []  # made at the first use, so that `close` gets them whatever fails
+        self._free: list[_Slot] = []
+        self._aio = aio.Aio(THREADS, len(self._starts))
         self._reading: deque[_Read] = deque()
         self._copying: deque[_Slot] = deque()
         # The pieces that are expected, in order. Those of their chunks that are not being read yet wait.
@@ -133,7 +133,12 @@ class ReadRing:
                         backend.finish(self._copying[0].event)
                     self._start_reads()
                     _, slot, future = self._reading[0]
-                    future.result()
+                    try:
+                        future.result()
+                    except OSError:
+                        if not isinstance(future, Future):  # an `aio.Read` has just tried again by itself
+                            raise
+                        self._read(chunk, slot)  # it was read ahead, perhaps long ago
                     backend.upload(address + chunk.start - piece.start, slot.address, chunk.nbytes, stream)
                     backend.record(slot.event, stream)
                     self._copying.append(self._reading.popleft().slot)
@@ -159,6 +164,9 @@ class ReadRing:
             self._backend.destroy_event(self._slots.pop().event)
 
     def _append(self, piece: Piece) -> None:
+        for address in self._starts[len(self._slots) :]:
+            self._slots.append(_Slot(address, self._backend.create_event()))
+            self._free.append(self._slots[-1])
         self._pieces.append(piece)
         self._waiting += _chunks(piece, self._chunk)
 
