@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aimdo.backends import platforms
 from aimdo.backends.mappings import Mapping
+from aimdo.backends.platforms.base import address_of
 from aimdo.errors import DriverError
 from aimdo.sizes import MiB, round_up
 from aimdo.storage.reader import THREADS, Piece, ReadRing, Threads
@@ -32,12 +33,10 @@ class OpenFile(NamedTuple):
         return cls(file if isinstance(file, int) else file.fileno())
 
     def read(self, start: int, target: memoryview) -> None:
-        while target:
-            with _as_runtime_error(f"read at offset {start}"):
-                count = platforms.current().read(self.descriptor, start, target)
-            if not count:
-                raise RuntimeError(f"cannot read at offset {start}: the file ends there. Is it truncated?")
-            start, target = start + count, target[count:]
+        with _as_runtime_error(f"read at offset {start}"):
+            count = platforms.current().read_into(self.descriptor, start, address_of(target), len(target))
+        if count < len(target):
+            raise RuntimeError(f"cannot read at offset {start + count}: the file ends there. Is it truncated?")
 
     def read_to_ram(self, offset: int, nbytes: int, address: int) -> None:
         """The caller waits for it, so every thread gets a share."""

@@ -18,7 +18,8 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from aimdo.backends.mappings import Mapping
-from aimdo.storage.files import File, bytes_at
+from aimdo.backends.platforms.base import bytes_at
+from aimdo.storage.files import File
 
 if TYPE_CHECKING:
     from aimdo.storage.stored import Stored

@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from aimdo.backends.mappings import Mapping
-from aimdo.storage.files import bytes_at
+from aimdo.backends.platforms.base import bytes_at
 from aimdo.storage.stored import Stored
 
 if TYPE_CHECKING:

@@ -11,10 +11,7 @@ from pathlib import Path
 
 from aimdo.backends import platforms
 from aimdo.backends.mappings import Mapping
-from aimdo.backends.platforms.base import bytes_at
 from aimdo.errors import DriverError
-
-__all__ = ["File", "bytes_at"]
 
 _TRANSIENT = {errno.EIO, errno.EAGAIN, errno.EINTR, errno.ETIMEDOUT, errno.ENOMEM, errno.EBUSY, errno.ESTALE}
 _PAUSES = (0.01, 0.05, 0.25)  # seconds before each new attempt at a read

@@ -15,10 +15,11 @@ import aimdo
 from aimdo.backends import platforms
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms import posix, windows
+from aimdo.backends.platforms.base import bytes_at
 from aimdo.backends.system import SystemMemory
 from aimdo.errors import NoRoom
 from aimdo.storage import aio, files
-from aimdo.storage.files import File, bytes_at
+from aimdo.storage.files import File
 from tests.fake_windows import FakeWindows
 from tests.support import LAYER, PAGE, GiB, MiB, from_file, inputs, reraise
 
