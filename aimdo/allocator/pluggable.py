@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
@@ -18,6 +18,19 @@ if TYPE_CHECKING:
 
 _CLASS = "N5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator"
 _MOST_METHODS = 64
+
+
+def refuse_graph_trees() -> None:
+    """Inductor's CUDA graphs save and restore the inner state of torch's own allocator. No other can serve them."""
+
+    def refuse(*arguments: object) -> NoReturn:
+        raise RuntimeError(
+            "torch.compile cannot make CUDA graphs under aimdo's allocator='pluggable'. Use allocator='native', "
+            "or compile with mode='default' or 'max-autotune-no-cudagraphs'."
+        )
+
+    for name in "_cuda_checkPoolLiveAllocations", "_cuda_getCheckpointState":
+        setattr(torch._C, name, refuse)
 
 
 class Pluggable:
@@ -44,6 +57,7 @@ class Pluggable:
             getattr(allocator, setter)(trampoline.Gate(callback, signature).address)
         torch._C._cuda_changeCurrentAllocator(allocator)
         figures.install(heap)
+        refuse_graph_trees()
         self._answer_cache_info()
 
     def serve(self, index: int, pager: Pager) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import aimdo
-from tests.support import Chain, allow, keep_resident, offloaded, on_meta, saved
+from tests.support import Chain, allow, assert_clean, keep_resident, offloaded, on_meta, run_child, saved
 
 D = 128
 
@@ -152,17 +152,36 @@ def test_a_llama_under_inductor(pager):
 
 
 @pytest.mark.gpu
-def test_inductor_stays_within_the_budget_and_cuda_graphs_leave_the_weights_out(cuda):
+def test_inductor_stays_within_the_budget_and_cuda_graphs_leave_the_weights_out(cuda, allocator):
     model, reference = offloaded(cuda, Chain(24))
     x = torch.randn(4, 1024, device="cuda")
     expected = reference(x)
     del reference
-    for mode in "default", "reduce-overhead":
-        run = torch.compile(model, mode=mode)
-        for _ in range(4):
+
+    def check(run, times):
+        for _ in range(times):
             torch.testing.assert_close(run(x), expected, rtol=1e-4, atol=1e-4)
             aimdo.release(model)
-        if mode == "default":
-            allow(cuda, 32 << 20)
-            torch.testing.assert_close(run(x), expected, rtol=1e-4, atol=1e-4)
-            cuda.budget = None
+
+    run = torch.compile(model)
+    check(run, 4)
+    allow(cuda, 32 << 20)
+    check(run, 1)
+    cuda.budget = None
+    graphed = torch.compile(model, mode="reduce-overhead")
+    if allocator == "pluggable":
+        with pytest.raises(RuntimeError, match="cannot make CUDA graphs under aimdo's allocator='pluggable'"):
+            graphed(x)
+    check(model if allocator == "pluggable" else graphed, 4)
+
+
+def test_inductors_first_question_to_a_pluggable_allocator_gets_a_refusal_with_a_remedy():
+    child = run_child("""
+        import pytest
+        from torch._inductor.cudagraph_trees import check_memory_pool
+        from aimdo.allocator.pluggable import refuse_graph_trees
+        refuse_graph_trees()
+        with pytest.raises(RuntimeError, match="Use allocator='native'"):
+            check_memory_pool(0, (0, 1), [])
+    """)
+    assert_clean(child)
