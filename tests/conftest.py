@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import signal
 
 import pytest
 import torch
@@ -15,9 +16,11 @@ from tests.support import PAGE
 def pytest_addoption(parser):
     parser.addoption("--allocator", default="native", choices=["native", "pluggable"], help="for GPU tests")
     parser.addoption("--hip-everywhere", action="store_true", help="run every test of a pager on the HIP stand-in")
+    parser.addoption("--soak", type=float, default=6, metavar="SECONDS", help="how long each soak lasts")
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
     torch.tanh(torch.ones(1))  # if the first call is on several threads, it now and then gives other bits
     if config.getoption("allocator") == "pluggable" and torch.cuda.is_available():
         aimdo.init("cuda", allocator="pluggable").close()  # now: importing the tests' libraries can start CUDA
