@@ -1,4 +1,4 @@
-"""One contender with weights in RAM: `from_memory.py NAME [SHARE ...]`. `run.py` starts these.
+"""One contender with weights in RAM: `from_memory.py NAME half|full [SHARE ...]`. `run.py` starts these.
 
 It imports what it needs, waits for a line on its input, measures, and prints each result as a line of JSON.
 """
@@ -9,7 +9,7 @@ import sys
 import time
 import timeit
 
-NAME, SHARES = sys.argv[1], [float(share) for share in sys.argv[2:]]
+NAME, SIZE, SHARES = *sys.argv[1:3], [float(share) for share in sys.argv[3:]]
 
 if NAME == "comfy-aimdo":  # it has to start before torch
     from comfy_aimdo import control
@@ -29,6 +29,7 @@ from processes import report, say_ready  # noqa: E402
 from workloads import Decoder, Flux, GiB, empty_caches, machine, timed  # noqa: E402
 
 MiB = 1 << 20
+BLOCKS = {"half": (), "full": (19, 38)}[SIZE]
 
 
 def squeeze(leave_free, flux, share):
@@ -42,12 +43,12 @@ def microseconds(statement, **names):
 
 
 def plain(leave_free):
-    flux = Flux()
+    flux = Flux(*BLOCKS)
     report("plain", nbytes=flux.nbytes, **machine(), **flux.steady(steps=16))
 
 
 def offloaded(leave_free):
-    flux = Flux()
+    flux = Flux(*BLOCKS)
     before = psutil.Process().memory_info().rss
     flux.model.cpu()
     for share in SHARES:
@@ -63,8 +64,12 @@ def offloaded(leave_free):
         aimdo.restore(flux.model)
         pager.close()
     report("host", ratio=(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / flux.nbytes)
-    leave_free(None)
+    if SIZE == "half":
+        leave_free(None)
+        overheads(flux)
 
+
+def overheads(flux):
     region = aimdo.init().vbar("1GiB").alloc("100MiB")
     saved = region.fault()
     region.unpin()
@@ -94,7 +99,7 @@ def comfy(leave_free):
 
     from aimdo.policy.spread import SpreadPolicy
 
-    flux = Flux()
+    flux = Flux(*BLOCKS)
     layers = take_layers(flux)
     control.init_device(0)
     for share in SHARES:
@@ -120,7 +125,7 @@ def comfy(leave_free):
 
 
 def peer(leave_free):
-    flux, (share,) = Flux(), SHARES
+    flux, (share,) = Flux(*BLOCKS), SHARES
     model, fits = flux.model.cpu(), int(share * flux.nbytes)
     squeeze(leave_free, flux, share)
     if NAME == "accelerate":

@@ -13,14 +13,28 @@ PEER_SHARES = (0.75, 0.5)
 ROUNDS = {"flux": 7, "decoder": 100}
 
 
-def from_memory(peers):
-    def start(name, *shares):
-        return Contender("from_memory.py", name, *shares)
+def start(name, *shares, size="half"):
+    return Contender("from_memory.py", name, size, *shares)
 
-    plain, others = start("plain"), []
-    for name in peers:
-        groups = [PEER_SHARES] if name == "comfy-aimdo" else [[share] for share in PEER_SHARES]
-        others += [start(name, *shares) for shares in groups]
+
+def start_peers(peers, shares, size="half"):
+    """Only comfy-aimdo can go from one share to the next in the same process."""
+    return [
+        start(name, *group, size=size)
+        for name in peers
+        for group in ([shares] if name == "comfy-aimdo" else [[share] for share in shares])
+    ]
+
+
+def in_turn(contenders):
+    for contender in contenders:
+        contender.listen()
+    for contender in contenders:
+        yield from contender.ask()
+
+
+def from_memory(peers):
+    plain, others = start("plain"), start_peers(peers, PEER_SHARES)
     staying = [*(start(name, *SHARES) for name in ALLOCATORS), start("baseline"), start("control")]
     for contender in plain, *staying, *others:
         contender.listen()
@@ -41,14 +55,23 @@ def from_memory(peers):
 def from_files(peers):
     names = ["plain", "aimdo", *(name for name in ("diffusers", "accelerate") if name in peers)]
     with tempfile.TemporaryDirectory() as folder:
-        contenders = [Contender("from_files.py", name, folder) for name in names]
-        for contender in contenders:
-            contender.listen()
-        for contender in contenders:
-            yield from contender.ask()
+        yield from in_turn([Contender("from_files.py", name, folder) for name in names])
 
 
-PARTS = {"memory": (from_memory, tables.from_memory), "files": (from_files, tables.from_files)}
+def full_size(peers):
+    results = list(in_turn([start("plain", size="full")]))
+    yield from results
+    for plain in tables.select(results, "plain"):
+        shares = list(tables.shares_of_full_size(plain).values())
+        ours = [start(name, *shares, size="full") for name in ALLOCATORS]
+        yield from in_turn(ours + start_peers(peers, shares, "full"))
+
+
+PARTS = {
+    "memory": (from_memory, tables.from_memory),
+    "files": (from_files, tables.from_files),
+    "full": (full_size, tables.full_size),
+}
 
 
 def run(part, peers):
@@ -73,7 +96,7 @@ def run(part, peers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
-    parser.add_argument("--only", choices=PARTS, help="where the weights come from; default: both")
+    parser.add_argument("--only", choices=PARTS, help="12 GB from memory or from files, or the full 24 GB")
     options = parser.parse_args()
     passed = [run(part, options.peers) for part in PARTS if options.only in (None, part)]
     return int(not all(passed))

@@ -5,7 +5,7 @@ import statistics
 
 ALLOCATORS = ("native", "pluggable")
 PEERS = ("comfy-aimdo", "diffusers", "mmgp", "accelerate")
-SHARES = (0.9, 0.75, 0.5, 0.25)
+SHARES = (0.9, 0.75, 0.65, 0.5, 0.25)
 
 
 def select(results, measure, **wanted):
@@ -33,25 +33,39 @@ def floor(plain, share):
     return max(plain["ms"], upload_ms(plain, 1 - share))
 
 
-def from_memory(results, plain):
-    find = functools.partial(select, results)
-    floors = {share: floor(plain, share) for share in SHARES}
+def step_table(results, plain, heading, shares):
+    """`shares` has the share of the weights that fits, by the title of its column."""
+    floors = {share: floor(plain, share) for share in shares.values()}
 
     def steps(**wanted):
         """The best run at each share."""
-        for share in SHARES:
-            best = min(find("step", share=share, **wanted), key=lambda run: run["ms"], default=None)
+        for share, least in floors.items():
+            best = min(select(results, "step", share=share, **wanted), key=lambda run: run["ms"], default=None)
             wrong = "" if not best or best["same"] else ", output differs"
-            yield f"{best['ms']:.0f} ms ({best['ms'] / floors[share]:.2f}{wrong})" if best else ""
+            yield f"{best['ms']:.0f} ms ({best['ms'] / least:.2f}{wrong})" if best else ""
 
     table(
-        ["Share of the weights that fits", *(f"{share:.0%}" for share in SHARES)],
-        ["floor", *(f"{floors[share]:.0f} ms" for share in SHARES)],
+        [heading, *shares],
+        ["floor", *(f"{least:.0f} ms" for least in floors.values())],
         *([f"aimdo, {name}", *steps(contender=name)] for name in ALLOCATORS),
         ["comfy-aimdo", *steps(contender="comfy-aimdo", layout="call order")],
         *([name, *steps(contender=name)] for name in PEERS[1:]),
         ["control: comfy-aimdo with aimdo's layout", *steps(contender="comfy-aimdo", layout="spread")],
     )
+
+
+def shares_of_full_size(plain):
+    """As at every share, 1 GiB of what is free is for the activations."""
+    return {f"{free} GiB": ((free - 1) << 30) / plain["nbytes"] for free in (16, 12, 8)}
+
+
+def full_size(results, plain):
+    step_table(results, plain, "Free VRAM", shares_of_full_size(plain))
+
+
+def from_memory(results, plain):
+    find = functools.partial(select, results)
+    step_table(results, plain, "Share of the weights that fits", {f"{share:.0%}": share for share in SHARES})
 
     def over_plain(name, workload):
         ours, theirs = (

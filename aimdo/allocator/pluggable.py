@@ -21,7 +21,7 @@ _MOST_METHODS = 64
 
 
 def refuse_graph_trees() -> None:
-    """Inductor's CUDA graphs save and restore the inner state of torch's own allocator. No other can serve them."""
+    """Inductor's CUDA graphs save and restore the inner state of torch's own allocator. No other will do."""
 
     def refuse(*arguments: object) -> NoReturn:
         raise RuntimeError(
