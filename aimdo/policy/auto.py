@@ -5,14 +5,13 @@ It is "spread" with three changes.
 1. Streamed bytes are spread evenly over time (`layout.py`). Unused weights go on top, where they claim no room.
 2. A model whose steps use different weights keeps its most used pages, wherever they lie (`popular.py`).
 3. A model that only *visits*, as a text encoder does between runs of a denoiser, does not displace the model
-   that will run for longer. A turn is a run of calls with no other model's between them. A visit is a turn
-   of one or two calls, like the model's last. It ranks below models that have since had turns twice as long.
+   that will run for longer. A visit is a turn (`turns.py`) of one or two calls, like the model's last. It ranks
+   below models that have since had turns twice as long.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from aimdo.policy.base import Victim
@@ -21,17 +20,14 @@ from aimdo.policy.popular import Popularity
 from aimdo.policy.spread import SpreadPolicy
 from aimdo.policy.view import ModelView, RegionView, View, WeightInfo
 from aimdo.policy.watermark import sweep
+from aimdo.turns import Player, Turns
 
 _LONGEST_VISIT = 2  # to displace a model costs two uploads: the visitor's, and the other's return
 
 
-@dataclass
-class _Habits:
-    turn: int = 0
-    calls: int = 0  # in that turn
-    last_turn: int = 0
-    last_calls: int = 0
-    popularity: Popularity = field(default_factory=Popularity)
+class _Habits(Player):
+    def __init__(self) -> None:
+        self.popularity = Popularity()
 
 
 class AutoPolicy(SpreadPolicy):
@@ -39,7 +35,7 @@ class AutoPolicy(SpreadPolicy):
 
     def __init__(self) -> None:
         self._habits: WeakKeyDictionary[ModelView, _Habits] = WeakKeyDictionary()
-        self._turn = 0
+        self._turns = Turns()
 
     def __reduce__(self) -> tuple[type[AutoPolicy], tuple[()]]:
         """What it has learned is about live models, so a copy starts afresh."""
@@ -51,11 +47,7 @@ class AutoPolicy(SpreadPolicy):
 
     def on_step(self, view: View, model: ModelView) -> None:
         habits = self._habits.get(model) or self._habits.setdefault(model, _Habits())
-        if not 0 < habits.turn == self._turn:
-            self._turn += 1
-            habits.last_turn, habits.turn = habits.turn, self._turn
-            habits.last_calls, habits.calls = habits.calls, 0
-        habits.calls += 1
+        self._turns.count_call(habits)
         if habits.popularity.step(model):
             habits.popularity.choose(model, model.resident_bytes + self._room_for(view, model))
 
@@ -85,11 +77,11 @@ class AutoPolicy(SpreadPolicy):
     def _ranked(self, view: View) -> list[ModelView]:
         models = view.models
         top = self._habits.get(models[0]) if models else None
-        if not top or top.turn != self._turn or not top.calls <= top.last_calls <= _LONGEST_VISIT:
+        if not (top and self._turns.has_turn(top) and top.calls <= top.previous_calls <= _LONGEST_VISIT):
             return models
 
         def stays(model: ModelView) -> bool:
             habits = self._habits.get(model)
-            return bool(habits and habits.turn > top.last_turn and habits.calls >= 2 * top.last_calls)
+            return bool(habits and habits.turn > top.previous_turn and habits.calls >= 2 * top.previous_calls)
 
         return sorted(models, key=lambda model: not stays(model))

@@ -1,7 +1,6 @@
 """Whose cached weights give way when RAM is short.
 
-A *turn* is a run of calls of one model, with no other model's call between them. Programs repeat their turns:
-encoder, denoiser, decoder, and again. Evicting the least recently used would then miss every time, so the
+Models take turns in a loop (`turns.py`), where evicting the least recently used would miss every time. So the
 order of victims is by how long each is likely to wait for its next use:
 
 1. Models that have not run since this model's previous turn. They have left the loop.
@@ -19,6 +18,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from aimdo.storage.progress import Progress
+from aimdo.turns import Player, Turns
 
 if TYPE_CHECKING:
     from aimdo.storage.copies import HostCopy
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _STALE_STEPS = 8
 
 
-class Shelf:
+class Shelf(Player):
     """One model's place in RAM."""
 
     def __init__(self, name: str, callers: set[int]) -> None:
@@ -35,26 +35,18 @@ class Shelf:
         self.progress = Progress(name)
         self.steps = 0
         self.full_in = -1  # the step in which a streamed weight last found no victims
-        self.turn = self.previous_turn = 0
-        self.calls = self.previous_calls = 0  # in those turns
 
 
-class Shelves:
+class Shelves(Turns):
     def __init__(self) -> None:
+        super().__init__()
         self._shelves: weakref.WeakSet[Shelf] = weakref.WeakSet()
-        self._turn = 0
 
     def begin_call(self, shelf: Shelf) -> None:
         if not self.has_turn(shelf):
             self._shelves.add(shelf)
-            self._turn += 1
-            shelf.previous_turn, shelf.turn = shelf.turn, self._turn
-            shelf.previous_calls, shelf.calls = shelf.calls, 0
-        shelf.calls += 1
+        self.count_call(shelf)
         shelf.steps += 1
-
-    def has_turn(self, shelf: Shelf) -> bool:
-        return 0 < shelf.turn == self._turn
 
     def victims(self, shelf: Shelf, *, streamed: bool) -> Iterator[HostCopy]:
         """What may give way to a weight on `shelf`, in order."""
