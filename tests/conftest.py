@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import os
 import signal
 
 import pytest
@@ -24,6 +25,15 @@ def pytest_configure(config):
     torch.tanh(torch.ones(1))  # if the first call is on several threads, it now and then gives other bits
     if config.getoption("allocator") == "pluggable" and torch.cuda.is_available():
         aimdo.init("cuda", allocator="pluggable").close()  # now: importing the tests' libraries can start CUDA
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """No workers on a GPU, where some tests take the whole card. Each needs a few GB of RAM."""
+    if torch.cuda.is_available():
+        return 0
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or their idle threads spin on each other's cores
+    return min(os.cpu_count(), 4)
 
 
 def pytest_generate_tests(metafunc):
