@@ -84,8 +84,8 @@ def from_pretrained(
     cls: type,
     name: Location,
     *,
-    dtype: torch.dtype | None = None,
-    subfolder: str = "",
+    dtype: torch.dtype | str | None = None,
+    subfolder: str | None = None,
     variant: str | None = None,
     **keywords: Any,
 ) -> Any:
@@ -99,7 +99,7 @@ def from_pretrained(
     """
     from aimdo.models.pretrained import load
 
-    return load(cls, name, dtype, subfolder, variant, keywords)
+    return load(cls, name, dtype, subfolder or "", variant, keywords)
 
 
 def release(model: _Model) -> _Model:

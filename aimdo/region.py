@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from aimdo.vbar import VBAR
 
 
+def _is_whole(number: object) -> bool:
+    return hasattr(number, "__index__")
+
+
 class Region:
     """A range in a VBAR that holds one weight. Made by `VBAR.alloc`."""
 
@@ -108,7 +112,11 @@ class Region:
 
     def tensor(self, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
         """A view of the region. It can be kept, but may be read or written only while the region is pinned."""
+        import torch
+
         self._vbar._check_open()
+        if not (isinstance(dtype, torch.dtype) and isinstance(shape, Sequence) and all(map(_is_whole, shape))):
+            raise TypeError(f"tensor() takes a torch.dtype and a list of integers, not {dtype!r} and {shape!r}.")
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes > self.nbytes or min(shape, default=0) < 0:
             raise ValueError(

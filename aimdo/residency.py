@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from aimdo.display import Bar, Table, no_such_weight
+from aimdo.display import Bar, Table, no_such_weight, printable
 from aimdo.sizes import format_size
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def of_vbar(vbar: VBAR) -> Table:
         regions = [(region.name, region.nbytes, region._resident) for region in vbar._regions]
         title = f"{vbar.name}: {format_size(vbar.resident_bytes)} of {format_size(vbar.size)} resident"
     regions.sort(key=lambda region: [part.zfill(12) for part in re.findall(r"\d+|\D+", region[0])])
-    paths = [name.partition("[")[0].split(".") for name, _, _ in regions]
+    paths = [_of_weight(name).split(".") for name, _, _ in regions]
     depth = max(map(len, paths), default=1)
     while depth > 1 and len({tuple(path[:depth]) for path in paths}) > _MOST_ROWS:
         depth -= 1
@@ -71,11 +71,16 @@ def why(pager: Pager, name: str) -> str:
         found = [region for region in regions if name in _names(region)]
         if not found:
             raise no_such_weight(name, (region.name for region in regions))
-        return "\n".join(f"{region.name} of {region._vbar.name} {_state(region)}." for region in found)
+        return "\n".join(printable(f"{each.name} of {each._vbar.name} {_state(each)}.") for each in found)
+
+
+def _of_weight(name: str) -> str:
+    """Without the number of a slice."""
+    return re.sub(r"(?<=.)\[\d+\]$", "", name)
 
 
 def _names(region: Region) -> set[str]:
-    own = {region.name, region.name.partition("[")[0]}
+    own = {region.name, _of_weight(region.name)}
     return own | {f"{region._vbar.name}/{name}" for name in own}
 
 

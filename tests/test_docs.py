@@ -57,4 +57,5 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_api_page_has_every_public_name():
-    assert [name for name in aimdo.__all__ if not re.search(rf"`{name}\b", PAGES["docs/api.md"])] == []
+    names = [*aimdo.__all__, *aimdo.policy.__all__]
+    assert [name for name in names if not re.search(rf"`(policy\.)?{name}\b", PAGES["docs/api.md"])] == []

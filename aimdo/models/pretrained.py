@@ -22,22 +22,24 @@ from aimdo.storage.checkpoint import Checkpoint, Location
 def load(
     kind: Any,
     name: Location,
-    dtype: torch.dtype | None,
+    dtype: torch.dtype | str | None,
     subfolder: str,
     variant: str | None,
     keywords: dict[str, Any],
 ) -> Any:
-    if not isinstance(kind, type) or not (is_from("transformers", kind) or is_from("diffusers", kind)):
-        raise TypeError(f"aimdo.from_pretrained() takes a class of transformers or diffusers first, not {kind!r}.")
-    if dtype is not None and dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        raise TypeError(f"`dtype` is torch.float16, bfloat16, float32 or float64, not {dtype!r}.")
     is_pipeline = getattr(kind, "config_name", None) == "model_index.json"
-    folder = Path(name).expanduser()
+    if not isinstance(kind, type) or not (is_pipeline or _is_model_class(kind)):
+        raise TypeError(
+            f"aimdo.from_pretrained() takes a model or pipeline class of transformers or diffusers, not {kind!r}."
+        )
+    dtype, folder = _floating(dtype), Path(name).expanduser()
+    if folder.is_file():
+        raise NotADirectoryError(f"{str(name)!r} is a file. Name its folder, or use aimdo.offload(weights=...).")
     if not folder.is_dir():
-        folder = _download(kind, str(name), is_pipeline, subfolder, variant)
+        folder = _download(kind, name, is_pipeline, subfolder, variant)
     if is_pipeline:
         return _pipeline(kind, folder / subfolder, dtype, variant, keywords)
-    model = _model(kind, folder / subfolder, dtype, Checkpoint(folder / subfolder, variant), keywords)
+    model = _model(kind, folder / subfolder, dtype, variant, keywords)
     if is_from("diffusers", kind):
         model.register_to_config(_name_or_path=str(name))
     else:
@@ -45,12 +47,26 @@ def load(
     return model
 
 
-def _download(kind: Any, name: str, is_pipeline: bool, subfolder: str, variant: str | None) -> Path:
+def _is_model_class(kind: type) -> bool:
+    is_theirs = is_from("transformers", kind) or is_from("diffusers", kind)
+    return is_theirs and (issubclass(kind, nn.Module) or kind.__name__.startswith(("AutoModel", "AutoBackbone")))
+
+
+def _floating(dtype: object) -> torch.dtype | None:
+    if dtype is None or dtype == "auto":
+        return None
+    named = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if named not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise TypeError(f"`dtype` is torch.float16, bfloat16, float32 or float64, not {dtype!r}.")
+    return named  # type: ignore[return-value]
+
+
+def _download(kind: Any, name: Location, is_pipeline: bool, subfolder: str, variant: str | None) -> Path:
     """Only the configuration and the safetensors files that are needed. The hub's own cache keeps them."""
     from huggingface_hub import snapshot_download
 
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise FileNotFoundError(f"there is no folder {name!r}.")
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise FileNotFoundError(f"there is no folder {str(name)!r}.")
     if is_pipeline:
         return Path(kind.download(name, variant=variant, use_safetensors=True))
     stem = "diffusion_pytorch_model" if is_from("diffusers", kind) else "model"
@@ -58,6 +74,8 @@ def _download(kind: Any, name: str, is_pipeline: bool, subfolder: str, variant: 
     files = [
         "config.json",
         "generation_config.json",
+        "adapter_config.json",
+        "adapter_model.safetensors",
         f"{stem}{tag}.safetensors",
         f"{stem}.safetensors.index{tag}.json",
     ]
@@ -70,6 +88,8 @@ def _pipeline(
 ) -> Any:
     import diffusers.pipelines
 
+    if variant and not any(folder.glob(f"*/*.{variant}*")):
+        raise FileNotFoundError(f"no model in {str(folder)!r} has the variant {variant!r}.")
     models = {}
     for name, entry in diffusers.DiffusionPipeline.load_config(folder).items():
         if name.startswith("_") or not isinstance(entry, list) or None in entry:
@@ -80,24 +100,35 @@ def _pipeline(
         else:  # a file must not choose what is imported
             part = getattr(getattr(diffusers.pipelines, library, None), class_name, None)
         if isinstance(part, type) and issubclass(part, nn.Module):
-            has_variant = variant and any((folder / name).glob(f"*.{variant}*"))
-            checkpoint = Checkpoint(folder / name, variant if has_variant else None)
-            models[name] = _model(part, folder / name, dtype or torch.float32, checkpoint, keywords)
+            own_variant = variant if any((folder / name).glob(f"*.{variant}*")) else None
+            models[name] = _model(part, folder / name, dtype or torch.float32, own_variant, keywords)
     pipeline = kind.from_pretrained(folder, use_safetensors=True, **models)
     install(pipeline, None, None, keywords)
     return pipeline
 
 
 def _model(
-    kind: Any, folder: Path, dtype: torch.dtype | None, checkpoint: Checkpoint, keywords: dict[str, Any]
+    kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | None, keywords: dict[str, Any]
 ) -> Any:
+    if not (folder / "config.json").is_file():
+        raise FileNotFoundError(
+            f"{str(folder)!r} has no config.json. For a model of a pipeline, give `subfolder`. For an adapter, "
+            "load its base model, and then call load_adapter()."
+        )
     build = _diffusers_model if is_from("diffusers", kind) else _transformers_model
-    with meta_parameters():
-        model = build(kind, folder, dtype, checkpoint)
-    if is_from("transformers", kind):
-        _supply_parameters(model, checkpoint)
+    model, checkpoint = build(kind, folder, dtype, variant)
     install(model.eval(), checkpoint, None, keywords)
+    if is_from("transformers", kind) and (folder / "adapter_config.json").exists():
+        _load_adapter(model, folder, keywords)
     return model
+
+
+def _load_adapter(model: Any, folder: Path, keywords: dict[str, Any]) -> None:
+    """transformers applies one that lies beside the weights."""
+    if not (folder / "adapter_model.safetensors").is_file():
+        raise FileNotFoundError(f"{str(folder)!r} has an adapter_config.json, but no adapter_model.safetensors.")
+    model.load_adapter(str(folder))
+    install(model.eval(), None, None, keywords)
 
 
 def _refuse_quantized(settings: object, folder: Path) -> None:
@@ -105,39 +136,55 @@ def _refuse_quantized(settings: object, folder: Path) -> None:
         raise ValueError(f"{str(folder)!r} is quantized. Load it with its own library, then call aimdo.offload().")
 
 
-def _transformers_model(kind: Any, folder: Path, dtype: torch.dtype | None, checkpoint: Checkpoint) -> Any:
+def _transformers_model(
+    kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | None
+) -> tuple[Any, Checkpoint]:
     import transformers
 
     config = (getattr(kind, "config_class", None) or transformers.AutoConfig).from_pretrained(
         folder, trust_remote_code=False
     )
     _refuse_quantized(getattr(config, "quantization_config", None), folder)
+    file = Path(getattr(config, "transformers_weights", None) or "")
+    if file.anchor or ".." in file.parts:
+        raise ValueError(f"the config of {str(folder)!r} puts its weights in {str(file)!r}, outside that folder.")
+    checkpoint = Checkpoint(folder / file, variant)
     stored = (
         each.dtype
         for each in checkpoint.tensors.values()
         if each.dtype.is_floating_point and each.dtype.itemsize > 1
     )
     dtype = dtype or config.dtype or next(stored, torch.float32)
-    model = (getattr(kind, "from_config", None) or kind._from_config)(config, dtype=dtype)
+    with meta_parameters():
+        if issubclass(kind, nn.Module):
+            model = kind._from_config(config, dtype=dtype)
+        else:
+            model = kind.from_config(config, dtype=dtype, trust_remote_code=False)
     patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
     _convert(model, lambda name: torch.float32 if any(re.search(each, name) for each in patterns) else None)
-    if model.can_generate() and (folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    return model
+    _supply_parameters(model, checkpoint)
+    if model.can_generate():
+        in_config = {"config_file_name": "config.json", "_from_model_config": True}  # as in older checkpoints
+        where = {} if (folder / "generation_config.json").exists() else in_config
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder, **where)
+    return model, checkpoint
 
 
-def _diffusers_model(kind: Any, folder: Path, dtype: torch.dtype | None, checkpoint: Checkpoint) -> Any:
+def _diffusers_model(
+    kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | None
+) -> tuple[Any, Checkpoint]:
     import diffusers
 
     config = kind.load_config(folder)
     _refuse_quantized(config.get("quantization_config"), folder)
     if not issubclass(kind, nn.Module):  # `AutoModel`
         kind = getattr(diffusers, config["_class_name"])
-    with _default_dtype(dtype or torch.float32):
+    checkpoint = Checkpoint(folder, variant)
+    with meta_parameters(), _default_dtype(dtype or torch.float32):
         model = kind.from_config(config)
     kept = set(model._keep_in_fp32_modules or ())
     _convert(model, lambda name: torch.float32 if kept & set(name.split(".")) else dtype)
-    return model
+    return model, checkpoint
 
 
 def _convert(model: nn.Module, dtype_of: Callable[[str], torch.dtype | None]) -> None:

@@ -38,7 +38,10 @@ def resolve(named: Named) -> Policy:
         raise TypeError(
             f"{policy!r} is not a policy: it has no `victims` method. Pass a name, or subclass aimdo.Policy."
         )
-    return policy() if isinstance(policy, type) else policy  # type: ignore[no-any-return]
+    try:
+        return policy() if isinstance(policy, type) else policy  # type: ignore[no-any-return]
+    except Exception as error:
+        raise ValueError(f"cannot make the policy {policy.__name__}: {type(error).__name__}: {error}") from error
 
 
 def _find(text: str) -> object:

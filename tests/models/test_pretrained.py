@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,17 +78,81 @@ def test_rotary_frequencies_are_in_no_file_and_are_computed(pager, tmp_path):
     assert torch.equal(model(tokens).logits, reference.to(pager.device)(tokens).logits)
 
 
+def configure(folder, **settings):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
+def small_gpt2():
+    tokens = {"vocab_size": 99, "bos_token_id": 0, "eos_token_id": 0}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=192, **tokens))
+
+
+def with_an_adapter(folder):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["c_attn"], init_lora_weights=False, fan_in_fan_out=True)
+    peft.get_peft_model(small_gpt2(), config).save_pretrained(folder)
+
+
+def with_generation_settings_in_the_config(folder):
+    (folder / "generation_config.json").unlink()
+    configure(folder, max_length=7, num_beams=2, repetition_penalty=3.0)
+
+
+def with_weights_that_the_config_names(folder):
+    small_gpt2().save_pretrained(folder / "other")
+    (folder / "other/model.safetensors").rename(folder / "other.safetensors")
+    configure(folder, transformers_weights="other.safetensors")
+
+
+@pytest.mark.parametrize(
+    "change", [with_an_adapter, with_generation_settings_in_the_config, with_weights_that_the_config_names]
+)
+def test_a_folder_means_what_it_does_to_transformers(tmp_path, change):
+    small_gpt2().save_pretrained(tmp_path)
+    change(tmp_path)
+    kind, tokens = transformers.AutoModelForCausalLM, torch.tensor([[1, 2, 3]])
+    reference = kind.from_pretrained(tmp_path)
+    model = aimdo.from_pretrained(kind, tmp_path, dtype="auto", subfolder=None, device="cpu")
+    torch.testing.assert_close(model(tokens).logits, reference(tokens).logits)
+    assert torch.equal(model.generate(tokens), reference.generate(tokens))
+
+
+def test_a_dtype_can_be_named(tmp_path):
+    small_gpt2().save_pretrained(tmp_path)
+    assert aimdo.from_pretrained(transformers.AutoModel, tmp_path, dtype="half", device="cpu").dtype == torch.half
+
+
+def test_code_in_a_checkpoint_is_not_run_and_nobody_is_asked(tmp_path, monkeypatch):
+    small_gpt2().save_pretrained(tmp_path)
+    (tmp_path / "mine.py").write_text("raise SystemExit('it ran')")
+    configure(tmp_path, auto_map={"AutoModelForSeq2SeqLM": "mine.Model"})
+    monkeypatch.setattr("builtins.input", lambda prompt: pytest.fail(prompt))
+    with pytest.raises(ValueError, match="custom code"):
+        aimdo.from_pretrained(transformers.AutoModelForSeq2SeqLM, tmp_path, device="cpu")
+
+
 def test_what_the_helper_cannot_load_is_named(tmp_path):
     kind = transformers.GPT2Model
-    with pytest.raises(TypeError, match="takes a class of transformers or diffusers"):
+    with pytest.raises(TypeError, match="takes a model or pipeline class"):
         aimdo.from_pretrained("gpt2", kind)
+    with pytest.raises(TypeError, match="takes a model or pipeline class"):
+        aimdo.from_pretrained(transformers.AutoTokenizer, tmp_path)
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
+        aimdo.from_pretrained(kind, tmp_path)
+    with pytest.raises(FileNotFoundError, match="there is no folder 'absent'"):
+        aimdo.from_pretrained(kind, Path("absent"))
     with pytest.raises(TypeError, match="`dtype` is"):
-        aimdo.from_pretrained(kind, tmp_path, dtype="half")
+        aimdo.from_pretrained(kind, tmp_path, dtype="int8")
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         aimdo.from_pretrained(kind, tmp_path / "absent")
     kind(transformers.GPT2Config(n_layer=1, n_embd=12, n_positions=4)).save_pretrained(tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "gptq"}}))
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        aimdo.from_pretrained(kind, tmp_path / "model.safetensors")
+    configure(tmp_path, transformers_weights="../model.safetensors")
+    with pytest.raises(ValueError, match="outside that folder"):
+        aimdo.from_pretrained(kind, tmp_path)
+    configure(tmp_path, quantization_config={"quant_method": "gptq"})
     with pytest.raises(ValueError, match="is quantized"):
         aimdo.from_pretrained(kind, tmp_path)
 
