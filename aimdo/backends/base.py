@@ -11,9 +11,11 @@ import ctypes
 import functools
 import weakref
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from typing import NamedTuple
 
 from aimdo.errors import DriverError
+from aimdo.interrupts import Uninterrupted
 
 
 class Memory(NamedTuple):
@@ -65,6 +67,9 @@ class Backend(ABC):
 
     def settle(self) -> None:  # noqa: B027
         """Call this after one `map` or several, before the memory is used."""
+
+    def tidy_up(self) -> None:  # noqa: B027
+        """Give back what the driver has refused to take: parts of mappings, and destroyed streams and events."""
 
     def allocate(self, nbytes: int) -> int:
         """Ordinary memory, which a GPU has even where its virtual memory does not work."""
@@ -162,19 +167,25 @@ class Backend(ABC):
         `afresh` ignores whatever an earlier process has found.
         """
         nbytes, stream = self.granularity, 0
-        address = self.reserve(nbytes)
-        try:
-            for pattern in b"first mapping...", b"second mapping..":
-                sent, received = ctypes.create_string_buffer(pattern), ctypes.create_string_buffer(17)
-                last = address + nbytes - len(sent)
-                self.map(address, nbytes)
-                try:
+        with Uninterrupted():
+            address = self.reserve(nbytes)
+            undo = [self.release]
+            try:
+                for pattern in b"first mapping...", b"second mapping..":
+                    sent, received = ctypes.create_string_buffer(pattern), ctypes.create_string_buffer(17)
+                    last = address + nbytes - len(sent)
+                    self.map(address, nbytes)
+                    undo.append(self.unmap)
                     self.settle()
                     self.upload(last, ctypes.addressof(sent), len(sent), stream)
                     self.download(ctypes.addressof(received), last, len(sent), stream)
-                finally:
                     self.unmap(address, nbytes)
-                if received.raw != sent.raw:
-                    raise DriverError("a mapped page did not keep what was written to it")
-        finally:
-            self.release(address, nbytes)
+                    undo.pop()
+                    if received.raw != sent.raw:
+                        raise DriverError("a mapped page did not keep what was written to it")
+                self.release(address, nbytes)
+            except BaseException:
+                with suppress(DriverError):  # the first error says more
+                    for step in reversed(undo):
+                        step(address, nbytes)
+                raise

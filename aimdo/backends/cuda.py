@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import importlib.metadata
 import sys
-import threading
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from aimdo.backends import gpu, libraries
@@ -35,8 +34,6 @@ class CudaBackend(gpu.GpuBackend):
     def __init__(self, index: int, driver: Any = None) -> None:
         """`driver` stands in for `cuda.bindings.driver`."""
         super().__init__(index)
-        self._to_undo: list[tuple[Any, ...]] = []
-        self._tidying = threading.RLock()
         self._cu = cu = driver or load_driver()
         self._check(cu.cuInit, cu.cuInit(0))
         self._device = device = self._check(cu.cuDeviceGet, cu.cuDeviceGet(index))
@@ -111,32 +108,23 @@ class CudaBackend(gpu.GpuBackend):
         return int(self._call(self._cu.cuMemAddressReserve, nbytes, 0, 0, 0))
 
     def release(self, address: int, nbytes: int) -> None:
-        self._tidy_up()
+        self.tidy_up()
         self._call(self._cu.cuMemAddressFree, address, nbytes)
 
     def map(self, address: int, nbytes: int) -> None:
         cu = self._cu
-        self._tidy_up()
+        self.tidy_up()
         handle = self._call(cu.cuMemCreate, nbytes, self._kind, 0)
-        undo: list[tuple[Any, ...]] = [(cu.cuMemRelease, handle)]
+        undo = [partial(self._call, cu.cuMemRelease, handle)]
         try:
             self._call(cu.cuMemMap, address, nbytes, 0, handle, 0)
-            undo.insert(0, (cu.cuMemUnmap, address, nbytes))
+            undo.insert(0, partial(self.unmap, address, nbytes))
             self._call(cu.cuMemRelease, handle)  # the mapping keeps the memory, and unmapping frees it
             undo.pop()
             self._call(cu.cuMemSetAccess, address, nbytes, [self._access], 1)
         except BaseException:
-            self._to_undo += undo
-            with suppress(DriverError):
-                self._tidy_up()
+            self._undo(*undo)
             raise
-
-    def _tidy_up(self) -> None:
-        """Undo the steps of a failed `map`. A driver that has refused one call may refuse these too, for now."""
-        with self._tidying:
-            while self._to_undo:
-                self._call(*self._to_undo[0])
-                del self._to_undo[0]
 
     def unmap(self, address: int, nbytes: int) -> None:
         self._call(self._cu.cuMemUnmap, address, nbytes)
@@ -171,7 +159,7 @@ class CudaBackend(gpu.GpuBackend):
         return int(self._call(self._cu.cuStreamCreate, gpu.STREAM_NON_BLOCKING))
 
     def destroy_stream(self, stream: int) -> None:
-        self._call(self._cu.cuStreamDestroy, stream)
+        self._undo(partial(self._call, self._cu.cuStreamDestroy, stream))
 
     def create_event(self, *, timed: bool = False) -> int:
         return int(self._call(self._cu.cuEventCreate, 0 if timed else gpu.EVENT_DISABLE_TIMING))
@@ -182,7 +170,7 @@ class CudaBackend(gpu.GpuBackend):
         return float(self._call(self._cu.cuEventElapsedTime, first, second)) / 1e3
 
     def destroy_event(self, event: int) -> None:
-        self._call(self._cu.cuEventDestroy, event)
+        self._undo(partial(self._call, self._cu.cuEventDestroy, event))
 
     def record(self, event: int, stream: int) -> None:
         self._check(self._cu.cuEventRecord, self._on_event(self._cu.cuEventRecord, event, stream, stream=stream))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +13,7 @@ from aimdo.backends import gauges, workarounds
 from aimdo.backends.base import Backend, Memory
 from aimdo.backends.card import Card
 from aimdo.errors import DriverError
+from aimdo.interrupts import Uninterrupted
 from aimdo.sizes import MiB
 
 # These have the same values in both drivers.
@@ -20,6 +22,8 @@ NOT_READY = 600
 STREAM_NON_BLOCKING = 1
 EVENT_DISABLE_TIMING = 2
 HOST_REGISTER_PORTABLE = 1
+
+Step = Callable[[], object]
 
 
 class GpuBackend(Backend):
@@ -31,6 +35,8 @@ class GpuBackend(Backend):
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}"  # on AMD too
         self.index = index
+        self._to_undo: list[Step] = []
+        self._tidying = threading.RLock()
 
     def _adapt_to(self, card: Card) -> None:
         self.card, self.workarounds = card, workarounds.needed_by(card)
@@ -42,6 +48,19 @@ class GpuBackend(Backend):
         self.granularity = 2 * MiB
         with suppress(DriverError):  # it may have no virtual memory
             self.granularity = math.lcm(self.granularity, ask() or 1)
+
+    def _undo(self, *steps: Step) -> None:
+        """Take steps that nobody will ask for again. What the driver refuses for now waits for `tidy_up`."""
+        with self._tidying, suppress(DriverError):
+            self._to_undo += steps
+            self.tidy_up()
+
+    def tidy_up(self) -> None:
+        if self._to_undo:
+            with self._tidying, Uninterrupted():
+                while self._to_undo:
+                    self._to_undo[0]()
+                    del self._to_undo[0]
 
     @abstractmethod
     def driver(self) -> str:

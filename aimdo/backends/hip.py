@@ -7,7 +7,7 @@ import logging
 import math
 import time
 from bisect import bisect_left, insort
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from aimdo.backends import gpu, probe
@@ -83,6 +83,7 @@ class HipBackend(gpu.GpuBackend):
         return reserve(nbytes)
 
     def release(self, address: int, nbytes: int) -> None:
+        self.tidy_up()
         if RECYCLE in self.workarounds:
             self._hip.recycler.give_back(self.index, address)
         else:
@@ -90,15 +91,18 @@ class HipBackend(gpu.GpuBackend):
 
     def map(self, address: int, nbytes: int) -> None:
         """Only setting access reports a mapping that has failed. Releasing a mapped handle has had bugs."""
+        self.tidy_up()
         self._check_descriptors()
-        with ExitStack() as undo:
-            handle = self._call("hipMemCreate", nbytes, self._kind, 0)
-            undo.callback(self._call, "hipMemRelease", handle)
+        handle = self._call("hipMemCreate", nbytes, self._kind, 0)
+        undo = [partial(self._call, "hipMemRelease", handle)]
+        try:
             self._call("hipMemMap", address, nbytes, 0, handle, 0)
-            undo.callback(self._unmap, address, nbytes)
+            undo[:0] = partial(self._call, "hipMemUnmap", address, nbytes), partial(self._overlay, address, nbytes)
             self._call("hipMemSetAccess", address, nbytes, self._access, 1)
-            self._hip.handles[address] = handle
-            undo.pop_all()
+        except BaseException:
+            self._undo(*undo)
+            raise
+        self._hip.handles[address] = handle
 
     def _check_descriptors(self) -> None:
         if len(self._hip.handles) >= self._most_handles:
@@ -116,11 +120,12 @@ class HipBackend(gpu.GpuBackend):
             time.sleep(_SETTLING_SECONDS)
 
     def unmap(self, address: int, nbytes: int) -> None:
-        self._unmap(address, nbytes)
-        self._call("hipMemRelease", self._hip.handles.pop(address))
-
-    def _unmap(self, address: int, nbytes: int) -> None:
+        """After the first call the page is gone, so the caller must not take a later failure for a refusal."""
         self._call("hipMemUnmap", address, nbytes)
+        handle = self._hip.handles.pop(address)
+        self._undo(partial(self._overlay, address, nbytes), partial(self._call, "hipMemRelease", handle))
+
+    def _overlay(self, address: int, nbytes: int) -> None:
         if OVERLAY in self.workarounds:
             self._host.unmap(address, nbytes)
 
@@ -161,7 +166,7 @@ class HipBackend(gpu.GpuBackend):
         return int(self._call("hipStreamCreateWithFlags", gpu.STREAM_NON_BLOCKING))
 
     def destroy_stream(self, stream: int) -> None:
-        self._call("hipStreamDestroy", stream)
+        self._undo(partial(self._call, "hipStreamDestroy", stream))
 
     def create_event(self, *, timed: bool = False) -> int:
         return int(self._call("hipEventCreateWithFlags", 0 if timed else gpu.EVENT_DISABLE_TIMING))
@@ -172,7 +177,7 @@ class HipBackend(gpu.GpuBackend):
         return float(self._call("hipEventElapsedTime", first, second)) / 1e3
 
     def destroy_event(self, event: int) -> None:
-        self._call("hipEventDestroy", event)
+        self._undo(partial(self._call, "hipEventDestroy", event))
 
     def record(self, event: int, stream: int) -> None:
         self._call("hipEventRecord", event, stream)

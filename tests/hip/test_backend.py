@@ -1,7 +1,9 @@
 """The HIP back end on the stand-in: its bindings, its failures, and torch's allocator over it."""
 
+import itertools
 import os
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
@@ -24,6 +26,7 @@ from tests.support import (
     run_python,
     touch,
 )
+from tests.trust.rig import Outage
 
 HIP_PYTHON_7 = ROOT / "build" / "hip-python-7"  # .ci/run puts it there: the two versions have one name
 
@@ -89,6 +92,44 @@ def test_a_mapping_that_fails_is_a_refusal_and_leaves_nothing(bound, rocm, call,
         bound._backend.map(regions[0].address, PAGE)
     assert touch(regions[0]) == [False] and rocm.state.live == live and not rocm.library.hipGetLastError()
     rocm.fail("")
+
+
+@pytest.mark.parametrize("lasts", [False, True], ids=["once", "for a while"])
+def test_any_call_of_mapping_and_unmapping_may_fail(bound, rocm, monkeypatch, lasts):
+    binding, failed = bound._backend._hip, set()
+    live, free, outage = rocm.state.live, bound._backend.memory().free, Outage()
+
+    def call(name, *args, real=binding.call):
+        return (1,) if name != "hipGetLastError" and outage.strikes(name) else real(name, *args)
+
+    def overlay(*args, real=bound._backend._host.unmap):
+        if outage.strikes("overlay"):
+            raise aimdo.DriverError("mmap failed")
+        real(*args)
+
+    monkeypatch.setitem(vars(binding), "call", call)
+    monkeypatch.setattr(bound._backend._host, "unmap", overlay)
+    rocm.set(leftover=1)
+    for position in itertools.count():
+        for carries_on in True, False:
+            vbar = bound.vbar(2 * PAGE)
+            region, outage = vbar.alloc(2 * PAGE), Outage(position, lasts)
+            with suppress(aimdo.DriverError):
+                touch(region)
+                vbar.evict(2 * PAGE)
+            outage.end()
+            bound.check()
+            if carries_on:
+                vbar.prioritize()
+                with region.pinned() as signature:
+                    assert signature and bound._backend.memory().free == free - 2 * PAGE, outage.struck
+            vbar.close()
+            assert (rocm.state.live, bound._backend.memory().free) == (live, free), outage.struck
+            assert not (binding.handles or rocm.state.breaches), outage.struck
+        if not outage.struck:
+            break
+        failed.add(outage.struck[0])
+    assert failed >= {"hipMemCreate", "hipMemMap", "hipMemSetAccess", "hipMemUnmap", "hipMemRelease", "overlay"}
 
 
 def test_a_capture_is_seen_and_a_failure_to_see_it_is_named(bound, rocm):
