@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from aimdo import allocator as attachment
@@ -66,33 +68,43 @@ def _name(index: int | None) -> str:
     return "cpu" if index is None else f"cuda:{index}"
 
 
-def open_pager(keywords: dict[str, Any], weight_bytes: int = 0) -> Pager:
-    """`init`, for a weight of `weight_bytes`. Everything is checked before anything changes."""
+def open_pager(keywords: dict[str, Any]) -> Pager:
+    with on_trial(keywords) as pager:
+        return pager
+
+
+@contextmanager
+def on_trial(keywords: dict[str, Any], weight_bytes: int = 0) -> Iterator[Pager]:
+    """`init`, for a weight of `weight_bytes`. Everything is checked before anything changes.
+
+    After an exception the pager has its earlier settings again, or the defaults if it is new.
+    """
     for name in keywords:
         if name not in _KEYWORDS:
             raise TypeError(f"unknown keyword {name!r}. The keywords are {', '.join(_KEYWORDS)}.")
     given = dict(keywords)
     device, kind = given.pop("device", None), given.pop("allocator", None)
-    with _lock:
-        if str(device) != "cpu":
-            attachment.before_torch(kind)
-        index = _gpu_index(device)
-        attachment.check(kind, on_gpu=index is not None)
-        name = _name(index)
-        pager = _pagers.get(name)
-        if pager is None or pager._closed:
-            settings = Settings.from_environment().updated(**given)
-            pager = _new_pager(index, settings)
-        else:
-            settings = pager._settings.updated(**given)
-        pager._validate(settings, weight_bytes)
-        if index is not None and (kind or not pager._ledger.tenant):
-            attachment.attach(kind, index, pager)
-        pager._configure(settings)
-        if pager._streamer and "host_budget" in given:
-            pager._streamer.settle()
-        _pagers[name] = pager
-        return pager
+    with ExitStack() as undo:
+        with _lock:
+            if str(device) != "cpu":
+                attachment.before_torch(kind)
+            index = _gpu_index(device)
+            attachment.check(kind, on_gpu=index is not None)
+            name = _name(index)
+            pager = _pagers[name] if name in _pagers and not _pagers[name]._closed else None
+            before = pager._settings if pager else Settings.from_environment()
+            settings = before.updated(**given)
+            pager = pager or _new_pager(index, settings)
+            pager._validate(settings, weight_bytes)
+            if index is not None and (kind or not pager._ledger.tenant):
+                attachment.attach(kind, index, pager)
+            undo.callback(pager._take_back, settings, before)
+            pager._configure(settings)
+            if pager._streamer and "host_budget" in given:
+                pager._streamer.settle()
+            _pagers[name] = pager
+        yield pager
+        undo.pop_all()
 
 
 def _new_pager(index: int | None, settings: Settings) -> Pager:

@@ -7,10 +7,11 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from aimdo.backends.base import Backend
+from aimdo.errors import DriverError
 from aimdo.interrupts import Uninterrupted
 
 A = TypeVar("A")
@@ -35,11 +36,29 @@ class Guard:
                 raise RuntimeError(_CALLED_BACK)
             try:
                 self.is_changing, self._device_is_idle = True, False
-                while self.chores and self._backend.can_wait():
-                    self.chores.popleft()()
+                if self.chores:
+                    with suppress(DriverError):  # it is no fault of this change, and the next tries again
+                        self.do_chores()
                 yield
             finally:
                 self.is_changing = False
+
+    def do_chores(self) -> None:
+        """The books are changing. A chore that the driver refuses goes last, so that it holds up no other."""
+        while self.chores and self._backend.can_wait():
+            chore = self.chores.popleft()
+            try:
+                chore()
+            except DriverError:
+                self.chores.append(chore)
+                raise
+
+    def now_or_later(self, chore: Callable[[], object]) -> None:
+        """The books are changing. For cleaning up that nobody will ask for again, if the driver refuses it."""
+        try:
+            chore()
+        except DriverError:
+            self.chores.append(chore)
 
     def while_reading(self, ask: Callable[[A], T], about: A) -> T:
         """Ask the policy something that changes nothing. The caller holds the lock."""

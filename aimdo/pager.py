@@ -145,16 +145,24 @@ class Pager(Shown):
                 assert counted or (owner._closed and not owner._addresses.mapped_bytes), "memory is not counted"
 
     def close(self) -> None:
-        """Close every VBAR and buffer. Offloaded models keep their weights, and can be restored."""
-        if self._streamer:
-            self._streamer.close()
-        with self._lock:
-            owners: list[VBAR | Buffer] = [*self.vbars, *self._buffers]
-            for owner in owners:
-                owner.close()
-            with self._guard.changing():
-                self._staging.drop()
-                self._closed = True
+        """Close every VBAR and buffer. Offloaded models keep their weights, and can be restored.
+
+        If this raises, the pager is closed all the same, and another call gives back what is left.
+        """
+        try:
+            if self._streamer:
+                self._streamer.close()
+        finally:
+            with self._lock:
+                with self._guard.changing():
+                    self._closed = True
+                owners: list[VBAR | Buffer] = [*self.vbars, *self._buffers]
+                for owner in owners:
+                    owner.close()
+                with self._guard.changing():
+                    self._staging.drop()
+                    self._guard.do_chores()
+                    self._backend.tidy_up()
 
     def __enter__(self) -> Pager:
         return self
@@ -364,13 +372,22 @@ class Pager(Shown):
     def _configure(self, settings: Settings) -> None:
         with self._guard.changing():
             self._validate(settings)
-            if settings.policy is not self._referee.policy:
-                self._referee = Referee(self, settings.policy)
-            self._settings = settings
-            self._listen(self._listener)
-            self._ledger.budget, self._ledger.headroom = settings.budget, settings.headroom
-            self._next_look = 0.0
+            self._adopt(settings)
             settle(self)
             if not self._ledger.within_budget(0):
                 self._ledger.trim()
                 self._staging.drop()
+
+    def _adopt(self, settings: Settings) -> None:
+        """This cannot fail, and the next fault acts on it. The caller holds the lock."""
+        if settings.policy is not self._referee.policy:
+            self._referee = Referee(self, settings.policy)
+        self._settings = settings
+        self._listen(self._listener)
+        self._ledger.budget, self._ledger.headroom = settings.budget, settings.headroom
+        self._next_look = 0.0
+
+    def _take_back(self, settings: Settings, before: Settings) -> None:
+        with self._guard.changing():
+            if self._settings is settings:  # and not another thread's since
+                self._adopt(before)

@@ -137,7 +137,8 @@ class VBAR(Shown):
         with self._pager._lock:
             if not (self._closed or self._model()):
                 self._tell("close")
-            self._close("its VBAR was closed")
+            with self._pager._guard.changing():
+                self._shut("its VBAR was closed")
 
     def __enter__(self) -> VBAR:
         return self
@@ -169,16 +170,12 @@ class VBAR(Shown):
             for region in self._regions:
                 region._refused_in = -1
 
-    def _close(self, why: str) -> None:
-        with self._pager._guard.changing():
-            self._shut(why)
-
     def _shut(self, why: str) -> None:
         if not self._closed:
             self._pager._why = why
             self._lower_watermark(0)
             self._closed = True
-            self._release_if_empty()
+            self._pager._guard.now_or_later(self._release_if_empty)
 
     def _abandon(self) -> None:
         """Close it, whatever is pinned or unsaved. The books are changing."""
@@ -262,11 +259,14 @@ class VBAR(Shown):
 
     def _after_last_unpin(self, region: Region) -> None:
         with self._pager._guard.changing():
-            self._pager._why = "the watermark had passed it while it was pinned"
-            for page in region._pages:
-                if page >= self._watermark and not self._is_pinned(page):
-                    self._unmap(page)
-            self._release_if_empty()
+            self._pager._guard.now_or_later(lambda: self._unmap_passed(region._pages))
+
+    def _unmap_passed(self, pages: range) -> None:
+        self._pager._why = "the watermark had passed it while it was pinned"
+        for page in pages:
+            if page >= self._watermark and not self._is_pinned(page):
+                self._unmap(page)
+        self._release_if_empty()
 
     def _release_if_empty(self) -> None:
         if self._closed and not self.resident_bytes:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from aimdo.backends.tensors import outside_inference_mode
-from aimdo.devices import open_pager
+from aimdo.devices import on_trial
 from aimdo.interrupts import Uninterrupted
 from aimdo.models import choice, loading, patches
 from aimdo.models.adoption import adopt
@@ -80,17 +80,17 @@ def install(target: object, checkpoint: Checkpoint | None, prefix: str | None, k
 
     sizes = [size for module in modules.values() for size in _sizes(module)]
     sizes += [stored.nbytes for _, stored in load.stored.values()] if load else []
-    pager = open_pager(keywords, weight_bytes=max(sizes, default=0))
     new = [module for module in modules.values() if not offloaded_weights(module)]
-    try:
-        for name, module in modules.items():
-            _take_over(module, name, pager, load)
-    except BaseException:
-        if load:
-            load.undo()
-        for module in new:
-            _give_back(module)
-        raise
+    with on_trial(keywords, weight_bytes=max(sizes, default=0)) as pager:
+        try:
+            for name, module in modules.items():
+                _take_over(module, name, pager, load)
+        except BaseException:
+            if load:
+                load.undo()
+            for module in new:
+                _give_back(module)
+            raise
 
 
 def _take_over(module: nn.Module, name: str, pager: Pager, load: loading.Load | None) -> None:
@@ -168,14 +168,15 @@ def _give_back(module: nn.Module, moving: loading.Load | None = None) -> None:
         if moving and isinstance(parameter, WeightTensor) and (stored := parameter._stored()):
             moving.stored[name] = parameter, stored
     values = _values(module, {name: p for name, p in paged.items() if not (moving and name in moving.stored)})
+    closing = [step.model for each in module.modules() if (step := patches.step_forward(each))]
     with Uninterrupted(), outside_inference_mode():
+        for weight in [part._use.weight for parameter in paged.values() for part in weights_in(parameter)]:
+            weight.model.streamer.forget(weight, is_edit=weight.model not in closing)  # the last that may fail
+        for model in closing:
+            model.close()
         for each in module.modules():
-            if step := patches.step_forward(each):
-                step.model.close()
             patches.unpatch(each)
         for name, parameter in paged.items():
-            for weight in weights_in(parameter):
-                weight._use.weight.model.streamer.forget(weight._use.weight)
             become(parameter, as_parameter(values.get(name, torch.empty(0, device="meta"))))
         module._apply(lambda tensor: tensor if tensor.is_meta else tensor.cpu())
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from aimdo.errors import DriverError
+from aimdo.interrupts import Uninterrupted
 from aimdo.models.plan import Plan
 from aimdo.models.slices import Pins, cut
 from aimdo.models.weight import Weight
@@ -73,26 +74,30 @@ class PagedModel:
             order = [weights[info] for info in pager._referee.layout(list(weights))]
         layout = [weight.identity for weight in order]
         if self.vbar is None or self.vbar._closed or layout != self._layout:
-            old = self.vbar if self.vbar and not self.vbar._closed else None
-            try:
-                vbar = self._new_vbar(order)
-            except DriverError as error:  # a driver may reserve a page for the self-test, and yet not a model
-                pager._do_without_virtual_memory(str(error.__cause__ or error))
-                vbar = self._new_vbar(order)
-            vbar._model = weakref.ref(self)
-            if old:
-                vbar._succeed(old)
-            self._give_up_vbar(why)
-            vbar._least_budget = max((weight.nbytes for weight in order), default=0)
-            for weight in order:
-                weight.settle_in(weight, vbar.alloc(self._footprint(weight), weight.name))
-                if weight.slices:
-                    cut(weight, weight.slices[0].stop)
-            if old:
-                vbar._inherit_reasons(old)
-            self.vbar, self._layout = vbar, layout
+            with Uninterrupted():
+                self.vbar, self._layout = self._move_to_new_vbar(order, why), layout
         self._laid_out_for = occasion
         return self.vbar
+
+    def _move_to_new_vbar(self, order: list[Weight], why: str) -> VBAR:
+        old = self.vbar if self.vbar and not self.vbar._closed else None
+        try:
+            vbar = self._new_vbar(order)
+        except DriverError as error:  # a driver may reserve a page for the self-test, and yet not a model
+            self.pager._do_without_virtual_memory(str(error.__cause__ or error))
+            vbar = self._new_vbar(order)
+        vbar._model = weakref.ref(self)
+        if old:
+            vbar._succeed(old)
+        self._give_up_vbar(why)
+        vbar._least_budget = max((weight.nbytes for weight in order), default=0)
+        for weight in order:
+            weight.settle_in(weight, vbar.alloc(self._footprint(weight), weight.name))
+            if weight.slices:
+                cut(weight, weight.slices[0].stop)
+        if old:
+            vbar._inherit_reasons(old)
+        return vbar
 
     def _new_vbar(self, weights: list[Weight]) -> VBAR:
         size = sum(round_up(self._footprint(weight), ALIGNMENT) for weight in weights) or ALIGNMENT
@@ -165,7 +170,8 @@ class PagedModel:
             for place in weight.slices:
                 place.region = None
         if vbar:
-            vbar._close(why)
+            with self.pager._guard.changing():
+                self.pager._guard.now_or_later(lambda: vbar._shut(why))
 
     def begin(self, thread: int) -> None:
         """A call starts. Whatever happens, `end` must follow."""
@@ -260,7 +266,7 @@ class PagedModel:
             self._give_up_vbar("its model was closed")
             with self.pager._guard.changing():
                 for free_host_copy in list(self._weights.values()):
-                    free_host_copy()
+                    self.pager._guard.now_or_later(free_host_copy)
 
     def check_open(self) -> None:
         if self.pager._closed:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+from aimdo.interrupts import Uninterrupted
 from aimdo.models.plan import Use
 from aimdo.models.ring import Ring
 from aimdo.models.slices import Pins, slices_under
@@ -39,7 +40,11 @@ class Streamer:
         self.store = store
         self.ring = Ring(pager, self.store)
         self._backend = pager._backend
-        self._filled = self._backend.create_event()  # the latest upload into a region
+        try:
+            self._filled = self._backend.create_event()  # the latest upload into a region
+        except BaseException:
+            self._backend.destroy_stream(self.ring.stream)
+            raise
         self._closed = False
 
     @classmethod
@@ -217,11 +222,11 @@ class Streamer:
         if self.ring.is_busy:
             self.ring.abandon()
 
-    def forget(self, weight: Weight) -> None:
+    def forget(self, weight: Weight, *, is_edit: bool = True) -> None:
         """Wait for whatever reads a weight, and stop trusting its copies on the device."""
         with self.lock:
             if not self._closed:
-                if self.pager._listener and not weight.model.closed:
+                if self.pager._listener and is_edit and not weight.model.closed:
                     self.pager._listener.edited(weight)
                 self._backend.synchronize()
                 self.ring.forget_copies()
@@ -269,6 +274,7 @@ class Streamer:
                 for model in list(self.models):
                     model.close()
                 self.store.close()
-                self.ring.close()
-                self._backend.destroy_event(self._filled)
-                self._closed = True
+                with Uninterrupted():
+                    self.ring.close()
+                    self._backend.destroy_event(self._filled)
+                    self._closed = True

@@ -160,6 +160,7 @@ class ReadRing:
 
     def close(self) -> None:
         self.reset()
+        self._free.clear()
         while self._slots:
             self._backend.destroy_event(self._slots.pop().event)
 
