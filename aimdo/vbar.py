@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from aimdo import residency
 from aimdo.addresses import Allocations
 from aimdo.display import Shown, Table
+from aimdo.errors import DriverError
 from aimdo.policy import ModelView
 from aimdo.region import Region
 from aimdo.sizes import Size, format_size, parse_size, round_up
@@ -259,7 +260,11 @@ class VBAR(Shown):
 
     def _after_last_unpin(self, region: Region) -> None:
         with self._pager._guard.changing():
-            self._pager._guard.now_or_later(lambda: self._unmap_passed(region._pages))
+            try:
+                self._unmap_passed(region._pages)
+            except DriverError:  # the pin is gone, so the caller cannot ask again
+                self._pager._guard.chores.append(lambda: self._unmap_passed(region._pages))
+                raise
 
     def _unmap_passed(self, pages: range) -> None:
         self._pager._why = "the watermark had passed it while it was pinned"
