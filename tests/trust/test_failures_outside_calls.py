@@ -308,6 +308,19 @@ def test_any_read_may_fail(tmp_path, name, code):
     assert at_every_position(tmp_path, SCENES[name][0], fail_reads(code)) == {"read"}
 
 
+def test_a_read_ring_that_is_half_closed_uses_none_of_its_old_events(tmp_path):
+    with rigged(tmp_path) as rig:
+        model, reference = rig.model(6, "uncached file", resident=0)
+        model(X)
+        events = len(rig.driver.events)
+        rig.driver.fail("cuCtxSynchronize", after=2)
+        with pytest.raises(aimdo.DriverError):
+            aimdo.release(model)
+        assert len(rig.driver.events) < events
+        assert all(torch.equal(model(X), reference(X)) for _ in range(2))
+        rig.assert_all_comes_back()
+
+
 def test_a_finalisers_work_that_is_refused_holds_nothing_up_and_closing_reports_it(tmp_path):
     with rigged(tmp_path) as rig:
         _, is_right = in_use(rig, "RAM")
