@@ -23,6 +23,12 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
+def name_or(name: str | None, default: str) -> str:
+    if not (name is None or isinstance(name, str)):
+        raise TypeError(f"a name is text, not {name!r}.")
+    return name or default
+
+
 def print_any_letter() -> None:
     """For commands. A letter that the output's encoding lacks, as cp1252 lacks most, becomes "?" and no error."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):

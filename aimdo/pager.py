@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 from aimdo import residency
 from aimdo.addresses import AddressRange, Allocations
 from aimdo.backends.base import Backend
-from aimdo.display import Shown, Table
+from aimdo.display import Shown, Table, name_or
 from aimdo.errors import DriverError, NoRoom
 from aimdo.guard import Guard
 from aimdo.ledger import Ledger
@@ -57,7 +57,7 @@ class Pager(Shown):
         self._streamer: Streamer | None = None  # put here by the first model, and closed with the pager
         self._vbars: list[weakref.ref[VBAR]] = []
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        self._signatures = itertools.count(1)
+        self._numbers, self._signatures = itertools.count(), itertools.count(1)
         self._faults = 0
         # A fault looks at free memory when it is time to, or when the program has paused since the last one.
         self._next_look = self._faulted_at = 0.0
@@ -104,7 +104,7 @@ class Pager(Shown):
         page_size = self._page_size(page_size)
         with self._guard.changing():
             self._check_open()
-            vbar = VBAR(self, nbytes, name or f"vbar {len(self._vbars)}", page_size)
+            vbar = VBAR(self, nbytes, name_or(name, f"vbar {next(self._numbers)}"), page_size)
             self._rank(vbar, top=True)
             return vbar
 
@@ -389,5 +389,5 @@ class Pager(Shown):
 
     def _take_back(self, settings: Settings, before: Settings) -> None:
         with self._guard.changing():
-            if self._settings is settings:  # and not another thread's since
+            if self._settings == settings:  # and not another thread's since
                 self._adopt(before)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from aimdo import residency
 from aimdo.addresses import Allocations
-from aimdo.display import Shown, Table
+from aimdo.display import Shown, Table, name_or
 from aimdo.errors import DriverError
 from aimdo.policy import ModelView
 from aimdo.region import Region
@@ -71,7 +71,7 @@ class VBAR(Shown):
                     f"{format_size(max(0, self.size - offset))} of its {format_size(self.size)} is left. "
                     "Make the VBAR larger; addresses cost no memory."
                 )
-            region = Region(self, offset, nbytes, name or f"region {len(self._regions)}")
+            region = Region(self, offset, nbytes, name_or(name, f"region {len(self._regions)}"))
             self._regions.append(region)
             self._allocated, self._extent = offset + nbytes, region._pages.stop
             return region

@@ -38,6 +38,7 @@ def test_init_after_close_makes_a_new_pager_with_the_defaults():
         ({"page_size": 1000}, "Make `page_size` a multiple of"),
         ({"policy": "fifo"}, "unknown policy 'fifo'. Choose one of 'auto', 'spread', 'watermark'"),
         ({"policy": object()}, "no `victims` method"),
+        ({"policy": type("Mine", (aimdo.policy.LRU,), {"__init__": lambda self: 1 / 0})}, "Mine: ZeroDivision"),
         ({"allocator": "jemalloc"}, "unknown allocator 'jemalloc'. Choose one of"),
         ({"device": "tpu"}, "unknown device 'tpu'. Give"),
         ({"device": "cuda:99"}, "there is no device 'cuda:99'"),

@@ -123,12 +123,24 @@ def test_misuse_is_named_and_changes_nothing(pager):
         region.unpin()
     with pytest.raises(ValueError, match="does not fit"):
         region.tensor(torch.float32, (PAGE,))
+    for dtype, shape in ("float32", [4]), (torch.float32, [2.5]), (torch.float32, 4):
+        with pytest.raises(TypeError, match="dtype and a list of integers"):
+            region.tensor(dtype, shape)
+    for call in vbar.alloc, pager.vbar:
+        with pytest.raises(TypeError, match="a name is text, not 5"):
+            call(512, name=5)
     for call in vbar.alloc, vbar.evict, vbar.set_watermark, vbar.set_watermark_limit, pager.vbar, pager.buffer:
         with pytest.raises(ValueError, match="not -1"):
             call(-1)
     with pytest.raises(ValueError, match="Ask for less"):
         pager.vbar(1 << 60)
     assert vbar.alloc(512).address == region.address + PAGE - 512 and pager.vbars == [vbar]
+
+
+def test_default_names_differ(host):
+    first, second = host.vbar(1), host.vbar(1)
+    first.close()
+    assert len({vbar.name for vbar in (second, host.vbar(1), host.vbar(1))}) == 3
 
 
 def test_use_after_close_is_refused(pager):

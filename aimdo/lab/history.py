@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from aimdo.display import Bar, Shown, no_such_weight
+from aimdo.display import Bar, Shown, no_such_weight, printable
 from aimdo.lab.records import Decision, Model, Weight
 from aimdo.sizes import format_size
 
@@ -47,7 +47,7 @@ class History(Shown):
         if not found:
             raise no_such_weight(name, (weight.name for weight in self.weights))
         return "\n".join(
-            self._story(number, "" if name in names[number] else name[len(base) :]) for number in found
+            printable(self._story(number, "" if name in names[number] else name[len(base) :])) for number in found
         )
 
     def plot(self, kind: str = "residency") -> Figure:

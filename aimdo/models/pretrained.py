@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from aimdo.devices import on_trial
 from aimdo.models.huggingface import is_from, meta_parameters, translate
 from aimdo.models.install import install
 from aimdo.models.packed import as_parameter
@@ -37,9 +38,10 @@ def load(
         raise NotADirectoryError(f"{str(name)!r} is a file. Name its folder, or use aimdo.offload(weights=...).")
     if not folder.is_dir():
         folder = _download(kind, name, is_pipeline, subfolder, variant)
-    if is_pipeline:
-        return _pipeline(kind, folder / subfolder, dtype, variant, keywords)
-    model = _model(kind, folder / subfolder, dtype, variant, keywords)
+    with on_trial(keywords) as pager:
+        if is_pipeline:
+            return _pipeline(kind, folder / subfolder, dtype, variant, pager.device)
+        model = _model(kind, folder / subfolder, dtype, variant, pager.device)
     if is_from("diffusers", kind):
         model.register_to_config(_name_or_path=str(name))
     else:
@@ -83,9 +85,7 @@ def _download(kind: Any, name: Location, is_pipeline: bool, subfolder: str, vari
     return Path(snapshot_download(name, allow_patterns=[(Path(subfolder) / file).as_posix() for file in files]))
 
 
-def _pipeline(
-    kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | None, keywords: dict[str, Any]
-) -> Any:
+def _pipeline(kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | None, device: str) -> Any:
     import diffusers.pipelines
 
     if variant and not any(folder.glob(f"*/*.{variant}*")):
@@ -101,15 +101,13 @@ def _pipeline(
             part = getattr(getattr(diffusers.pipelines, library, None), class_name, None)
         if isinstance(part, type) and issubclass(part, nn.Module):
             own_variant = variant if any((folder / name).glob(f"*.{variant}*")) else None
-            models[name] = _model(part, folder / name, dtype or torch.float32, own_variant, keywords)
+            models[name] = _model(part, folder / name, dtype or torch.float32, own_variant, device)
     pipeline = kind.from_pretrained(folder, use_safetensors=True, **models)
-    install(pipeline, None, None, keywords)
+    install(pipeline, None, None, {"device": device})
     return pipeline
 
 
-def _model(
-    kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | None, keywords: dict[str, Any]
-) -> Any:
+def _model(kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | None, device: str) -> Any:
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(
             f"{str(folder)!r} has no config.json. For a model of a pipeline, give `subfolder`. For an adapter, "
@@ -117,18 +115,18 @@ def _model(
         )
     build = _diffusers_model if is_from("diffusers", kind) else _transformers_model
     model, checkpoint = build(kind, folder, dtype, variant)
-    install(model.eval(), checkpoint, None, keywords)
+    install(model.eval(), checkpoint, None, {"device": device})
     if is_from("transformers", kind) and (folder / "adapter_config.json").exists():
-        _load_adapter(model, folder, keywords)
+        _load_adapter(model, folder, device)
     return model
 
 
-def _load_adapter(model: Any, folder: Path, keywords: dict[str, Any]) -> None:
+def _load_adapter(model: Any, folder: Path, device: str) -> None:
     """transformers applies one that lies beside the weights."""
     if not (folder / "adapter_model.safetensors").is_file():
         raise FileNotFoundError(f"{str(folder)!r} has an adapter_config.json, but no adapter_model.safetensors.")
     model.load_adapter(str(folder))
-    install(model.eval(), None, None, keywords)
+    install(model.eval(), None, None, {"device": device})
 
 
 def _refuse_quantized(settings: object, folder: Path) -> None:

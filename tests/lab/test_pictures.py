@@ -43,6 +43,7 @@ def test_names_stay_text(host):
         console.print(thing)
         assert "<script>[bold]" in console.file.getvalue() and "\x1b[2J" not in console.file.getvalue()
         assert "&lt;script&gt;" in thing._repr_html_() and "<script>" not in thing._repr_html_()
+    assert all("\x1b" not in thing.why(HOSTILE) for thing in (host, trace, result))
     assert comparison.to_csv().splitlines()[1].startswith("'=<script>")
     pytest.importorskip("matplotlib")
     for figure in trace.plot(), result.plot("memory"), result.plot("timeline"), comparison.plot():

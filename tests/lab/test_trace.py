@@ -1,5 +1,6 @@
 import gzip
 import json
+import sys
 
 import pytest
 
@@ -116,6 +117,12 @@ def test_a_save_that_fails_leaves_the_old_file(load, tmp_path):
     with pytest.raises(ValueError, match="JSON"):
         trace.save(tmp_path / "t.jsonl")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [BY_HAND.encode()]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a folder that not even root can write to")
+def test_a_save_that_is_refused_names_the_users_file():
+    with pytest.raises(OSError, match=r"'/proc/run\.jsonl'$"):
+        aimdo.Trace().save("/proc/run.jsonl")
 
 
 def test_each_shipped_trace_says_how_it_was_made():

@@ -139,3 +139,14 @@ def test_a_pipeline_that_cannot_be_offloaded_is_left_as_it_was(host):
     with pytest.raises(ValueError, match=r"'conv_out.weight' is on the meta device"):
         aimdo.offload(pipeline, device="cpu")
     assert not host.vbars and not offloaded_weights(pipeline.vae)
+
+
+def test_a_pipeline_that_cannot_be_loaded_leaves_the_settings_as_they_were(host, tmp_path):
+    original, _ = sdxl()
+    original.save_pretrained(tmp_path)
+    with pytest.raises(FileNotFoundError, match="has the variant 'fp16'"):
+        aimdo.from_pretrained(type(original), tmp_path, variant="fp16", device="cpu")
+    (tmp_path / "scheduler/scheduler_config.json").unlink()
+    with pytest.raises(OSError, match="scheduler_config"):
+        aimdo.from_pretrained(type(original), tmp_path, device="cpu", budget="64MiB", policy="lru")
+    assert (host.budget, host.policy.name) == (None, "auto")
