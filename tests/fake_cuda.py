@@ -132,7 +132,9 @@ class FakeDriver:
         return (13000,)
 
     def _cuDeviceGetAttribute(self, attribute, device):
-        return (self.attributes[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")],)
+        # An attribute may have two names, and versions of the bindings differ in which it goes by.
+        numbers = {getattr(type(attribute), f"CU_DEVICE_ATTRIBUTE_{name}"): name for name in self.attributes}
+        return (self.attributes[numbers[attribute]],)
 
     def _cuDeviceGetLuid(self, device):
         return b"\x6b\0\1\xf4\0\0\0\0", 1
