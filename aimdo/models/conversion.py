@@ -18,6 +18,7 @@ from aimdo.interrupts import Uninterrupted
 from aimdo.models.adoption import replace
 from aimdo.models.packed import as_parameter, weights_in
 from aimdo.models.tensor import WeightTensor, become
+from aimdo.pager import Pager
 from aimdo.storage.stored import is_lossless
 
 Conversion = Callable[[Tensor], Tensor]
@@ -26,10 +27,12 @@ Conversion = Callable[[Tensor], Tensor]
 class Placement(NamedTuple):
     """The move of a model to the device that its weights are paged on. It needs no check."""
 
-    device: str
+    pager: Pager
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device)
+        if not self.pager._backend.copies_files and type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu:
+            tensor = tensor.clone()  # it may lie in a mapped file. It is small, so this is quicker than asking
+        return tensor.to(self.pager.device)
 
 
 class _Effect(NamedTuple):

@@ -121,7 +121,7 @@ def _take_over(module: nn.Module, name: str, pager: Pager, load: loading.Load | 
     for each in module.modules():
         patches.patch(each)
     with outside_inference_mode():
-        module._apply(Placement(pager.device))  # the small parameters, and the buffers
+        module._apply(Placement(pager))  # the small parameters, and the buffers
 
 
 def _page_parts(model: PagedModel, name: str, parameter: Tensor) -> None:
@@ -129,7 +129,7 @@ def _page_parts(model: PagedModel, name: str, parameter: Tensor) -> None:
 
     def page(part: Tensor) -> Tensor:
         if not worth_paging(part):
-            return part.to(model.pager.device)
+            return Placement(model.pager)(part)
         weight, (view,) = adopt(model, f"{name}.{next(numbers)}", [part])
         weight.is_packed = True
         return WeightTensor(weight, view)

@@ -17,6 +17,7 @@ from tests.support import assert_clean, run_child
 WORD = ctypes.c_uint64
 Three = ctypes.CFUNCTYPE(WORD, WORD, ctypes.c_int, WORD)
 
+pytestmark = pytest.mark.skipif(sys.platform not in ("linux", "win32"), reason="there is no trampoline here")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 windows_only = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 

@@ -18,6 +18,7 @@ from aimdo.addresses import AddressRange
 from aimdo.backends import gauges, hip, workarounds
 from aimdo.backends.base import Memory
 from aimdo.backends.hip_binding import Binding
+from aimdo.backends.libraries import shows_file
 from aimdo.backends.system import SystemMemory
 from tests.fake_cuda import FakeBackend
 from tests.fake_dxgi import DEVICE_REMOVED, FakeDxgi
@@ -162,6 +163,7 @@ def weights_that_are_mappings_of_a_file(setting):
         each.layers[0].weight.mul_(2)
     assert torch.equal(model(x), reference(x)) and torch.equal(ours(x), same(x))
     assert setting.rocm.state.file_bytes == 0
+    assert not shows_file(model.layers[0].bias.data_ptr())  # on a GPU, torch would have copied it from here
 
 
 @shows(workarounds.SET_DEVICE)
