@@ -14,7 +14,7 @@ from aimdo.backends.host import HostBackend
 from aimdo.errors import NoRoom
 from aimdo.pager import Pager
 from aimdo.policy.naming import Named
-from aimdo.settings import Settings
+from aimdo.settings import Settings, validate
 from aimdo.sizes import Size
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def on_trial(keywords: dict[str, Any], weight_bytes: int = 0) -> Iterator[Pager]
             before = pager._settings if pager else Settings.from_environment()
             settings = before.updated(**given)
             pager = pager or _new_pager(index, settings)
-            pager._validate(settings, weight_bytes)
+            validate(pager, settings, weight_bytes)
             if index is not None and (kind or not pager._ledger.tenant):
                 attachment.attach(kind, index, pager)
             undo.callback(pager._take_back, settings, before)

@@ -31,8 +31,8 @@ from aimdo.policy.naming import Named
 from aimdo.pressure import settle
 from aimdo.referee import Referee
 from aimdo.region import Region
-from aimdo.settings import Settings, check_page_size
-from aimdo.sizes import Size, format_size, parse_size, round_up
+from aimdo.settings import Settings, check_page_size, validate
+from aimdo.sizes import Size, format_size, parse_size
 from aimdo.stats import Counters, Stats
 from aimdo.vbar import VBAR
 from aimdo.vrambuf import Buffer, Staging
@@ -351,27 +351,9 @@ class Pager(Shown):
         if self._closed:
             raise RuntimeError(f"the pager of {self.device} is closed. Make a new one with aimdo.init().")
 
-    def _validate(self, settings: Settings, weight_bytes: int = 0) -> None:
-        """Refuse settings under which the buffers, and one weight at a time, do not fit."""
-        self._check_open()
-        check_page_size(settings.page_size, self._backend)
-        if getattr(settings.policy, "needs_future", False) and not self._next_use:
-            raise ValueError(f"{type(settings.policy).__name__} needs the future. Use it with aimdo.simulate().")
-        if not weight_bytes and settings.budget == self._ledger.budget:  # buffers may have filled it since
-            return
-        weight_bytes = max([weight_bytes, *(vbar._least_budget for vbar in self.vbars)])
-        weight_bytes = round_up(weight_bytes, self._backend.granularity)
-        buffers = self._buffer_bytes()
-        if settings.budget is not None and settings.budget < weight_bytes + buffers:
-            raise ValueError(
-                f"a budget of {format_size(settings.budget)} is too small for {self.device}: the largest "
-                f"layer needs {format_size(weight_bytes)}, and buffers hold {format_size(buffers)}. Raise "
-                f"`budget` to at least {weight_bytes + buffers} bytes, plus room for activations on a GPU."
-            )
-
     def _configure(self, settings: Settings) -> None:
         with self._guard.changing():
-            self._validate(settings)
+            validate(self, settings)
             self._adopt(settings)
             settle(self)
             if not self._ledger.within_budget(0):

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aimdo.backends.base import Backend
 from aimdo.policy import Policy
 from aimdo.policy.naming import resolve
-from aimdo.sizes import MiB, Size, format_size, parse_size
+from aimdo.sizes import MiB, Size, format_size, parse_size, round_up
+
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
 
 _SWITCHES = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
 
@@ -53,3 +56,22 @@ def check_page_size(page_size: Size, backend: Backend) -> int:
             f"{format_size(backend.granularity)}."
         )
     return nbytes
+
+
+def validate(pager: Pager, settings: Settings, weight_bytes: int = 0) -> None:
+    """Refuse settings under which the buffers, and one weight at a time, do not fit."""
+    pager._check_open()
+    check_page_size(settings.page_size, pager._backend)
+    if getattr(settings.policy, "needs_future", False) and not pager._next_use:
+        raise ValueError(f"{type(settings.policy).__name__} needs the future. Use it with aimdo.simulate().")
+    if not weight_bytes and settings.budget == pager._ledger.budget:  # buffers may have filled it since
+        return
+    weight_bytes = max([weight_bytes, *(vbar._least_budget for vbar in pager.vbars)])
+    weight_bytes = round_up(weight_bytes, pager._backend.granularity)
+    buffers = pager._buffer_bytes()
+    if settings.budget is not None and settings.budget < weight_bytes + buffers:
+        raise ValueError(
+            f"a budget of {format_size(settings.budget)} is too small for {pager.device}: the largest "
+            f"layer needs {format_size(weight_bytes)}, and buffers hold {format_size(buffers)}. Raise "
+            f"`budget` to at least {weight_bytes + buffers} bytes, plus room for activations on a GPU."
+        )

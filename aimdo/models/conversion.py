@@ -19,6 +19,7 @@ from aimdo.models.adoption import replace
 from aimdo.models.packed import as_parameter, weights_in
 from aimdo.models.tensor import WeightTensor, become
 from aimdo.pager import Pager
+from aimdo.settings import validate
 from aimdo.storage.stored import is_lossless
 
 Conversion = Callable[[Tensor], Tensor]
@@ -99,7 +100,7 @@ class GuardedApply:
                     pager = weight._use.weight.model.pager
                     largest[pager] = max(largest.get(pager, 0), weight.numel() * effect.dtype.itemsize)
         for pager, nbytes in largest.items():
-            pager._validate(pager._settings, nbytes)
+            validate(pager, pager._settings, nbytes)
         return effects
 
     def _convert(self, name: str, parameter: WeightTensor, effect: _Effect, fn: Conversion) -> None:

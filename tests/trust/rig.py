@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import os
 from contextlib import contextmanager
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 import aimdo
 from aimdo import devices
 from aimdo.backends import platforms
+from aimdo.storage import files
 from tests.fake_cuda import FakeBackend, FakeDriver, Refused, Status
 from tests.support import Chain, on_meta, saved
 
@@ -205,3 +207,18 @@ def rigged(folder, virtual_memory=True):
             rig.driver.outage = Outage()
             rig.driver._cuCtxSynchronize()
             rig.pager.close()
+
+
+def fail_reads(code):
+    def arm(rig, outage):
+        real = platforms.current().read
+
+        def read(*args):
+            if outage.strikes("read"):
+                raise OSError(code, os.strerror(code))
+            return real(*args)
+
+        rig.patch.setitem(vars(platforms.current()), "read", read)
+        rig.patch.setattr(files, "_PAUSES", (0, 0))
+
+    return arm

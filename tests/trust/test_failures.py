@@ -12,10 +12,9 @@ import pytest
 import torch
 
 import aimdo
-from aimdo.backends import platforms
-from aimdo.storage import aio, files, reader
+from aimdo.storage import aio, reader
 from tests.fake_cuda import Status
-from tests.trust.rig import PAGE, SOURCES, WIDTH, Outage, rigged
+from tests.trust.rig import PAGE, SOURCES, WIDTH, Outage, fail_reads, rigged
 
 X = torch.linspace(-1, 1, WIDTH)[None]
 
@@ -93,18 +92,10 @@ def test_any_read_may_fail(tmp_path, way, code, lasts):
         pytest.skip("needs glibc")
 
     def arm(rig, outage):
-        real = platforms.current().read
-
-        def read(*args):
-            if outage.strikes("read"):
-                raise OSError(code, os.strerror(code))
-            return real(*args)
-
         def duplicate(descriptor):
             return os.open(os.devnull, os.O_WRONLY) if outage.strikes("read") else os.dup(descriptor)
 
-        rig.patch.setitem(vars(platforms.current()), "read", read)
-        rig.patch.setattr(files, "_PAUSES", (0, 0))
+        fail_reads(code)(rig, outage)
         rig.patch.setattr(reader.Threads, "submit", at_once)
         rig.patch.setattr(reader, "THREADS", 1000)  # a descriptor for each read
         rig.patch.setattr(aio, "os", SimpleNamespace(dup=duplicate, close=os.close))

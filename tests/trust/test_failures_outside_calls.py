@@ -8,7 +8,6 @@ import copy
 import errno
 import gc
 import itertools
-import os
 import re
 import signal
 from collections.abc import Callable
@@ -19,12 +18,10 @@ import pytest
 import torch
 
 import aimdo
-from aimdo.backends import platforms
 from aimdo.models.tensor import WeightTensor
-from aimdo.storage import files
 from tests.fake_cuda import FakeBackend, Status
 from tests.support import Chain, on_meta, saved, touch
-from tests.trust.rig import PAGE, SOURCES, WIDTH, Outage, rigged
+from tests.trust.rig import PAGE, SOURCES, WIDTH, Outage, fail_reads, rigged
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 
@@ -89,21 +86,6 @@ def interrupt(rig, outage):
         return real(backend, function, result)
 
     rig.patch.setattr(FakeBackend, "_check", check)
-
-
-def fail_reads(code):
-    def arm(rig, outage):
-        real = platforms.current().read
-
-        def read(*args):
-            if outage.strikes("read"):
-                raise OSError(code, os.strerror(code))
-            return real(*args)
-
-        rig.patch.setitem(vars(platforms.current()), "read", read)
-        rig.patch.setattr(files, "_PAUSES", (0, 0))
-
-    return arm
 
 
 def is_offloaded(model):
