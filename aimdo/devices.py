@@ -60,8 +60,12 @@ def in_use(device: object) -> Pager:
 
 
 def has_pager(device: object) -> bool:
-    pager = _pagers.get(_name(_gpu_index(device)))
-    return pager is not None and not pager._closed
+    return _live_pager(_name(_gpu_index(device))) is not None
+
+
+def _live_pager(name: str) -> Pager | None:
+    pager = _pagers.get(name)
+    return pager if pager and not pager._closed else None
 
 
 def _name(index: int | None) -> str:
@@ -91,7 +95,7 @@ def on_trial(keywords: dict[str, Any], weight_bytes: int = 0) -> Iterator[Pager]
             index = _gpu_index(device)
             attachment.check(kind, on_gpu=index is not None)
             name = _name(index)
-            pager = _pagers[name] if name in _pagers and not _pagers[name]._closed else None
+            pager = _live_pager(name)
             before = pager._settings if pager else Settings.from_environment()
             settings = before.updated(**given)
             pager = pager or _new_pager(index, settings)

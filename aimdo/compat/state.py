@@ -32,6 +32,11 @@ simple_headroom = HEADROOM
 devices: dict[int, Device] = {}
 
 
+def check_started() -> None:
+    if not library:
+        raise RuntimeError("comfy_aimdo is not initialized. Call comfy_aimdo.control.init().")
+
+
 def pager_of(index: int | None) -> Pager:
     """`None` is the first device."""
     device = next(iter(devices.values()), None) if index is None else devices.get(int(index))

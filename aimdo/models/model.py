@@ -133,7 +133,8 @@ class PagedModel:
             self.streamer.forget(old)
             new.settle_in(new, old.region)
             old.region = None
-            self._layout = [new.identity if each is old.identity else each for each in self._layout]
+            if self._layout:  # a new layout that has failed leaves it empty
+                self._layout[self._layout.index(old.identity)] = new.identity
         if listener := self.pager._listener:
             listener.replaced(old, new)
 

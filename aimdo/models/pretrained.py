@@ -17,7 +17,7 @@ from aimdo.models.huggingface import is_from, meta_parameters, translate
 from aimdo.models.install import install
 from aimdo.models.packed import as_parameter
 from aimdo.models.tensor import become
-from aimdo.storage.checkpoint import Checkpoint, Location
+from aimdo.storage.checkpoint import Checkpoint, Location, leaves_folder
 
 
 def load(
@@ -100,7 +100,7 @@ def _pipeline(kind: Any, folder: Path, dtype: torch.dtype | None, variant: str |
         else:  # a file must not choose what is imported
             part = getattr(getattr(diffusers.pipelines, library, None), class_name, None)
         if isinstance(part, type) and issubclass(part, nn.Module):
-            own_variant = variant if any((folder / name).glob(f"*.{variant}*")) else None
+            own_variant = variant if variant and any((folder / name).glob(f"*.{variant}*")) else None
             models[name] = _model(part, folder / name, dtype or torch.float32, own_variant, device)
     pipeline = kind.from_pretrained(folder, use_safetensors=True, **models)
     install(pipeline, None, None, {"device": device})
@@ -144,7 +144,7 @@ def _transformers_model(
     )
     _refuse_quantized(getattr(config, "quantization_config", None), folder)
     file = Path(getattr(config, "transformers_weights", None) or "")
-    if file.anchor or ".." in file.parts:
+    if leaves_folder(file):
         raise ValueError(f"the config of {str(folder)!r} puts its weights in {str(file)!r}, outside that folder.")
     checkpoint = Checkpoint(folder / file, variant)
     stored = (

@@ -77,6 +77,12 @@ def _check_series(files: list[Path]) -> None:
                     raise FileNotFoundError(f"the shard {str(path.with_name(name))!r} is missing.")
 
 
+def leaves_folder(name: Location) -> bool:
+    """Whether a file that a checkpoint names may lie outside its folder."""
+    path = PurePath(name)
+    return bool(path.anchor) or ".." in path.parts
+
+
 def _read_index(path: Path) -> dict[str, Stored]:
     index = File(path)
     places = parse_json(index, 0, index.size, "index").get("weight_map")
@@ -85,7 +91,7 @@ def _read_index(path: Path) -> dict[str, Stored]:
     shards: dict[str, dict[str, Stored]] = {}
     tensors = {}
     for key, name in places.items():
-        if not isinstance(name, str) or PurePath(name).anchor or ".." in PurePath(name).parts:
+        if not isinstance(name, str) or leaves_folder(name):
             raise ValueError(f"{index.name} puts {key!r} in {name!r}, which is not a file in its folder.")
         if name not in shards:
             if not os.path.exists(path.parent / name):

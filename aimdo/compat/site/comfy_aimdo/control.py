@@ -98,18 +98,13 @@ def get_devctx(device_id: int) -> int:
 
 
 def set_simple_vram_headroom(headroom: int) -> None:
-    _check_started()
+    state.check_started()
     _set_headroom(headroom)
 
 
 def get_simple_vram_headroom() -> int:
-    _check_started()
+    state.check_started()
     return state.simple_headroom
-
-
-def _check_started() -> None:
-    if not state.library:
-        raise RuntimeError("comfy_aimdo is not initialized. Call comfy_aimdo.control.init().")
 
 
 def _set_headroom(headroom: int) -> None:

@@ -16,8 +16,7 @@ __getattr__ = functools.partial(state.lib_attribute, __name__)
 
 class ModelMMAP:
     def __init__(self, filepath: str | bytes | os.PathLike[str]) -> None:
-        if not state.library:
-            raise RuntimeError("comfy_aimdo is not initialized. Call comfy_aimdo.control.init().")
+        state.check_started()
         try:
             self._file = file = File(Path(os.fsdecode(filepath)))
             if not file.size:
