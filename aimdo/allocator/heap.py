@@ -1,8 +1,8 @@
 """The allocator that serves torch under allocator="pluggable".
 
-A free only leaves its address in a ring. The next allocation moves the freed blocks to bins, one for each
-stream and size, and takes a block from its own bin if it can: that is the fast path. Otherwise the block is
-cut from an arena, where pages are mapped on demand and any idle page can be given back.
+A free only leaves its address in a ring. When they are needed, the freed blocks move to bins, one for each
+stream and size. An allocation takes a block from its own bin if it can: that is the fast path. Otherwise the
+block is cut from an arena, where pages are mapped on demand and any idle page can be given back.
 
 A block is reused only on the stream that it was made for, so queued work needs no wait. If `record_stream`
 has named other streams, the block waits for them first. Blocks of a CUDA graph stay in arenas of its own.
@@ -127,16 +127,17 @@ class Heap:
         block = None
         try:
             with self.lock:
-                if self._frees[self._next_free]:
-                    self.drain()
                 found = self._fast_bins.get((nbytes, device, stream))
-                if found and found.top and not self._open_pools:
-                    block, account = found.top, found.account
-                    found.top = block.next
-                    account.traffic += nbytes
-                    if account.traffic - account.freed > account.peak_live:
-                        account.peak_live = account.traffic - account.freed
-                    return block.address
+                if found and not self._open_pools:
+                    account = found.account
+                    traffic = account.traffic + nbytes
+                    if not found.top or traffic - account.freed > account.peak_live:  # else frees can wait
+                        self.drain()
+                        if found.top and traffic - account.freed > account.peak_live:
+                            account.peak_live = traffic - account.freed
+                    if block := found.top:
+                        found.top, account.traffic = block.next, traffic
+                        return block.address
             with Uninterrupted():
                 block = self._allocate_slowly(nbytes, device, stream)
             return block.address
@@ -166,6 +167,7 @@ class Heap:
 
     def _allocate_slowly(self, nbytes: int, device: int, stream: int) -> Block:
         with self.lock:
+            self.drain()
             account = self.account(device)
             block = self._cut(account, nbytes, device, stream)
             addresses = block.bin.arena.addresses

@@ -143,3 +143,15 @@ def test_figures_follow_the_heap(torch_side):
         "allocated": 0,
         "freed": 0,
     }
+
+
+def test_the_peak_is_exact_while_frees_wait(torch_side):
+    for nbytes in 4096, 1024:
+        for address in [torch_side.allocate(nbytes) for _ in range(4)]:
+            torch_side.free(address)
+    Figures(torch_side.heap).reset_peaks(0)
+    for nbytes in [4096, 1024] * 10:
+        torch_side.spike(nbytes)
+    assert torch_side.account.peak_live == 4096
+    torch_side.allocate(4096), torch_side.allocate(1024)
+    assert torch_side.account.peak_live == 5120
