@@ -81,8 +81,7 @@ class Pager(Shown):
 
     @budget.setter
     def budget(self, budget: Size | None) -> None:
-        with self._lock:
-            self._configure(self._settings.updated(budget=budget))
+        self._change(budget=budget)
 
     @property
     def policy(self) -> Policy:
@@ -90,8 +89,7 @@ class Pager(Shown):
 
     @policy.setter
     def policy(self, policy: Named) -> None:
-        with self._lock:
-            self._configure(self._settings.updated(policy=policy))
+        self._change(policy=policy)
 
     @property
     def vbars(self) -> list[VBAR]:
@@ -350,6 +348,15 @@ class Pager(Shown):
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError(f"the pager of {self.device} is closed. Make a new one with aimdo.init().")
+
+    def _change(self, **given: object) -> None:
+        with self._lock:
+            before, settings = self._settings, self._settings.updated(**given)
+            try:
+                self._configure(settings)
+            except BaseException:
+                self._take_back(settings, before)
+                raise
 
     def _configure(self, settings: Settings) -> None:
         with self._guard.changing():

@@ -8,7 +8,8 @@ import torch
 
 import aimdo
 from aimdo import ledger
-from tests.support import PAGE, allow, counting, paged, picture, touch
+from aimdo.errors import DriverError
+from tests.support import PAGE, allow, counting, paged, picture, reraise, touch
 
 
 def test_a_lower_budget_evicts_at_once_and_a_higher_one_lets_residency_grow_back(pager):
@@ -85,6 +86,17 @@ def test_a_driver_with_less_than_it_reported_costs_residency_not_an_error(fake, 
     assert touch(*regions) == [True] * 5 + [False] * 3
     fake.buffer("1g").get(3 * PAGE)
     assert vbar.resident_bytes <= 2 * PAGE
+
+
+def test_a_budget_that_cannot_be_evicted_down_to_is_not_kept(fake, monkeypatch):
+    vbar, regions = paged(fake, 4)
+    touch(*regions)
+    with monkeypatch.context() as patch, pytest.raises(DriverError):
+        patch.setattr(fake._backend, "unmap", lambda *_: reraise(DriverError("the driver refuses")))
+        fake.budget = PAGE
+    assert fake.budget is None
+    fake.budget = PAGE
+    assert picture(vbar) == "1000"
 
 
 def test_thousands_of_dropped_vbars_and_buffers_leave_nothing_behind(fake, driver):
