@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -228,6 +229,8 @@ class Soak:
 
 def main(kind, seconds):
     logging.getLogger("aimdo").addFilter(lambda record: "`host_budget`" not in record.getMessage())
+    warnings.filterwarnings("ignore", ".*no current CUDA context")  # torch's, on any new thread
+    torch.set_num_threads(1)  # or each thread's first large copy starts an OpenMP team, whose stacks stay
     card = Fake() if kind == "fake" else Gpu(kind)
     with tempfile.TemporaryDirectory() as folder:
         soak = Soak(card, Path(folder))
