@@ -15,6 +15,13 @@ from tests.support import MiB
 SAMPLING = {"max_new_tokens": 4, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 
 
+def aligned(model):
+    """As torch aligns, not as the file does: some CPUs' kernels round differently at odd addresses."""
+    for tensor in model.parameters():
+        tensor.data = tensor.clone()
+    return model
+
+
 def generate(model):
     return torch.stack(model.generate(torch.tensor([[464, 3139, 286, 4881, 318]]), **SAMPLING).logits)
 
@@ -42,9 +49,7 @@ CASES = {
 def test_a_checkpoint_in_two_thirds_of_its_size(name, tmp_path, caplog):
     class_name, run, dtype = CASES[name]
     kind = getattr(transformers, class_name)
-    reference = kind.from_pretrained(name, dtype=dtype or "auto")
-    for tensor in reference.parameters():
-        tensor.data = tensor.clone()  # aligned as torch aligns, not as the file does
+    reference = aligned(kind.from_pretrained(name, dtype=dtype or "auto"))
     size = sum(parameter.nbytes for parameter in reference.parameters())
     model = aimdo.from_pretrained(kind, name, dtype=dtype, device="cpu", budget=size * 2 // 3, host_budget="16MiB")
     assert torch.equal(run(model), run(reference)) and "no use for" not in caplog.text
@@ -61,7 +66,7 @@ def test_the_three_line_recipe():
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     aimdo.offload(model.eval(), weights=folder, device="cpu")
-    torch.testing.assert_close(generate(model), generate(type(model).from_pretrained(folder)))
+    assert torch.equal(generate(model), generate(aligned(type(model).from_pretrained(folder))))
 
 
 def test_rotary_frequencies_are_in_no_file_and_are_computed(pager, tmp_path):
