@@ -217,7 +217,8 @@ def test_of_two_loaded_copies_the_one_beside_torch_is_used(rocm, tmp_path):
     assert "cannot tell which HIP" in run_child(code, rocm.path, own, "/nowhere/torch/__init__.py").stderr
 
 
-def test_two_devices_have_their_own_books_and_torchs_allocations_evict_on_theirs(rocm):
+@pytest.mark.parametrize("swapped", [0, 1])
+def test_two_devices_have_their_own_books_and_torchs_allocations_evict_on_theirs(rocm, swapped):
     code = """
     from concurrent.futures import ThreadPoolExecutor
     with ThreadPoolExecutor(1) as pool:
@@ -233,7 +234,7 @@ def test_two_devices_have_their_own_books_and_torchs_allocations_evict_on_theirs
     except torch.OutOfMemoryError:
         print(rocm.library.hipGetLastError(), rocm.state.breaches, rocm.current_device)
     """
-    assert_clean(run_child(PRETEND + code), "0\n768 384\n256 384\n0 0 0")
+    assert_clean(run_child(PRETEND + code, STANDIN=f"{swapped=}"), "0\n768 384\n256 384\n0 0 0")
 
 
 def test_the_pluggable_allocator_maps_through_hip(rocm):
