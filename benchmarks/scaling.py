@@ -1,7 +1,10 @@
-"""The cost of a fault with ten times the layers and pages. It uses the host back end, so it needs no GPU."""
+"""The cost of a fault with ten times the layers and pages, and of a tiny resident layer. It needs no GPU."""
 
+import copy
 import time
+import timeit
 
+import torch
 from tables import table
 
 import aimdo
@@ -34,7 +37,17 @@ def costs(layers):
         yield "A refusal", microseconds(regions, lambda: ours.set_watermark(0))
 
 
+@torch.no_grad()
+def tiny_layers(layers=1000):
+    """Microseconds for each layer, offloaded and plain: the best of several turns."""
+    plain = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(layers)))
+    models, x = (aimdo.offload(copy.deepcopy(plain), device="cpu"), plain), torch.ones(1, 64)
+    turns = [[timeit.timeit(lambda m=model: m(x), number=1) for model in models] for _ in range(50)]
+    return [1e6 * min(times) / layers for times in zip(*turns, strict=True)]
+
+
 if __name__ == "__main__":
     few, many = dict(costs(500)), dict(costs(5000))
     rows = ([name, f"{few[name]:.1f} us", f"{many[name]:.1f} us", f"{many[name] / few[name]:.2f}"] for name in few)
     table(["Fault", "500 layers", "5,000 layers", "Ratio"], *rows)
+    print("A tiny resident layer: {:.1f} us, and {:.1f} us in plain torch".format(*tiny_layers()))
