@@ -23,6 +23,7 @@ class Guard:
     def __init__(self, backend: Backend) -> None:
         self.lock = threading.RLock()
         self.is_changing = False
+        self.changes = 0
         self.chores: deque[Callable[[], object]] = deque()
         self._backend = backend
         self._device_is_idle = False
@@ -36,6 +37,7 @@ class Guard:
                 raise RuntimeError(_CALLED_BACK)
             try:
                 self.is_changing, self._device_is_idle = True, False
+                self.changes += 1
                 if self.chores:
                     with suppress(DriverError):  # it is no fault of this change, and the next tries again
                         self.do_chores()

@@ -76,21 +76,25 @@ class Plan:
                 self._changed_in[use] = self._steps
         self._successors.update(successors)
 
-    def streamed_after(self, use: Use) -> Iterator[Use]:
-        """The uses that will be streamed next, for one lap: past the end of this call, into the next."""
+    def streamed_after(self, use: Use, beyond: int | None = None) -> Iterator[tuple[int, Use]]:
+        """The uses that will be streamed next, for one lap: past the end of this call, into the next.
+
+        Each comes with its index in `order`. Those up to the index `beyond` are left out.
+        """
         for start in self._position, 0:
             try:
-                self._position = self.order.index(use, start) + 1
+                here = self.order.index(use, start)
             except ValueError:
                 continue
-            return self._lap(use, self._position)
+            self._position = here + 1
+            return self._lap(here, 0 if beyond is None else (beyond - here - 1) % len(self.order) + 1)
         return iter(())
 
-    def _lap(self, use: Use, position: int) -> Iterator[Use]:
+    def _lap(self, here: int, skipped: int) -> Iterator[tuple[int, Use]]:
         order, forks = self.order, self._forks
-        for index in range(position - len(order), position):
-            if forks and use in forks:
+        for index in range(here + 1 + skipped - len(order), here + 1):
+            if forks and order[index - 1] in forks:
                 return
             use = order[index]
             if use.weight.will_be_streamed(use):
-                yield use
+                yield index, use

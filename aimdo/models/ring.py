@@ -61,6 +61,8 @@ class Ring:
         self._largest = deque([0], maxlen=RECENT_STEPS + 1)  # the largest need in each step
         self._asked = 0
         self._expected: object = None
+        self._reached = 0  # the index in the plan of the last copy ahead
+        self._checked_at = -1  # the count of changes to the books
         self._depth = _MOST_AHEAD
         self._is_abandoned = False  # and the wait that lets it start afresh has failed too
 
@@ -92,29 +94,34 @@ class Ring:
             self._backend.wait(stream, slot.event)
         return [slot.address for slot in self._in_use]
 
-    def finish(self, stream: int, upcoming: Iterator[Use]) -> None:
-        """The work is queued. Copy as many of the `upcoming` uses as there is room for, and read on from there."""
+    def finish(self, stream: int, latest: Use) -> None:
+        """The work is queued. Copy what follows `latest` while there is room, and read on from there."""
         for slot in self._in_use:
             self._backend.record(slot.event, stream)
         self._in_use.clear()
-        self._expected = None
-        left_over = []
-        for index, use in enumerate(islice(upcoming, self._depth or 1)):
-            contents = _contents(use)
-            if index == 0:
-                self._expected = contents
-            if index < len(self._ahead) and self._ahead[index].contents == contents:
-                continue
-            while len(self._ahead) > index:
-                self._ahead.pop()
-            copied = self._push(use) if self._depth else None
-            if copied is None:
-                left_over.append(use)
-                break
-            self._ahead.append(copied)
-        later = islice(chain(left_over, upcoming), self._depth)
-        self._store.expect((use.weight.copy, use.start, use.stop - use.start) for use in later)
+        later = islice(self._copy_ahead(latest), self._depth)
+        self._store.expect((use.weight.copy, use.start, use.stop - use.start) for _, use in later)
         self._staging.pinned = False
+
+    def _copy_ahead(self, latest: Use) -> Iterator[tuple[int, Use]]:
+        """Return the rest of the plan. Copies under way are checked against it only after a change."""
+        ahead, changes = self._ahead, self._pager._guard.changes
+        trusted = len(ahead) if changes == self._checked_at else 0
+        self._checked_at = changes
+        upcoming = latest.weight.model.plan.streamed_after(latest, self._reached if trusted else None)
+        self._expected = ahead[0].contents if trusted else None
+        for count, (index, use) in zip(range(trusted, self._depth or 1), upcoming, strict=False):
+            if count == 0:
+                self._expected = _contents(use)
+            if count >= len(ahead) or ahead[count].contents != _contents(use):
+                while len(ahead) > count:
+                    ahead.pop()
+                copied = self._push(use) if self._depth else None
+                if copied is None:
+                    return chain([(index, use)], upcoming)
+                ahead.append(copied)
+            self._reached = index
+        return upcoming
 
     def forget_copies(self) -> None:
         """A weight has changed on the host."""

@@ -143,7 +143,7 @@ class Streamer:
         result = work(addresses)
         if listener:
             listener.paused()
-        self.ring.finish(stream, uses[-1].weight.model.plan.streamed_after(uses[-1]))
+        self.ring.finish(stream, uses[-1])
         if listener:
             listener.resumed()
         return result

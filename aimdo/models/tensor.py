@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from aimdo.models.tracing import Outline
 
 _SMALL_MATRIX, _SMALL_VECTOR = 16 * KiB, 256 * KiB
+_MOST_REALS = 6  # in a steady loop, a streamed weight comes back to the same few places in the ring
 
 
 def worth_paging(tensor: torch.Tensor) -> bool:
@@ -61,12 +62,11 @@ def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
 
 
 class WeightTensor(torch.Tensor):
-    _ATTRIBUTES = ("_use", "_view", "_real", "_real_at", "_key", "_is_param")
+    _ATTRIBUTES = ("_use", "_view", "_reals", "_key", "_is_param")
 
     _use: Use
     _view: torch.Tensor  # its outline
-    _real: torch.Tensor  # the latest view of device memory
-    _real_at = 0
+    _reals: dict[int, torch.Tensor]  # its recent views of device memory, by address
     _traced: Outline | None = None  # the compiler's likeness of a weight has this and `_key`, and nothing else
 
     # With a `__torch_function__`, torch's own modules would leave their fused paths and give other bits.
@@ -85,7 +85,7 @@ class WeightTensor(torch.Tensor):
                 device=torch.device(weight.model.pager.device),
             )
         torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
-        tensor._use, tensor._view = use, view
+        tensor._use, tensor._view, tensor._reals = use, view, {}
         return tensor
 
     @classmethod
@@ -96,12 +96,15 @@ class WeightTensor(torch.Tensor):
 
     def _at(self, address: int) -> torch.Tensor:
         """The real tensor, if the bytes of this one are at `address`."""
-        if address != self._real_at:
+        real = self._reals.get(address)
+        if real is None:
             nbytes = self._use.stop - self._use.start
             real = tensor_at(self.device, address, nbytes, self.dtype, self.shape, self.stride())
             real.requires_grad = self.requires_grad  # matmul chooses its kernels by this, even under no_grad
-            self._real, self._real_at = real, address
-        return self._real
+            if len(self._reals) == _MOST_REALS:
+                self._reals.clear()
+            self._reals[address] = real
+        return real
 
     def _read(self) -> torch.Tensor:
         return self._use.weight.read(self._view)
@@ -163,7 +166,7 @@ class WeightTensor(torch.Tensor):
         self.requires_grad_(value)
 
     def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:  # type: ignore[override]
-        self._real_at = 0
+        self._reals = {}
         return super().requires_grad_(requires_grad)
 
     @property
@@ -182,7 +185,7 @@ class WeightTensor(torch.Tensor):
         else:
             other = value.detach()
         if isinstance(other, WeightTensor) and (other.device, _geometry(other)) == (self.device, _geometry(self)):
-            self._use, self._view, self._real_at = other._use, other._view, 0  # autograd's records stay good
+            self._use, self._view, self._reals = other._use, other._view, {}  # autograd's records stay good
             vars(self).pop("_key", None)
         else:
             is_parameter = isinstance(self, torch.nn.Parameter)

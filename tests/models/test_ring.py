@@ -3,12 +3,15 @@
 import gc
 import random
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 import aimdo
+from aimdo.models import tensor
 from aimdo.models.patches import run_step
+from aimdo.models.weight import Weight
 from tests.support import LAYER, ROOT, Chain, allow, inputs, offloaded, uploads
 
 
@@ -20,6 +23,34 @@ def test_copies_run_ahead_of_use_and_across_the_end_of_a_step(pager):
     assert pager.stats().uploaded_bytes == (2 * 12 + 4) * LAYER
     model(x, between=lambda index: leads.append(pager.stats().uploaded_bytes // LAYER - 2 * 12 - index))
     assert leads == [4] * 12 and pager.stats().staging_bytes == 4 * LAYER
+
+
+def test_a_steady_step_neither_checks_its_copies_again_nor_makes_views(pager):
+    model, reference = offloaded(pager, Chain(14), share=0)
+    x = inputs(pager)
+    for _ in range(6):
+        model(x)
+    with (
+        mock.patch.object(Weight, "will_be_streamed", autospec=True, side_effect=Weight.will_be_streamed) as asked,
+        mock.patch.object(tensor, "tensor_at", side_effect=tensor.tensor_at) as viewed,
+    ):
+        assert torch.equal(model(x), reference(x))
+    assert not viewed.called and 14 <= asked.call_count < 3 * 14
+
+
+def test_copies_ahead_are_planned_anew_as_soon_as_a_weight_is_evicted(host):
+    host.policy = "watermark"
+    (model, reference), x = offloaded(host, Chain(), share=0.7), inputs(host)
+    for _ in range(3):
+        model(x)
+
+    def evict(index):
+        if index == 10:
+            host.vbars[0].set_watermark(0)
+
+    assert torch.equal(model(x, between=evict), reference(x))
+    ahead = [slot.contents[0] for slot in host._streamer.ring._ahead]
+    assert ahead == [layer.weight._use.weight.identity for layer in model.layers[:4]]
 
 
 def test_the_order_of_a_method_other_than_forward_is_learned_too(pager):
