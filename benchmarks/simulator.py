@@ -57,23 +57,24 @@ def measure(workload):
         for share in SHARES:
             with start(policy, share) as pager:
                 ms, uploaded = steps(step, times // 2 if policy == "lru" else times)
-                result = aimdo.simulate(trace, policy, pager.budget)
-                predicted = result.step_seconds * 1e3, result.uploaded_bytes / len(result.steps)
                 held = [event.nbytes for event in trace.events if event.kind == "memory"][-1]
-                yield workload.__name__, policy, share, ms, uploaded, *predicted, pager.stats().torch_bytes - held
+                cache = pager.stats().torch_bytes - held
+                result, informed = (aimdo.simulate(trace, policy, pager.budget - less) for less in (0, cache))
+                errors = [each.uploaded_bytes / len(each.steps) / uploaded - 1 for each in (result, informed)]
+                yield workload.__name__, policy, share, ms, result.step_seconds * 1e3, cache, *errors
 
 
 def accuracy():
     rows = [row for workload in (traces.diffusion, traces.llm) for row in measure(workload)]
     lines, errors = [], []
-    for name, policy, share, ms, uploaded, our_ms, our_uploaded, cache in rows:
-        errors.append((our_ms / ms - 1, our_uploaded / uploaded - 1))
+    for name, policy, share, ms, our_ms, cache, *in_bytes in rows:
+        errors.append((our_ms / ms - 1, *in_bytes))
         figures = f"{ms:.1f} ms", f"{our_ms:.1f} ms", *(f"{error:+.1%}" for error in errors[-1])
         lines.append([name, policy, f"{share:.0%}", *figures, f"{cache / 2**20:+.0f} MiB"])
     print()
-    headings = "Measured", "Simulated", "Error in time", "Error in bytes", "torch's cache, over the trace's"
-    table(["Workload", "Policy", "Fits", *headings], *lines)
-    for what, column in zip(("time", "bytes"), zip(*errors, strict=True), strict=True):
+    kinds = "Error in time", "Error in bytes", "The same, told of torch's cache"
+    table(["Workload", "Policy", "Fits", "Measured", "Simulated", *kinds, "That cache, over the trace's"], *lines)
+    for what, column in zip(kinds, zip(*errors, strict=True), strict=True):
         print(f"{what}: median {statistics.median(map(abs, column)):.1%}, worst {max(map(abs, column)):.1%}")
 
 

@@ -26,6 +26,7 @@ from typing import NamedTuple
 from aimdo.backends.base import Backend
 
 _MOST_TIMERS = 1 << 14
+_BATCH = 64  # timers that are made one at a time disturb the program more
 _NO_LAG, _CLEAR_LAG = 25e-6, 100e-6
 _DRIFT = 1e-4  # between the two clocks
 _FULL_QUEUE = 48  # demands
@@ -66,8 +67,10 @@ class Stopwatch:
         if backend.is_ram or backend.is_capturing(stream := backend.current_stream()):
             moment.device = moment.host
         else:
-            timer = self._spare.pop() if self._spare else backend.create_event(timed=True)
-            self._unread.append((moment, timer))
+            if not self._spare:
+                for _ in range(_BATCH):
+                    self._spare.append(backend.create_event(timed=True))
+            self._unread.append((moment, timer := self._spare.pop()))
             backend.record(timer, stream)
             if len(self._unread) > _MOST_TIMERS:
                 self._read(_MOST_TIMERS // 2)

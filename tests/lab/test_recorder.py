@@ -226,6 +226,7 @@ def test_one_recording_at_a_time(host):
 
 def test_timers_are_used_again_and_freed(driver, fake, monkeypatch):
     monkeypatch.setattr(stopwatch, "_MOST_TIMERS", 8)
+    monkeypatch.setattr(stopwatch, "_BATCH", 2)
     _, regions = paged(fake, 2)
     with aimdo.record() as trace:
         for _ in range(50):
