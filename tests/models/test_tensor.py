@@ -117,7 +117,8 @@ def test_the_real_tensor_follows_requires_grad(pager, pair):
     for frozen in True, False:
         layer.weight.requires_grad = not frozen
         layer(inputs(pager))
-        assert layer.weight.requires_grad == layer.weight._real.requires_grad != frozen
+        (real,) = layer.weight._reals.values()
+        assert layer.weight.requires_grad == real.requires_grad != frozen
 
 
 def test_an_edit_through_an_old_state_dict_is_seen(pager, pair):
