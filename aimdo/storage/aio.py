@@ -14,7 +14,6 @@ import os
 import platform
 import struct
 import sys
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from aimdo.backends.mappings import Mapping
@@ -52,7 +51,7 @@ class Aio:
         self._memory = Mapping(depth * _REQUEST.size)  # unlike Python's memory, it outlasts the interpreter
         self._free = [self._memory.address + index * _REQUEST.size for index in range(depth)]
         self._descriptors: dict[tuple[File, int], int] = {}
-        self._users: Counter[tuple[File, int]] = Counter()
+        self._queues: dict[tuple[File, int], list[int]] = {}  # the requests on each descriptor, in order
 
     def start(self, stored: Any, start: int, nbytes: int, address: int) -> Read | None:
         """`None` if it cannot be done this way: only a `Stored` can, whose bytes are as the file has them."""
@@ -65,8 +64,8 @@ class Aio:
                 self._descriptors[lane] = os.dup(lane[0].descriptor)
         except OSError:
             return None
-        self._users[lane] += 1
         request, offset = self._free.pop(), stored.verbatim.offset + start
+        self._queues.setdefault(lane, []).append(request)
         _REQUEST.pack_into(
             bytes_at(request, _REQUEST.size), 0, self._descriptors[lane], address, nbytes, _SIGEV_NONE, offset
         )
@@ -77,9 +76,9 @@ class Aio:
 
     def _end(self, request: int, lane: tuple[File, int]) -> None:
         self._free.append(request)
-        self._users[lane] -= 1
-        if not self._users[lane]:
-            del self._users[lane]
+        self._queues[lane].remove(request)
+        if not self._queues[lane]:
+            del self._queues[lane]
             os.close(self._descriptors.pop(lane))
 
 
@@ -94,8 +93,8 @@ class Read:
         self._count: int | None = None
 
     def cancel(self) -> bool:
-        """If it has begun, wait for it."""
-        if self._count is None:
+        """If it has begun, wait for it. Also if others are queued behind it: glibc would never start those."""
+        if self._count is None and self._request == self._aio._queues[self._lane][-1]:
             _library().aio_cancel(self._aio._descriptors[self._lane], self._request)
         self._wait()
         return True

@@ -22,12 +22,14 @@ from tests.support import (
     LAYER,
     Chain,
     allow,
+    assert_clean,
     counting,
     from_file,
     inputs,
     keep_resident,
     on_meta,
     reads,
+    run_child,
     saved,
     uploads,
 )
@@ -142,6 +144,29 @@ def test_reads_run_ahead_and_any_order_is_right(fake, driver, path):
         order = rng.choices(range(8), k=6)
         for _ in range(rng.choice([1, 3])):
             assert torch.equal(model(x, order), reference(x, order))
+
+
+@pytest.mark.skipif(not aio._library(), reason="needs glibc")
+def test_skipping_a_read_ahead_does_not_strand_those_behind_it(path):
+    code = """
+        import sys
+        from aimdo.backends.host import HostBackend
+        from aimdo.backends.mappings import Mapping
+        from aimdo.backends.platforms.base import bytes_at
+        from aimdo.storage.checkpoint import Checkpoint
+        from aimdo.storage.reader import Piece, ReadRing, Threads
+
+        stored, target, count = Checkpoint(sys.argv[1]).tensors["w"], Mapping(4096), 32
+        ring, found = ReadRing(HostBackend(), Threads(), count * 4096, 4096), set()
+        pieces = [Piece(stored, 4096 * number, 4096) for number in range(count)]
+        for _ in range(1000):
+            ring.expect(pieces)
+            ring.upload(pieces[-1], target.address, 0)
+            found.add(bytes_at(target.address, 4096)[-1] - count)
+        print(found)
+    """
+    save_file({"w": torch.arange(64, dtype=torch.uint8).repeat_interleave(4096)}, path)
+    assert_clean(run_child(code, path, timeout=30), "{-1}")
 
 
 def test_the_model_that_is_not_running_gives_way(pager, tmp_path):
