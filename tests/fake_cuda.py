@@ -212,7 +212,9 @@ class FakeDriver:
         self.locked[address] = nbytes
 
     def _cuMemHostUnregister(self, address):
-        assert not any(self._queues.values()), "host memory was unlocked with copies queued"
+        unlocked = range(address, address + self.locked.get(address, 0))
+        in_use = [getattr(work, "on_host", -1) for queue in self._queues.values() for work in queue]
+        assert not any(each in unlocked for each in in_use), "host memory was unlocked with copies queued"
         if self.locked.pop(address, None) is None:
             raise Refused(Status.CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED)
 
@@ -221,6 +223,7 @@ class FakeDriver:
             self._check_mapped(on_device, nbytes)
             ctypes.memmove(target, source, nbytes)
 
+        copy.on_host = source if on_device == target else target
         self.launch(stream, copy)
 
     def _cuMemcpyHtoDAsync(self, address, source, nbytes, stream):
