@@ -2,7 +2,7 @@
 
 Three threads call three models that do not fit together, with spikes of activations, while another program takes
 memory and returns it. Every output must be bit-identical. A short round comes first, in which libraries take what
-they keep. The long round must leave VRAM, RAM, address space and file descriptors where the short one did.
+they keep. The long round must leave all that `SLACK` names where the short one did.
 """
 
 import copy
@@ -30,7 +30,7 @@ from tests.support import PAGE, Activations, Chain, MiB, on_meta, saved
 
 THREADS = 3
 ACTIONS = ("backward", "release", "replace", *["forward"] * 9)
-SLACK = {"VRAM": 0, "RAM": 16 * MiB, "address space": 16 * MiB, "file descriptors": 0}
+SLACK = {"VRAM": 0, "RAM": 16 * MiB, "address space": 16 * MiB, "file descriptors": 0, "threads": 0}
 
 _held = []  # by the other process
 
@@ -142,6 +142,15 @@ def backward(model, x, between=None):
     return torch.autograd.grad(model(x, between=between).sum(), x)[0]
 
 
+def let_threads_end():
+    """Closing does not wait for the readers, and glibc unmaps a thread's 8 MiB of stack only when another ends."""
+    time.sleep(1.5)  # its own readers idle for a second
+    last = threading.Thread()
+    last.start()
+    last.join()
+    time.sleep(0.2)  # `join` returns a little early
+
+
 class Soak:
     def __init__(self, card, folder):
         self.card, self.nbytes = card, card.layers * 4 * card.width**2
@@ -179,8 +188,10 @@ class Soak:
         counts.update({"MiB uploaded": stats.uploaded_bytes // MiB, "MiB read": stats.read_bytes // MiB})
         pager.close()
         gc.collect()
+        let_threads_end()
         process, vram = psutil.Process(), -card.free()
-        return counts, dict(zip(SLACK, [vram, *process.memory_info()[:2], process.num_fds()], strict=True))
+        held = vram, *process.memory_info()[:2], process.num_fds(), process.num_threads()
+        return counts, dict(zip(SLACK, held, strict=True))
 
     def call(self, thread):
         rng, counts, first = random.Random(thread), Counter(), list(ACTIONS)
