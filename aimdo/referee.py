@@ -25,16 +25,20 @@ log = logging.getLogger("aimdo")
 
 
 class _Asking:
-    """A context that puts the policy's name on any error. It gives the method."""
+    """A context that puts the policy's name on any error.
 
-    def __init__(self, policy: Policy, name: str) -> None:
+    It gives the method, and the VBARs to hold, so that no collection takes one from under the policy.
+    """
+
+    def __init__(self, pager: Pager, policy: Policy, name: str) -> None:
+        self._pager = pager
         # An object that is no `Policy` gets the defaults too.
         self.method = getattr(policy, name, None) or MethodType(getattr(Policy, name), policy)
         self.is_default = getattr(self.method, "__func__", None) is getattr(Policy, name)
         self._what = f"policy {type(policy).__name__}.{name}"
 
-    def __enter__(self) -> Any:
-        return self.method
+    def __enter__(self) -> tuple[Any, list[VBAR]]:
+        return self.method, self._pager._all_vbars()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):
@@ -47,7 +51,7 @@ class Referee:
         self.is_strict = False  # whether an error is raised even where the pager could do without the policy
         self._pager = pager
         self._view = View(pager)
-        self._asking = {name: _Asking(policy, name) for name in _METHODS}
+        self._asking = {name: _Asking(pager, policy, name) for name in _METHODS}
         self.observes = not self._asking["on_use"].is_default
         self.prefetches = not self._asking["prefetch"].is_default
 
@@ -57,28 +61,28 @@ class Referee:
         log.error("%s. Evicting without it.", error)
 
     def on_use(self, region: Region) -> None:
-        with self._asking["on_use"] as on_use:
+        with self._asking["on_use"] as (on_use, _held):
             on_use(self._view, region._view)
 
     def on_step(self, vbar: VBAR) -> None:
-        with self._asking["on_step"] as on_step:
+        with self._asking["on_step"] as (on_step, _held):
             on_step(self._view, vbar._view)
 
     def admit(self, region: Region) -> bool:
-        with self._asking["admit"] as admit:
+        with self._asking["admit"] as (admit, _held):
             return bool(admit(self._view, region._view))
 
     def room_wanted(self, region: Region) -> int:
-        with self._asking["room_wanted"] as room_wanted:
+        with self._asking["room_wanted"] as (room_wanted, _held):
             return operator.index(room_wanted(self._view, region._view))
 
     def regrow(self, vbar: VBAR) -> int:
-        with self._asking["regrow"] as regrow:
+        with self._asking["regrow"] as (regrow, _held):
             return operator.index(regrow(self._view, vbar._view))
 
     def prefetch(self, region: Region) -> list[Region]:
         """The absent ones among those that the policy names."""
-        with self._asking["prefetch"] as prefetch:
+        with self._asking["prefetch"] as (prefetch, _held):
             named = list(islice(prefetch(self._view, region._view), _MOST_PREFETCHED))
             if not all(isinstance(each, RegionView) for each in named):
                 raise TypeError(f"it must name regions of the view, not {named!r}")
@@ -86,7 +90,7 @@ class Referee:
             return [each for each in regions if each._pager is self._pager and not each._resident]
 
     def layout(self, weights: Sequence[WeightInfo]) -> list[WeightInfo]:
-        with self._asking["layout"] as layout:
+        with self._asking["layout"] as (layout, _held):
             order = list(islice(layout(list(weights)), len(weights) + 1))
             if len(order) != len(weights) or set(order) != set(weights):
                 raise ValueError("a layout must name each of the weights exactly once")
@@ -99,7 +103,7 @@ class Referee:
         # Enough to name everything several times over. More than that is a generator that never ends.
         most = 16 + 4 * sum(vbar._extent + len(vbar._regions) for vbar in self._pager.vbars)
         most += len(self._pager.vbars)
-        with self._asking["victims"] as method:
+        with self._asking["victims"] as (method, _held):
             victims = iter(method(self._view, shortfall()))
         while shortfall() > 0:
             with self._asking["victims"]:

@@ -1,3 +1,4 @@
+import gc
 import itertools
 
 import pytest
@@ -55,6 +56,26 @@ def test_a_policy_hears_every_use_by_name_and_can_bypass(host):
     hot, cold = vbar.alloc(PAGE, "hot"), vbar.alloc(PAGE, "cold")
     assert touch(hot, hot, cold) == [True, True, False]
     assert heard == [("unet", "hot", False), ("unet", "hot", True), ("unet", "cold", False)]
+
+
+@pytest.mark.parametrize("method", ["victims", "admit", "on_use"])
+def test_a_model_is_not_collected_from_under_a_policy(host, method):
+    host.policy, host.budget, sizes = LRU(), 2 * PAGE, []
+    dropped = [paged(host, 2)[1]]
+    touch(*dropped[0])
+
+    def ask(self, view, argument):
+        models = view.models
+        dropped.clear()
+        gc.collect()  # as another thread may at any time
+        sizes.append([model.resident_bytes for model in models])
+        return getattr(LRU, method)(self, view, argument)
+
+    host.policy = policy_with(**{method: ask})
+    vbar, regions = paged(host, 1)
+    assert all(touch(*regions)) and sizes[0] == [0, 2 * PAGE]
+    gc.collect()
+    assert host.vbars == [vbar]
 
 
 def test_a_region_that_can_never_fit_evicts_nothing(host):
