@@ -197,6 +197,8 @@ class Soak:
         rng, counts, first = random.Random(thread), Counter(), list(ACTIONS)
         self.all_are_up.wait()
         with self.card.stream(thread):
+            with self.card.spike(1), self.card.spike(self.nbytes // 12):
+                pass  # the heap reserves addresses for good at a stream's first small tensor, and its first large
             while first or time.monotonic() < self.end:
                 action = first.pop() if first else rng.choice(ACTIONS)
                 number = rng.choice([thread, thread, rng.randrange(3)])
