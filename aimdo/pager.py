@@ -43,8 +43,21 @@ if TYPE_CHECKING:
 log = logging.getLogger("aimdo")
 
 
+def _set_by_init(name: str) -> property:
+    """Without this, assigning to it would seem to work, and change nothing."""
+
+    def refuse(pager: Pager, value: object = None) -> None:
+        raise AttributeError(f"a pager has no `{name}`. Set it with aimdo.init({pager.device!r}, {name}=...).")
+
+    return property(refuse, refuse)
+
+
 class Pager(Shown):
     """The books of one device. Made by `aimdo.init`."""
+
+    headroom, allocator, page_size, host_budget = map(
+        _set_by_init, ["headroom", "allocator", "page_size", "host_budget"]
+    )
 
     def __init__(self, backend: Backend, settings: Settings, next_use: Callable[[Region], float] | None = None):
         """Only the simulator has a `next_use`."""

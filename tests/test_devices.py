@@ -20,6 +20,12 @@ def test_init_again_returns_the_same_pager_and_keeps_what_is_left_out():
     assert aimdo.init("cpu", budget=None).budget is None
 
 
+@pytest.mark.parametrize("name", ["headroom", "allocator", "page_size", "host_budget"])
+def test_assigning_a_setting_that_only_init_takes_says_so(name):
+    with pytest.raises(AttributeError, match=rf"aimdo.init\('cpu', {name}=\.\.\.\)"):
+        setattr(aimdo.init("cpu"), name, "1GiB")
+
+
 def test_init_after_close_makes_a_new_pager_with_the_defaults():
     with aimdo.init("cpu", budget="64MiB") as first:
         pass
