@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from aimdo.allocator import elf
 from aimdo.allocator.assembler import Routine
+from aimdo.backends import libraries
 from aimdo.errors import DriverError
 
 _READ, _WRITE, _EXECUTE = 1, 2, 4
@@ -47,7 +48,10 @@ def load(routine: Routine) -> int:
 
 @contextmanager
 def writable(slot: int) -> Iterator[None]:
-    permissions = _permissions(slot)
+    try:
+        permissions = libraries.permissions(slot)
+    except OSError as error:
+        raise DriverError(f"cannot read the protection of {slot:#x}: {error}") from error
     if permissions == b"rw-":
         yield
         return
@@ -58,19 +62,6 @@ def writable(slot: int) -> Iterator[None]:
         yield
     finally:
         _protect(slot, 8, _READ)
-
-
-def _permissions(address: int) -> bytes | None:
-    try:
-        with open("/proc/self/maps", "rb") as maps:
-            for line in maps:
-                span, permissions = line.split()[:2]
-                start, stop = (int(bound, 16) for bound in span.split(b"-"))
-                if start <= address < stop:
-                    return permissions[:3]
-    except OSError as error:
-        raise DriverError(f"cannot read the protection of {address:#x}: {error}") from error
-    return None
 
 
 def _loaded(path: str) -> ctypes.CDLL:

@@ -8,6 +8,7 @@ import pytest
 
 from aimdo.allocator import cxx, imports, linux, windows
 from aimdo.allocator.trampoline import Gate
+from aimdo.backends import libraries
 from aimdo.errors import DriverError
 from tests.allocator.compiler import build, needs_gcc
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform not in ("linux", "win32"), reason="
 
 
 def protection(address):
-    return windows.protection(address) if ON_WINDOWS else linux._permissions(address)
+    return windows.protection(address) if ON_WINDOWS else libraries.permissions(address)
 
 
 def linked_to_a_runtime(folder, answer, *options):
