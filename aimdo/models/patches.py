@@ -87,7 +87,12 @@ def _export_weights(module: nn.Module, state: dict[str, Any], prefix: str, metad
         # With `keep_vars` it is the parameter itself, and stays so.
         if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter) and weights_in(value):
             state[key] = rebuilt(value, lambda x: x._exported() if isinstance(x, WeightTensor) else x.cpu())
-    for key in [key for key in keys if key.endswith("._key")]:  # quanto saves a wrapper's parts, even this one's
+    _undo_flattening(module, state, keys)
+
+
+def _undo_flattening(module: nn.Module, state: dict[str, Any], keys: list[str]) -> None:
+    """quanto saves the parts of a wrapper, and takes a `WeightTensor` for one."""
+    for key in [key for key in keys if key.endswith("._key")]:
         for weight in offloaded_weights(module, recurse=False):
             if key in state and weight._key.is_set_to(state[key]):
                 del state[key]
