@@ -55,7 +55,7 @@ class Region:
         pager, pinned = self._pager, False
         try:
             with pager._lock:
-                self._last_used = pager._faults = pager._faults + 1
+                self._last_used = pager._faults = pager._faults + 1  # `_count`, but this is the hot path
                 self._uses += 1
                 if pager._is_heard:
                     pager._announce(self)
@@ -124,6 +124,20 @@ class Region:
                 f"{self.name!r}. Give a smaller shape, or allocate a larger region."
             )
         return tensor_at(self._pager.device, self.address, nbytes, dtype, shape, owner=self)
+
+    # The two halves of a fault, for several regions that are granted or refused as one. The caller holds the lock.
+
+    def _count(self) -> None:
+        self._last_used = self._pager._faults = self._pager._faults + 1
+        self._uses += 1
+        self._pager._announce(self)
+
+    def _pin(self) -> int | None:
+        signature = self._pager._fault(self, self._pager._is_calm())
+        self._pins += signature is not None
+        return signature
+
+    # Eviction
 
     def _above_watermark(self) -> bool:
         return self._pages.stop > self._vbar._watermark

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import aimdo
 from tests.compat.sequences import Calls
 from tests.support import ROOT, Activations, GiB, MiB, counting
 
@@ -27,6 +28,16 @@ def use(comfy, *weights):
     for signature, each in signatures:
         comfy.model_vbar.vbar_unpin(each if signature else None)
     return [signature for signature, _ in signatures]
+
+
+def test_a_recording_has_each_fault_once_whether_it_hits_misses_or_is_refused(comfy):
+    comfy.allow(6)  # the watermark rule counts a request twice
+    vbar, weights = model(comfy, 2, 2, 2)
+    with aimdo.record(comfy.device) as trace:
+        granted = [bool(signature) for signature in use(comfy, *weights) + use(comfy, *weights)]
+    assert granted == [True, True, False] * 2
+    assert [event.subject for event in trace.events if event.kind == "use"] == [*range(6)] * 2
+    assert [region.uses for region in vbar._vbar._view.regions] == [2] * 6
 
 
 @pytest.mark.parametrize("back_end", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -64,13 +64,16 @@ class ModelVBAR:
             if span is None:
                 return None
             whole, pages = span
-            if not all([page._resident for page in pages]):  # noqa: C419  (a list is quicker)
+            is_hit = all([page._resident for page in pages])  # noqa: C419  (a list is quicker)
+            if not is_hit:
+                for page in pages:
+                    page._count()
                 whole._signature = None
                 if not pager._fault(whole, pager._is_calm()):
                     return None
             try:
                 for page in pages:
-                    if not (signature := page.fault()):
+                    if not (signature := page.fault() if is_hit else page._pin()):
                         return None
                     signatures.append(signature)
             finally:
