@@ -7,7 +7,7 @@ import io
 import json
 import reprlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, get_type_hints
@@ -99,7 +99,7 @@ class _Reader:
         self._trace = trace
         self._numbers: dict[str, dict[int, int]] = {"model": {}, "weight": {}}  # by the file's ids
         self._ends: dict[int, int] = {}  # of each model's weights
-        self.has_begun = self.is_finished = False
+        self.has_begun = self.is_finished = self._has_hardware = False
 
     def add(self, line: str) -> None:
         if len(line) > LONGEST_LINE:
@@ -128,6 +128,7 @@ class _Reader:
         version = _checked("version", fields.get("version"), int)
         if version != VERSION:
             raise ValueError(f"the trace has version {version}, and this aimdo reads {VERSION}. Upgrade aimdo")
+        _refuse_unknown(name for name in fields if name not in ("version", "note"))
         self._trace.note, self.has_begun = _checked("note", fields.get("note", ""), str), True
 
     def _add_record(self, kind: str, fields: dict[str, Any]) -> None:
@@ -150,8 +151,11 @@ class _Reader:
             self._renumber(fields, "model")
             self._add_weight(_made(Weight, fields, positive=("nbytes",)))
         elif kind == "hardware":
-            trace.hardware = _made(Hardware, fields, positive=("link", "page_size"))
+            if self._has_hardware:
+                raise ValueError('there is a line of type "hardware" already. Put all its fields there')
+            trace.hardware, self._has_hardware = _made(Hardware, fields, positive=("link", "page_size")), True
         elif kind == "finish":
+            _refuse_unknown(fields)
             self.is_finished = True
         else:
             raise ValueError(f"unknown type {reprlib.repr(kind)}")
@@ -166,6 +170,7 @@ class _Reader:
         self._trace.weights.append(weight)
 
     def _event(self, kind: str, fields: dict[str, Any]) -> Event:
+        _refuse_unknown(name for name in fields if name in ("kind", "subject"))
         if subject := _SUBJECTS[kind]:
             self._renumber(fields, subject)
             fields["subject"] = fields.pop(subject)
@@ -192,11 +197,15 @@ class _Reader:
             fields[kind] = self._numbers[kind][given]
 
 
+def _refuse_unknown(names: Iterable[str]) -> None:
+    for name in names:
+        raise ValueError(f"unknown field {reprlib.repr(name)}")
+
+
 def _made(kind: Any, fields: dict[str, Any], positive: tuple[str, ...] = ()) -> Any:
     types = _TYPES[kind]
+    _refuse_unknown(name for name in fields if name not in types)
     for name, value in fields.items():
-        if name not in types:
-            raise ValueError(f"unknown field {reprlib.repr(name)}")
         fields[name] = _checked(name, value, types[name])
         if name in positive and value < 1:
             raise ValueError(f"{name!r} must be at least 1")
