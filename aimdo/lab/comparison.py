@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import csv
 import io
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aimdo.display import Bar, Shown, Table, printable
 from aimdo.lab.simulation import budget_bytes, simulate
-from aimdo.lab.trace import Trace
+from aimdo.lab.trace import Trace, finished
 from aimdo.policy.naming import BUILT_IN, Named, name_of, resolve
 from aimdo.sizes import Size, format_size, parse_size
 
@@ -86,11 +85,13 @@ def compare(
     """Simulate a trace under several policies and budgets.
 
     Args:
-        policies: `None` is all that are built in. An object is copied for each run.
+        policies: `None` is all that are built in.
         executor: Where the runs are made, such as a process pool, or a Dask client's `get_executor()`.
         options: Those of `simulate`.
     """
-    trace = trace if isinstance(trace, Trace) else Trace.load(trace)
+    if isinstance(policies, Mapping):
+        raise TypeError("`policies` is a list, not a mapping. To label a policy, set its `name`.")
+    trace = finished(trace)
     demand = Trace(models=trace.models, weights=trace.weights, events=trace.events, hardware=trace.hardware)
     named = list(BUILT_IN) if policies is None else _several(policies)
     names = _distinct([name_of(resolve(policy)) for policy in named])
@@ -121,10 +122,10 @@ def _distinct(names: list[str]) -> list[str]:
     distinct = []
     for name in names:
         seen[name] += 1
-        distinct.append(f"{name} {seen[name]}" if names.count(name) > 1 else name)
+        distinct.append(f"{name} #{seen[name]}" if names.count(name) > 1 else name)
     return distinct
 
 
 def _run(trace: Trace, policy: Named, name: str, budget: int, options: dict[str, Any]) -> Row:
-    result = simulate(trace, copy.deepcopy(policy), budget, **options)
+    result = simulate(trace, policy, budget, **options)
     return Row(name, *(getattr(result, figure) for figure in Row._fields[1:]))

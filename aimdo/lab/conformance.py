@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import random
 from collections.abc import Callable, Iterable
 
@@ -10,7 +9,7 @@ from aimdo.errors import PolicyError
 from aimdo.lab.records import Event, Hardware, Model, Weight
 from aimdo.lab.replay import Replay
 from aimdo.lab.trace import Trace
-from aimdo.policy.naming import Named, name_of, resolve
+from aimdo.policy.naming import Named, name_of, private_copy, resolve
 from aimdo.settings import Settings
 from aimdo.sizes import MiB
 
@@ -122,7 +121,7 @@ def check_policy(policy: Named) -> None:
 
 
 def _replay(trace: Trace, policy: Named) -> Replay:
-    settings = Settings().updated(budget=_BUDGET, headroom=0, policy=copy.deepcopy(policy), page_size=_PAGE)
+    settings = Settings().updated(budget=_BUDGET, headroom=0, policy=private_copy(policy), page_size=_PAGE)
     replay = Replay(trace, trace.hardware, settings, 1.0, own_pages=True)
     replay.run([], trace.events)
     replay.pager.check()

@@ -41,8 +41,10 @@ def record(device: Any = None, *, note: str = "") -> Iterator[Trace]:
     try:
         with _between_uses(pager):
             recorder.start()
+        trace._is_recording = True
         yield trace
     finally:
+        trace._is_recording = False
         with _between_uses(pager):
             if pager._listener is recorder:
                 recorder.finish()

@@ -40,7 +40,8 @@ class Replay(Journal):
         """With `own_pages`, VBARs that were allocated by hand keep their page size."""
         pages = [settings.page_size, *(model.page_size for model in trace.models if own_pages)]
         self._backend = VirtualBackend(hardware, pages)
-        super().__init__(Pager(self._backend, settings, self._next_use))
+        needs_future = getattr(settings.policy, "needs_future", False)
+        super().__init__(Pager(self._backend, settings, self._next_use if needs_future else None))
         self.pager._referee.is_strict = True
         self.pager._ledger.tenant = self._torch = VirtualTorch()
         self.pager._listen(self)

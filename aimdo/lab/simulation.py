@@ -6,21 +6,23 @@ import math
 import os
 import re
 import statistics
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aimdo.display import Table
+from aimdo.errors import NoRoom
 from aimdo.lab import exports
 from aimdo.lab.floor import floor_us
 from aimdo.lab.history import History
 from aimdo.lab.records import Decision, Event
 from aimdo.lab.replay import Replay, Step
-from aimdo.lab.trace import Trace
+from aimdo.lab.trace import Trace, finished
 from aimdo.lab.virtual import granularity
 from aimdo.lab.warmup import warm_up
-from aimdo.policy.naming import Named, name_of
+from aimdo.policy.naming import Named, name_of, private_copy
 from aimdo.settings import Settings
 from aimdo.sizes import KiB, Size, format_size, parse_size, round_up
 
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 LINKS = {"pcie3": 12e9, "pcie4": 24e9, "pcie5": 48e9}
 """What sixteen lanes carry in practice."""
+_SLOWEST_LINK = 1e6  # less than this is a number whose unit was left out
 
 
 @dataclass(repr=False, kw_only=True)
@@ -103,13 +106,13 @@ def simulate(
 
     Args:
         trace: A trace, or what `Trace.load` takes.
-        policy: As in `init`, or "belady".
+        policy: As in `init`, or "belady". An object is copied, and stays as it is.
         budget: A size. "50%" is that share of the weights, on top of torch's own memory.
         link: "pcie3", "pcie4", "pcie5", or a size a second, such as "12GB".
         speed: How many times as fast the device computes.
         warm: Whether models that had run before the recording are warmed up, by their last steps.
     """
-    trace = trace if isinstance(trace, Trace) else Trace.load(trace)
+    trace = finished(trace)
     if isinstance(speed, bool) or not isinstance(speed, int | float) or not 0 < speed < math.inf:
         raise ValueError(f"`speed` is a positive number, not {speed!r}.")
     hardware = trace.hardware if link is None else trace.hardware._replace(link=_link(link), overlaps=True)
@@ -117,11 +120,20 @@ def simulate(
     if page_bytes % (4 * KiB):
         raise ValueError(f"`page_size` must be a multiple of 4 KiB, and {page_bytes} is not.")
     nbytes = budget_bytes(trace, budget, page_bytes)
-    settings = Settings().updated(budget=nbytes, headroom=0, policy=policy, page_size=page_bytes)
+    settings = Settings().updated(budget=nbytes, headroom=0, policy=private_copy(policy), page_size=page_bytes)
     run_up = warm_up(trace) if warm else []
 
     replay = Replay(trace, hardware, settings, speed, own_pages=page_size is None)
-    replay.run(run_up, trace.events)
+    try:
+        replay.run(run_up, trace.events)
+    except RuntimeError as error:
+        if not (isinstance(error, NoRoom) or isinstance(error.__context__, NoRoom)):  # or torch's, made of one
+            raise
+        protected = sum(vbar._limit * vbar.page_size for vbar in replay.pager.vbars)
+        raise ValueError(
+            f"a budget of {format_size(nbytes)} is too small for this trace: nothing is left to evict, with "
+            f"{format_size(protected)} protected by set_watermark_limit()."
+        ) from None
     return Result(
         models=list(trace.models),
         weights=list(trace.weights),
@@ -140,12 +152,11 @@ def simulate(
 
 def _link(link: Size) -> float:
     name = re.sub(r"[ _-]|\.0$", "", str(link).lower())
-    try:
-        return LINKS.get(name) or parse_size(link.strip().removesuffix("/s") if isinstance(link, str) else link)
-    except ValueError:
-        raise ValueError(
-            f"unknown link {link!r}. Give one of {', '.join(LINKS)}, or a rate such as '12GB'."
-        ) from None
+    with suppress(ValueError):
+        rate = LINKS.get(name) or parse_size(link.strip().removesuffix("/s") if isinstance(link, str) else link)
+        if rate >= _SLOWEST_LINK and not re.search("[KMGT]b", str(link)):  # "Gb" is bits
+            return rate
+    raise ValueError(f"unknown link {link!r}. Give one of {', '.join(LINKS)}, or bytes a second, such as '12GB'.")
 
 
 def budget_bytes(trace: Trace, budget: Size | None, page_bytes: int) -> int:

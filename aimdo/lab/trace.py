@@ -28,6 +28,7 @@ class Trace(History):
     events: list[Event] = field(default_factory=list)
     hardware: Hardware = field(default_factory=Hardware)
     note: str = ""
+    _is_recording: bool = field(default=False, init=False, compare=False)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Trace:
@@ -45,10 +46,11 @@ class Trace(History):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON Lines, compressed if the name ends in ".gz"."""
-        jsonl.write(Path(path).expanduser(), self)
+        jsonl.write(Path(path).expanduser(), finished(self))
 
     def export(self, path: str | os.PathLike[str], format: str = "perfetto") -> None:
         """Write for another tool: "perfetto" (and Chrome's tracing), or libCacheSim's "oracleGeneral"."""
+        finished(self)
         if format.lower() == "perfetto":
             exports.perfetto(Path(path).expanduser(), self)
         elif format.lower() == "oraclegeneral":
@@ -66,3 +68,12 @@ class Trace(History):
             f"{self.hardware.name} with a link of {self.hardware.link / 1e9:.1f} GB/s"
         )
         return Table(title, self._by_model(), self.note)
+
+
+def finished(trace: Trace | str | os.PathLike[str]) -> Trace:
+    """The trace itself, or the one in that file."""
+    if not isinstance(trace, Trace):
+        return Trace.load(trace)
+    if trace._is_recording:
+        raise RuntimeError("this trace is still empty. Use it after the `with aimdo.record()` block has ended.")
+    return trace

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import os
 import sys
@@ -29,7 +30,8 @@ _ENTRY_POINTS = "aimdo.policies"
 
 def name_of(policy: object) -> str:
     """A subclass of a built-in policy does not go by that one's name."""
-    return str(vars(type(policy)).get("name") or type(policy).__name__)
+    own = getattr(policy, "__dict__", {}).get("name")
+    return str(own or vars(type(policy)).get("name") or type(policy).__name__)
 
 
 def resolve(named: Named) -> Policy:
@@ -42,6 +44,15 @@ def resolve(named: Named) -> Policy:
         return policy() if isinstance(policy, type) else policy  # type: ignore[no-any-return]
     except Exception as error:
         raise ValueError(f"cannot make the policy {policy.__name__}: {type(error).__name__}: {error}") from error
+
+
+def private_copy(named: Named) -> Policy:
+    """`resolve`, but what the policy then learns does not change an object of the caller's."""
+    policy = resolve(named)
+    try:
+        return copy.deepcopy(policy) if policy is named else policy
+    except Exception as error:
+        raise ValueError(f"cannot copy the policy {name_of(policy)}: {error}. Pass its class instead.") from error
 
 
 def _find(text: str) -> object:
@@ -70,6 +81,8 @@ def _run(path: Path) -> ModuleType:
     module.__file__ = str(path)
     code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
     sys.modules[module.__name__] = module  # dataclasses look their module up
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # it may import what lies beside it, as a script may
     exec(code, vars(module))
     return module
 

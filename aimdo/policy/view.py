@@ -1,7 +1,8 @@
 """What a policy sees: a live, read-only picture of the pager's books.
 
 A model or region has one view for life, so views serve as dictionary keys. They keep nothing alive: when
-the model is gone, only names and sizes can still be read.
+the model is gone, only names and sizes can still be read. A copy of a view is closed in the same way, so
+that a copy of a policy cannot reach the original's models.
 """
 
 from __future__ import annotations
@@ -74,10 +75,20 @@ class View:
             yield from [region._view for region in vbar._evictable_regions()]
 
 
+def _gone() -> None:
+    """A dead reference that can be copied."""
+
+
+def _closed_state(view: ModelView | RegionView) -> tuple[None, dict[str, object]]:
+    slots = {name: getattr(view, name) for name in view.__slots__ if name != "__weakref__"}
+    return None, slots | {"_reference": _gone}
+
+
 class ModelView:
     """One VBAR. Sizes are in bytes."""
 
     __slots__ = ("__weakref__", "_name", "_reference")
+    __getstate__ = _closed_state
 
     def __init__(self, vbar: VBAR) -> None:
         self._name = vbar.name
@@ -151,6 +162,7 @@ class RegionView:
     """One region, which is one weight. As a victim: let it go. A page goes when its last region does."""
 
     __slots__ = ("__weakref__", "_model", "_name", "_nbytes", "_offset", "_reference")
+    __getstate__ = _closed_state
 
     def __init__(self, region: Region, offset: int) -> None:
         self._model, self._name, self._offset, self._nbytes = (
@@ -222,7 +234,7 @@ class RegionView:
         """How many uses on the device come before its next one; infinity if it has none. See `needs_future`."""
         region = self._region
         if region._pager._next_use is None:
-            raise RuntimeError("the future is known only in aimdo.simulate()")
+            raise RuntimeError("the future is known only in aimdo.simulate(), and with `needs_future = True`")
         return region._pager._next_use(region)
 
     @property

@@ -46,6 +46,13 @@ def test_demand_is_the_same_at_any_budget_and_decisions_are_not(pager):
     assert trace.note == "mine" and trace.hardware.link > 1e8 and pager._listener is None
 
 
+@pytest.mark.parametrize("use", [aimdo.Trace.save, aimdo.Trace.export, aimdo.simulate, aimdo.compare])
+def test_a_trace_cannot_be_used_before_its_recording_ends(host, tmp_path, use):
+    with aimdo.record() as trace, pytest.raises(RuntimeError, match="after the `with"):
+        use(trace, tmp_path / "early")
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("policy", ["auto", "spread", "watermark", "lru", "mru", "lfu", "random", "s3fifo"])
 def test_a_replay_uploads_what_a_real_run_does_at_another_budget(pager, policy):
     x = inputs(pager)

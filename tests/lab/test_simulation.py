@@ -1,5 +1,7 @@
 import json
 import multiprocessing
+import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 
@@ -8,9 +10,9 @@ import pytest
 import aimdo
 from aimdo.lab.conformance import Script
 from aimdo.lab.records import Hardware
-from aimdo.policy import LRU, Random
+from aimdo.policy import LRU, S3FIFO, Random
 from aimdo.policy.naming import BUILT_IN
-from tests.support import PAGE, ROOT, MiB, assert_clean, run_child
+from tests.support import PAGE, ROOT, MiB, assert_clean, paged, run_child, touch
 
 FREE = Hardware(link=PAGE * 1e3, page_size=PAGE, map_us=0, unmap_us=0, miss_us=0, stream_us=0)  # a page takes 1 ms
 
@@ -84,6 +86,8 @@ def test_nothing_beats_the_floor_and_no_budget_is_broken():
         ({"budget": -1}, "must be positive"),
         ({"policy": "best"}, "unknown policy 'best'.*'s3fifo'"),
         ({"link": "usb"}, "unknown link 'usb'.*pcie3"),
+        ({"link": "16"}, "unknown link '16'.*bytes a second"),
+        ({"link": "16Gb/s"}, "unknown link '16Gb/s'.*bytes a second"),
         ({"speed": 0}, "`speed` is a positive number"),
         ({"page_size": 1000}, "multiple of 4 KiB"),
     ],
@@ -91,6 +95,63 @@ def test_nothing_beats_the_floor_and_no_budget_is_broken():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         aimdo.simulate(loop(), **options)
+
+
+@pytest.mark.parametrize("asker", ["the ring", "torch"])
+def test_a_budget_that_a_protected_model_fills_is_too_small(asker):
+    script = Script(FREE)
+    protected, other = (script.model(name, [PAGE] * 8) for name in ("protected", "other"))
+    script.steps(protected)
+    script.add("set_watermark_limit", protected[0], 8 * PAGE)
+    script.add("memory", nbytes=PAGE) if asker == "torch" else script.steps(other)
+    with pytest.raises(ValueError, match=r"too small for this trace.*16\.0 MiB protected"):
+        aimdo.simulate(script.trace, "lru", 8 * PAGE)
+
+
+@pytest.mark.parametrize("kind", [Random, S3FIFO])
+def test_one_policy_object_gives_the_same_result_each_time(kind):
+    policy = kind()
+    first, second = (aimdo.simulate(loop(), policy, "50%").decisions for _ in range(2))
+    assert first == second
+
+
+def test_the_policy_of_a_live_pager_can_be_simulated_and_goes_on(host):
+    host.policy, host.budget = "s3fifo", 3 * PAGE
+    _, regions = paged(host, 5)
+    assert all(touch(*regions))
+    assert aimdo.simulate(loop(), host.policy, "50%").uploaded_bytes > 40 * PAGE
+    aimdo.check_policy(host.policy)
+    assert all(touch(*regions))
+
+
+def test_a_policy_that_cannot_be_copied_is_named():
+    policy = LRU()
+    policy.lock = threading.Lock()
+    with pytest.raises(ValueError, match=r"cannot copy the policy lru.*Pass its class"):
+        aimdo.simulate(loop(), policy)
+
+
+def test_the_future_is_only_for_a_policy_that_asks_for_it():
+    class Peeking(aimdo.policy.Belady):
+        needs_future = False
+
+    with pytest.raises(aimdo.PolicyError, match="needs_future = True"):
+        aimdo.check_policy(Peeking)
+
+
+def test_a_policy_is_labelled_by_its_name_and_not_by_a_key():
+    policy = Random(7)
+    policy.name = "seed 7"
+    assert [row.policy for row in aimdo.compare(loop(), [policy, Random], "50%").rows] == ["seed 7", "random"]
+    with pytest.raises(TypeError, match="set its `name`"):
+        aimdo.compare(loop(), {"lru": policy})
+
+
+def test_a_policy_file_imports_what_lies_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "beside_it.py").write_text("from aimdo.policy import LRU as Base")
+    (tmp_path / "mine.py").write_text("import beside_it\nclass Mine(beside_it.Base): pass")
+    assert aimdo.simulate(loop(), tmp_path / "mine.py").policy == "Mine"
 
 
 def test_an_empty_trace():
@@ -120,7 +181,7 @@ def test_an_executor_gives_the_same_table(executor):
     policies = ["auto", LRU, Random(1), Random(2), ROOT / "examples" / "lookahead.py"]
     alone = aimdo.compare(loop(), policies, ["30%", "40MiB"])
     assert aimdo.compare(loop(), policies, ["30%", "40MiB"], executor=executor).rows == alone.rows
-    assert [row.policy for row in alone.rows[:5]] == ["auto", "lru", "random 1", "random 2", "Lookahead"]
+    assert [row.policy for row in alone.rows[:5]] == ["auto", "lru", "random #1", "random #2", "Lookahead"]
     assert alone.rows[7].seconds == aimdo.simulate(loop(), Random(1), "40MiB").seconds
 
 
