@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch._C import _get_tracing_state, _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
-from torch.nn.functional import linear
+from torch.nn import functional
 
 from aimdo.backends.dynamo import never_compiled
 from aimdo.models.autocast import without_cast_cache
@@ -25,7 +25,8 @@ _Function = Callable[[Any, Tensor, Tensor], Tensor]
 
 def _linear(layer: nn.Linear, input: Tensor, weight: Tensor) -> Tensor:
     parameters = layer._parameters  # `layer.bias` takes the slow way, through `Module.__getattr__`
-    return linear(input, weight, parameters["bias"] if "bias" in parameters else layer.bias)  # noqa: SIM401
+    bias = parameters["bias"] if "bias" in parameters else layer.bias  # noqa: SIM401
+    return functional.linear(input, weight, bias)
 
 
 def _convolution(layer: nn.Conv2d, input: Tensor, weight: Tensor) -> Tensor:
@@ -34,16 +35,22 @@ def _convolution(layer: nn.Conv2d, input: Tensor, weight: Tensor) -> Tensor:
 
 
 def _embedding(layer: nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:
-    return torch.embedding(weight, input)  # the other arguments are for gradients
+    return functional.embedding(input, weight)  # the other arguments are for gradients
 
 
 # Each layer's function and, if it is a product, the dimension of the output that has the channels.
-_KNOWN: dict[type, tuple[_Function, int | None]] = {
+_KNOWN: dict[type[nn.Module], tuple[_Function, int | None]] = {
     nn.Linear: (_linear, -1),
     nn.Conv1d: (_convolution, -2),
     nn.Conv2d: (_convolution, -3),
     nn.Conv3d: (_convolution, -4),
     nn.Embedding: (_embedding, None),
+}
+# torch's own `forward` of each, which a program may replace, before this or later.
+_FORWARDS = {
+    kind: kind.forward
+    for kind in _KNOWN
+    if getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__
 }
 
 
@@ -67,7 +74,7 @@ def forward(layer: Any, input: Tensor) -> Any:
     tensor: object = layer._parameters.get("weight")
     if (
         type(tensor) is not WeightTensor
-        or kind not in _KNOWN  # a parametrization changes the class
+        or _FORWARDS.get(kind) is not kind.forward  # a parametrization, too, changes the class
         # Each of these could keep the real tensor after the call.
         or is_grad_enabled()
         or type(input) is not Tensor
