@@ -273,9 +273,12 @@ class Store:
     def _end_loans(self) -> None:
         for copy in list(self._lent):
             if (loan := copy.loan) and loan.borrower() is None:
-                if all(self.threads.spread(loan.is_unchanged, copy.nbytes)):
-                    with self._changing():
-                        self.ram.put(copy, None)
-                        self._lent.discard(copy)
-                else:
-                    self.own(copy)
+                try:
+                    if all(self.threads.spread(loan.is_unchanged, copy.nbytes)):
+                        with self._changing():
+                            self.ram.put(copy, None)
+                    else:
+                        self.own(copy)
+                except OSError:  # the loan stays. This may be another model's call, which must not fail for it
+                    pass
+                self._lent.discard(copy)

@@ -407,6 +407,17 @@ def test_a_file_may_be_deleted_but_not_changed(pager, path):
         model(x)
 
 
+def test_a_changed_file_fails_its_own_model_and_no_other(pager, path):
+    (broken, _), x = from_file(pager, path, layers=2), inputs(pager)
+    other, reference = from_file(pager, path.with_name("other"), layers=2)
+    broken.state_dict()
+    os.utime(path, ns=(1, 1))
+    assert torch.equal(other(x), reference(x))
+    with pytest.raises(OSError, match="changed after it was opened"):
+        broken(x)
+    assert torch.equal(aimdo.release(other)(x), reference(x))
+
+
 @pytest.mark.parametrize("terminal", [True, False])
 def test_a_long_load_shows_progress_on_a_terminal_only(host, path, monkeypatch, capsys, terminal):
     model, _ = from_file(host, path, share=0)
