@@ -89,6 +89,9 @@ def _state(region: Region) -> str:
         return "is resident"
     if region._signature:
         return "was let go by the policy, but shares its pages with weights that stay"
+    budget, page_size = region._pager.budget, region._vbar.page_size
+    if budget is not None and budget < page_size:
+        return f"cannot be resident: a page takes {format_size(page_size)}, more than `budget`. Lower `page_size`"
     watermark = f"lies above the watermark, which is at {format_size(region._vbar.watermark)}"
     if region._evicted_because:
         return f"was evicted because {region._evicted_because}" + f". It {watermark}" * region._above_watermark()

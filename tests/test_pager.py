@@ -149,3 +149,10 @@ def test_threads_at_random_never_lose_what_a_signature_vouches_for(pager, policy
 
     with ThreadPoolExecutor(3) as pool:
         assert sum(pool.map(user, range(3))) > 0
+
+
+def test_why_names_a_page_that_is_larger_than_the_budget():
+    pager = aimdo.init("cpu", budget="16MiB")
+    vbar = pager.vbar("1GiB")
+    assert vbar.alloc(1000, "small").fault() is None
+    assert "a page takes 32.0 MiB, more than `budget`" in pager.why("small")
