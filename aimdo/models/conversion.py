@@ -6,8 +6,9 @@ be converted as it is read. Another device is refused before anything has change
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -70,6 +71,12 @@ class GuardedApply:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._widened: dict[str, tuple[WeightTensor, int]] = {}  # each original, and the wide tensor's version
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GuardedApply:
+        return GuardedApply(copy.deepcopy(self._module, memo))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an offloaded layer cannot be pickled. Save its state_dict(), or aimdo.restore() it.")
 
     @never_compiled
     def __call__(self, fn: Conversion, *args: Any, **kwargs: Any) -> Any:

@@ -245,11 +245,6 @@ class Streamer:
         """Keep a weight at one address until its model's call ends, and return that address."""
         model, use = weight.model, Use(weight, 0, weight.copy.nbytes)
         with self.lock:
-            if threading.get_ident() not in model.callers:
-                raise RuntimeError(
-                    f"{weight.name!r} is offloaded, and has an address only during a call of {model.name}. "
-                    "Use torch operations on it, clone it, or aimdo.restore() the model."
-                )
             if weight not in model.held:
                 try:
                     if region := self.pin(use):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.models.adoption import adopt, adopt_stored, replace
 from aimdo.models.operations import Operation
 from aimdo.models.plan import Use
+from aimdo.models.pointers import OffloadedAddress, refuse_as_data
 from aimdo.models.weight import Weight
 from aimdo.sizes import KiB
 from aimdo.storage.stored import Stored
@@ -192,9 +194,11 @@ class WeightTensor(torch.Tensor):
             become(self, torch.nn.Parameter(other, requires_grad=False) if is_parameter else other)
 
     @never_compiled
-    def data_ptr(self) -> int:
+    def data_ptr(self) -> Any:
         """An address to read the weight at, until the model's call ends."""
         weight, start, _ = self._use
+        if threading.get_ident() not in weight.model.callers:
+            return OffloadedAddress(weight.identity, start, weight.name)
         return weight.model.streamer.hold(weight) + start
 
     const_data_ptr = data_ptr
@@ -246,6 +250,9 @@ class WeightTensor(torch.Tensor):
         if isinstance(self, torch.nn.Parameter):
             return torch.nn.Parameter(self._read(), self.requires_grad).__reduce_ex__(protocol)
         return self._read().__reduce_ex__(protocol)
+
+
+refuse_as_data(WeightTensor)
 
 
 def _geometry(tensor: torch.Tensor) -> object:

@@ -101,3 +101,14 @@ def test_training_stays_within_the_budget_and_the_backward_pass_is_learned(pager
     grads = [parameter.grad for parameter in model.parameters() if parameter.requires_grad]
     assert all(torch.equal(*pair) for pair in zip(grads, expected, strict=True))
     assert pager.stats().peak_bytes <= pager.budget and len(base.forward.model.plan._tail) >= 23
+
+
+def test_a_model_with_tied_embeddings_is_merged_and_unloaded(pager):
+    config = transformers.GPT2Config(vocab_size=99, n_embd=128, n_layer=2, n_head=4)
+    tokens = torch.randint(99, (2, 6), device=pager.device)
+    model, reference = (
+        peft.get_peft_model(each, lora(1, ["c_attn"], fan_in_fan_out=True)).merge_and_unload()
+        for each in offloaded(pager, transformers.GPT2LMHeadModel(config).eval(), share=0.5)
+    )
+    assert model.lm_head.weight is model.transformer.wte.weight and model.config.tie_word_embeddings
+    assert torch.equal(model(tokens).logits, reference(tokens).logits)

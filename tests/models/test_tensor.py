@@ -167,8 +167,10 @@ def test_what_cannot_be_right_is_refused_without_damage(pager, pair):
     (model, reference), x = pair, inputs(pager)
     weight = model.layers[0].weight
     for call, message in [
-        (weight.data_ptr, "has an address only during a call"),
-        (weight.const_data_ptr, "has an address only during a call"),
+        (lambda: int(weight.data_ptr()), "has an address only during a call"),
+        (lambda: weight.const_data_ptr() + 4, "has an address only during a call"),
+        (lambda: setattr(inputs(pager), "data", weight.data), "cannot become the `.data` of an ordinary tensor"),
+        (lambda: pickle.dumps(model.layers[0]), "layer cannot be pickled"),
         (weight.untyped_storage, "has no storage"),
         (weight.share_memory_, "has no storage"),
         (weight.t_, "Assign to its .data instead"),
@@ -185,6 +187,21 @@ def test_what_cannot_be_right_is_refused_without_damage(pager, pair):
     aimdo.restore(model)
     with pytest.raises(RuntimeError, match=r"from before aimdo.restore"):
         view.sum()
+
+
+def test_addresses_can_be_compared_outside_a_call(pair):
+    first, second = (layer.weight for layer in pair[0].layers[:2])
+    assert first.data_ptr() == first.T.data_ptr()
+    assert len({first.data_ptr(), first[1].data_ptr(), second.data_ptr(), second.data.data_ptr()}) == 3
+
+
+@pytest.mark.parametrize(("owner", "name"), [(nn.Linear, "forward"), (nn.functional, "linear")])
+def test_a_patch_of_torch_itself_counts(pager, pair, monkeypatch, owner, name):
+    (model, reference), x, original = pair, inputs(pager), getattr(owner, name)
+    with torch.no_grad():
+        before = model(x)
+        monkeypatch.setattr(owner, name, lambda *arguments: original(*arguments) + 1)
+        assert torch.equal(model(x), reference(x)) and not torch.equal(model(x), before)
 
 
 def test_an_address_holds_until_the_call_ends(pager, pair):
