@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -186,6 +187,10 @@ def _values(module: nn.Module, parameters: Mapping[str, Tensor]) -> dict[str, Te
     stored = [weight for weight in weights if weight.copy.stored]
     for model in {weight.model for weight in stored}:
         model.release()  # so that the cache and the values are not both in RAM
+    for weight in [weight for weight, count in Counter(stored).items() if count > 1]:
+        with weight.model.streamer.lock:
+            weight.model.streamer.store.own(weight.copy)  # so that they go on sharing it
+    stored = [weight for weight in stored if weight.copy.stored]
     progress = Progress(type(module).__name__, sum(weight.nbytes for weight in stored))
 
     def value(part: Tensor) -> Tensor:

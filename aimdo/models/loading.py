@@ -83,7 +83,7 @@ def prepare(module: nn.Module, checkpoint: Checkpoint, prefix: str | None) -> Lo
         raise ValueError(
             f"{checkpoint.name} is missing the key {(prefix or '') + missing[0]!r}{_and_more(missing)} of "
             f"{type(module).__name__}. Its keys look like {next(iter(checkpoint.tensors), 'nothing')!r}. "
-            "Check that it is this model's checkpoint, with all its shards, and check `prefix`."
+            "Check that it is this model's checkpoint, with all its shards."
         )
 
     load, recurrent = Load(module), recurrent_parameters(module)
@@ -109,6 +109,9 @@ def prepare(module: nn.Module, checkpoint: Checkpoint, prefix: str | None) -> Lo
         log.warning(
             "%s has no use for %r%s in %s.", type(module).__name__, unused[0], _and_more(unused), checkpoint.name
         )
+    optional = [each._replace(is_required=True) for each in wanted if isinstance(each.tensor, nn.Parameter)]
+    if kept := _missing(optional, table):
+        log.warning("%s lacks %r%s. The model's own values stay.", checkpoint.name, kept[0], _and_more(kept))
     return load
 
 

@@ -116,8 +116,11 @@ def _model(kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | No
     build = _diffusers_model if is_from("diffusers", kind) else _transformers_model
     model, checkpoint = build(kind, folder, dtype, variant)
     install(model.eval(), checkpoint, None, {"device": device})
-    if is_from("transformers", kind) and (folder / "adapter_config.json").exists():
-        _load_adapter(model, folder, device)
+    if is_from("transformers", kind):
+        for tensor in model.state_dict(keep_vars=True).values():
+            tensor._is_hf_initialized = True  # or `_init_weights` would take it for a new one
+        if (folder / "adapter_config.json").exists():
+            _load_adapter(model, folder, device)
     return model
 
 

@@ -173,3 +173,17 @@ def test_the_old_keys_of_weight_norm(host, tmp_path):
     model, reference = (nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(128, 128))) for _ in "ab")
     reference.load_state_dict(state)
     assert torch.equal(aimdo.offload(model, weights=tmp_path / "m", device="cpu")[0].weight, reference[0].weight)
+
+
+def test_a_layer_that_has_values_may_be_absent_from_the_files_and_is_named(host, path, caplog):
+    model, head = on_meta(Chain, 2), Chain(1).layers[0]
+    model.layers[1], values = head, head.weight.clone()
+    aimdo.offload(model, weights=saved(Chain(1), path), device="cpu")
+    assert torch.equal(model.layers[1].weight, values) and "lacks 'layers.1.weight' and 1 more" in caplog.text
+
+
+def test_parameters_that_share_a_stored_weight_still_do_after_restore(pager, path):
+    model, reference = from_file(pager, path, layers=2)
+    model.layers[1].weight.data = model.layers[0].weight.data
+    first, second = (layer.weight for layer in aimdo.restore(model).layers)
+    assert first.data_ptr() == second.data_ptr() and torch.equal(second, reference.layers[0].weight.cpu())

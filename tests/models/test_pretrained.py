@@ -220,3 +220,11 @@ def test_new_shards_beside_an_old_file_are_chosen_as_diffusers_does(tmp_path):
     new.save_pretrained(tmp_path, max_shard_size="200KB")
     model = aimdo.from_pretrained(type(new), tmp_path, device="cpu")
     assert torch.equal(model.proj_out.weight, new.proj_out.weight)
+
+
+def test_transformers_does_not_initialize_loaded_weights_again(tmp_path):
+    reference = transformers.GPT2Model(transformers.GPT2Config(vocab_size=99, n_embd=128, n_layer=1, n_head=4))
+    reference.save_pretrained(tmp_path)
+    model = aimdo.from_pretrained(transformers.AutoModel, tmp_path, device="cpu")
+    model.apply(model._init_weights)
+    assert all(map(torch.equal, model.parameters(), reference.parameters()))
