@@ -141,7 +141,7 @@ def test_ctrl_c_may_come_before_or_within_any_layer(tmp_path, source, virtual_me
                 raise KeyboardInterrupt
             return real(*args)
 
-        rig.patch.setattr("aimdo.models.layers.linear", linear)
+        rig.patch.setattr("aimdo.models.layers.functional", SimpleNamespace(linear=linear))
         rig.patch.setattr(rig.pager._streamer, "pin", pin)
 
     failed = at_every_position(tmp_path, source, False, arm, [KeyboardInterrupt], virtual_memory)
