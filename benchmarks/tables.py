@@ -44,14 +44,14 @@ def step_table(results, plain, heading, shares):
             wrong = "" if not best or best["same"] else ", output differs"
             yield f"{best['ms']:.0f} ms ({best['ms'] / least:.2f}{wrong})" if best else ""
 
-    table(
-        [heading, *shares],
+    rows = [
         ["floor", *(f"{least:.0f} ms" for least in floors.values())],
         *([f"aimdo, {name}", *steps(contender=name)] for name in ALLOCATORS),
         ["comfy-aimdo", *steps(contender="comfy-aimdo", layout="call order")],
         *([name, *steps(contender=name)] for name in PEERS[1:]),
         ["control: comfy-aimdo with aimdo's layout", *steps(contender="comfy-aimdo", layout="spread")],
-    )
+    ]
+    table([heading, *shares], *(row for row in rows if any(row[1:])))
 
 
 def shares_of_full_size(plain):
