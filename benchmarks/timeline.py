@@ -1,0 +1,72 @@
+"""Say where a step's time goes when compute and link take about equally long, from torch's profiler."""
+
+import statistics
+import time
+
+import torch
+from hog import hog
+from tables import table
+from torch.profiler import DeviceType, ProfilerActivity, profile
+from workloads import Flux, GiB, empty_caches, link_speed, timed
+
+import aimdo
+
+STEPS = 6
+
+
+def host_ms(step):
+    """The time until all is queued."""
+    torch.cuda.current_stream().synchronize()
+    start = time.perf_counter()
+    step()
+    return (time.perf_counter() - start) * 1e3
+
+
+def busy_ms(step):
+    """For how long in each step kernels run, and uploads."""
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        for _ in range(STEPS):
+            timed(step)
+        torch.cuda.synchronize()
+    busy = {False: 0, True: 0}
+    for event in profiler.events():
+        if event.device_type == DeviceType.CUDA:
+            busy["HtoD" in event.name] += event.time_range.elapsed_us() / 1e3 / STEPS
+    return busy.values()
+
+
+def row(name, flux):
+    steady = flux.steady()
+    assert steady["same"]
+    host = statistics.median(host_ms(flux.step) for _ in range(STEPS))
+    before = aimdo.init().stats().uploaded_bytes
+    kernels, uploads = busy_ms(flux.step)
+    nbytes = (aimdo.init().stats().uploaded_bytes - before) / STEPS
+    times = (f"{ms:.0f} ms" for ms in (steady["ms"], host, kernels, uploads))
+    return [name, *times, f"{nbytes / 1e9:.2f} GB at {nbytes / uploads / 1e6:.1f} GB/s" if nbytes else ""]
+
+
+def rows(flux, fits, leave_free):
+    name = f"{flux.nbytes / 1e9:.1f} GB"
+    yield row(f"{name}, plain", flux)
+    aimdo.init().close()
+    flux.model.cpu()
+    empty_caches()
+    leave_free(fits + GiB)
+    aimdo.offload(flux.model)
+    yield row(f"{name}, {(flux.nbytes - fits) / 1e9:.2f} GB over", flux)
+    aimdo.init().close()
+    leave_free(None)
+
+
+def main():
+    print(f"{torch.cuda.get_device_name()}, link {link_speed() / 1e9:.1f} GB/s\n")
+    with torch.no_grad(), hog() as leave_free:
+        half = Flux()
+        lines = list(rows(half, int(0.65 * half.nbytes), leave_free))
+        lines += rows(Flux(19, 38), 15 * GiB, leave_free)
+    table(["Weights", "Step", "Host", "Kernels", "Uploads", "Uploaded"], *lines)
+
+
+if __name__ == "__main__":
+    main()
