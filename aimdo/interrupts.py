@@ -1,40 +1,130 @@
-"""Keep Ctrl-C and the garbage collector out of code that changes the books.
+"""Keep signal handlers and the garbage collector out of code that changes the books.
 
 Both run arbitrary code between two bytecodes: after a driver call, say, and before the line that records it.
+A handler may raise, as those of Ctrl-C and of a time limit do. Python runs handlers on the main thread only,
+and cannot hold them back. So each is replaced, for the moment, by one that only notes the signal.
 """
 
 from __future__ import annotations
 
 import _signal  # `signal.signal` turns each handler into an enum, which costs more than the work it guards
+import ctypes
 import gc
+import os
+import sys
 import threading
+import traceback
+from collections.abc import Callable
+from itertools import compress, pairwise
 from types import FrameType
+
+_Handler = Callable[[int, FrameType | None], object]
+
+_SIGNALS = sorted(map(int, _signal.valid_signals()))
+# Setting a handler also resets what the system knows of it: SA_RESTART, and any handler in C. This saves both.
+_sigaction = (lambda *_: 0) if sys.platform == "win32" else ctypes.PyDLL(None).sigaction
+_Action = ctypes.c_uint64 * 32  # room for any system's `struct sigaction`
+
+_replaced: dict[int, tuple[_Handler, object]] = {}  # by signal: its own handler, and its action
+_postponed: dict[int, _Handler] = {}
+_postponing: int | None = None  # these two are threads
+_collector_stopped_by: int | None = None
 
 
 class Uninterrupted:
-    """A context in which no collection starts, and Ctrl-C waits for the end."""
+    """A context in which no collection starts, and signal handlers wait for the end."""
 
-    __slots__ = ("_collecting", "_handler", "_interrupted")
+    __slots__ = ("_postpones", "_was_collecting")
 
     def __enter__(self) -> None:
-        self._handler = None
-        self._interrupted = False
-        if threading.current_thread() is threading.main_thread():
-            handler = _signal.getsignal(_signal.SIGINT)
-            if callable(handler):
-                self._handler = handler
-                _signal.signal(_signal.SIGINT, self._postpone)
-        self._collecting = gc.isenabled()
-        if self._collecting:  # if not, it may be another thread's doing, and that thread will undo it
+        global _postponing, _collector_stopped_by
+        thread = threading.get_ident()
+        self._postpones = _postponing is None and thread == threading.main_thread().ident
+        if self._postpones:
+            try:
+                _postponing = thread
+                _replace_handlers()
+            except BaseException:  # from a handler that was not yet replaced
+                _postponing = None
+                _resume()
+                raise
+        self._was_collecting = gc.isenabled()
+        if self._was_collecting:  # if not, it may be another thread's doing, and that thread will undo it
+            _collector_stopped_by = thread
             gc.disable()
 
     def __exit__(self, *error: object) -> None:
-        if self._collecting:
+        global _postponing, _collector_stopped_by
+        if self._was_collecting:
+            _collector_stopped_by = None
             gc.enable()
-        if self._handler is not None:
-            _signal.signal(_signal.SIGINT, self._handler)
-            if self._interrupted:
-                self._handler(_signal.SIGINT, None)
+        if self._postpones:
+            try:
+                _restore_handlers()
+            finally:
+                _postponing = None
+                if _replaced or _postponed:
+                    _resume()
 
-    def _postpone(self, signum: int, frame: FrameType | None) -> None:
-        self._interrupted = True
+
+def _replace_handlers() -> None:
+    for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
+        if (handler := _signal.getsignal(number)) is not _postpone:
+            action = None if handler is _signal.default_int_handler else _Action()
+            if action:
+                _sigaction(number, None, action)
+            _replaced[number] = handler, action
+            _signal.signal(number, _postpone)
+
+
+def _restore_handlers() -> None:
+    for number, (handler, action) in list(_replaced.items()):
+        if _signal.getsignal(number) in (_postpone, handler):  # else the program has set another since
+            _signal.signal(number, handler)
+            if action:
+                _sigaction(number, action, None)
+        _replaced.pop(number, None)
+
+
+def _postpone(number: int, frame: FrameType | None) -> None:
+    _postponed[number] = _replaced[number][0]
+    if _postponing is None:  # signals have come so fast that they cut `_resume` short
+        _resume()
+
+
+def _resume() -> None:
+    """Finish putting the handlers back, and call those that have waited. Any of them may raise at any point."""
+    if _replaced or _postponed:
+        try:
+            _restore_handlers()
+            for number in list(_postponed)[:1]:
+                _postponed.pop(number)(number, sys._getframe())
+        finally:
+            _resume()
+
+
+def is_from_handler(error: BaseException) -> bool:
+    """Whether a signal handler raised it, and not the call that it came out of. A `TimeoutError` is an `OSError`.
+
+    A handler is a function that is given the frame from which it is called.
+    """
+    for (caller, _), (callee, _) in pairwise(traceback.walk_tb(error.__traceback__)):
+        for value in callee.f_locals.values():
+            if value is caller or (type(value) is tuple and value and value[-1] is caller):
+                return True
+    return False
+
+
+def _after_fork() -> None:
+    """The child has only the thread that forked. What the others have switched off, nobody would switch on."""
+    global _postponing
+    if _collector_stopped_by not in (None, threading.get_ident()):
+        gc.enable()
+    if _postponing != threading.get_ident():
+        _postponing = None
+        _postponed.clear()
+        _restore_handlers()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

@@ -10,6 +10,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from aimdo.errors import PolicyError
+from aimdo.interrupts import is_from_handler
 from aimdo.policy import ModelView, Page, Policy, RegionView, View, Watermark, WeightInfo
 from aimdo.policy.naming import name_of
 
@@ -41,7 +42,7 @@ class _Asking:
         return self.method, self._pager._all_vbars()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception):
+        if isinstance(error, Exception) and not is_from_handler(error):
             raise PolicyError(f"{self._what} failed: {error!r}") from error
 
 

@@ -11,6 +11,7 @@ import psutil
 
 from aimdo.backends import platforms
 from aimdo.backends.base import Memory
+from aimdo.interrupts import is_from_handler
 
 
 class _Names(NamedTuple):
@@ -42,7 +43,9 @@ class SystemMemory:
 def _lines(path: Path) -> list[str]:
     try:
         return path.read_text(errors="replace").splitlines()
-    except OSError:
+    except OSError as error:
+        if is_from_handler(error):
+            raise
         return []
 
 
