@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from aimdo import allocator as attachment
+from aimdo import forks
 from aimdo.backends.choice import gpu_backend, obstacle
 from aimdo.backends.host import HostBackend
 from aimdo.errors import NoRoom
+from aimdo.guard import setting_up
 from aimdo.pager import Pager
 from aimdo.policy.naming import Named
 from aimdo.settings import Settings, validate
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 _pagers: dict[str, Pager] = {}
-_lock = threading.RLock()
+forks.keep_usable(_pagers)
 
 _KEYWORDS = ("device", "budget", "headroom", "policy", "allocator", "page_size", "host_budget")
 _KEEP: Any = ...
@@ -81,32 +82,32 @@ def open_pager(keywords: dict[str, Any]) -> Pager:
 def on_trial(keywords: dict[str, Any], weight_bytes: int = 0) -> Iterator[Pager]:
     """`init`, for a weight of `weight_bytes`. Everything is checked before anything changes.
 
-    After an exception the pager has its earlier settings again, or the defaults if it is new.
+    After an exception the pager has its earlier settings again, or the defaults if it is new. No other
+    thread closes it meanwhile.
     """
     for name in keywords:
         if name not in _KEYWORDS:
             raise TypeError(f"unknown keyword {name!r}. The keywords are {', '.join(_KEYWORDS)}.")
     given = dict(keywords)
     device, kind = given.pop("device", None), given.pop("allocator", None)
-    with ExitStack() as undo:
-        with _lock:
-            if str(device) != "cpu":
-                attachment.before_torch(kind)
-            index = _gpu_index(device)
-            attachment.check(kind, on_gpu=index is not None)
-            name = _name(index)
-            pager = _live_pager(name)
-            before = pager._settings if pager else Settings.from_environment()
-            settings = before.updated(**given)
-            pager = pager or _new_pager(index, settings)
-            validate(pager, settings, weight_bytes)
-            if index is not None and (kind or not pager._ledger.tenant):
-                attachment.attach(kind, index, pager)
-            undo.callback(pager._take_back, settings, before)
-            pager._configure(settings)
-            if pager._streamer and "host_budget" in given:
-                pager._streamer.settle()
-            _pagers[name] = pager
+    with setting_up, ExitStack() as undo:
+        if str(device) != "cpu":
+            attachment.before_torch(kind)
+        index = _gpu_index(device)
+        attachment.check(kind, on_gpu=index is not None)
+        name = _name(index)
+        pager = _live_pager(name)
+        before = pager._settings if pager else Settings.from_environment()
+        settings = before.updated(**given)
+        pager = pager or _new_pager(index, settings)
+        validate(pager, settings, weight_bytes)
+        if index is not None and (kind or not pager._ledger.tenant):
+            attachment.attach(kind, index, pager)
+        undo.callback(pager._take_back, settings, before)
+        pager._configure(settings)
+        if pager._streamer and "host_budget" in given:
+            pager._streamer.settle()
+        _pagers[name] = pager
         yield pager
         undo.pop_all()
 

@@ -18,6 +18,9 @@ A = TypeVar("A")
 T = TypeVar("T")
 _CALLED_BACK = "the pager is waiting for its policy. A policy may only read its view."
 
+setting_up = threading.RLock()
+"""Held while any pager is opened, is given a model, or is closed. It is taken before all other locks."""
+
 
 class Guard:
     def __init__(self, backend: Backend) -> None:

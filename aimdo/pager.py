@@ -23,7 +23,7 @@ from aimdo.addresses import AddressRange, Allocations
 from aimdo.backends.base import Backend
 from aimdo.display import Shown, Table, name_or
 from aimdo.errors import DriverError, NoRoom
-from aimdo.guard import Guard
+from aimdo.guard import Guard, setting_up
 from aimdo.ledger import Ledger
 from aimdo.listener import Listener
 from aimdo.policy import Policy
@@ -160,6 +160,10 @@ class Pager(Shown):
 
         If this raises, the pager is closed all the same, and another call gives back what is left.
         """
+        with setting_up:
+            self._close()
+
+    def _close(self) -> None:
         try:
             if self._streamer:
                 self._streamer.close()

@@ -21,6 +21,17 @@ def outside_inference_mode() -> AbstractContextManager[object]:
     return torch._C._InferenceMode(False)
 
 
+def copy_flags(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Have `target` read its bytes conjugated or negated, just as `source` does, and return it."""
+    import torch
+
+    if source.is_conj() != target.is_conj():
+        torch._C._set_conj(target, source.is_conj())
+    if source.is_neg() != target.is_neg():
+        torch._C._set_neg(target, source.is_neg())
+    return target
+
+
 def tensor_at(
     device: str | torch.device,
     address: int,
@@ -40,5 +51,5 @@ def tensor_at(
     storage = torch._C._construct_storage_from_data_pointer(address, torch.device(device), nbytes)
     if owner is not None:
         storage._aimdo_owner = owner  # type: ignore[attr-defined]
-    with outside_inference_mode():
+    with outside_inference_mode(), torch._C._DisableFuncTorch():  # a transform would wrap it
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)  # type: ignore

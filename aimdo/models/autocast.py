@@ -1,8 +1,12 @@
-"""autocast keeps a cast copy of each trainable weight until its block ends: a whole model, beside the budget."""
+"""autocast applies to a weight where it would to a plain tensor, and caches no more than it must."""
 
 from __future__ import annotations
 
+import functools
+import sys
+import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -11,9 +15,59 @@ from aimdo.backends.dynamo import passed_through
 
 T = TypeVar("T")
 
+KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
+
+
+class _State(threading.local):
+    is_cast = False  # within an operation whose arguments autocast has dealt with, and so off for what it calls
+
+
+_state = _State()
+
+
+def operators() -> set[str]:
+    """The names of the operators whose arguments autocast converts, on any device."""
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    return {name for key in KEYS.values() for name in registered(key.name)}
+
+
+@functools.cache
+def _casts(func: Any, key: torch._C.DispatchKey) -> bool:
+    return bool(func.has_kernel_for_dispatch_key(key))
+
+
+def around(func: Any, keys: torch._C.DispatchKeySet, call: Callable[[], T]) -> T:
+    """Make the `call` of `func`, which has just entered the dispatcher with `keys`."""
+    was_cast = _state.is_cast
+    try:
+        _state.is_cast = was_cast or any(keys.has(key) and _casts(func, key) for key in KEYS.values())
+        return call() if torch.is_grad_enabled() else without_cast_cache(call)
+    finally:
+        _state.is_cast = was_cast
+
+
+def reaches_inside(func: Any, device_type: str) -> bool:
+    """Called within `__torch_dispatch__`: whether a plain tensor's kernel for `func` would run under autocast.
+
+    torch has switched autocast off by now, but remembers its state at the program's call. Since then an operator
+    that autocast converts would have switched it off, and so would the `__torch_dispatch__` of another class.
+    """
+    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
+        if not torch.is_autocast_enabled(device_type):
+            return False
+    frame: FrameType | None = sys._getframe()
+    depth = 0
+    while frame:
+        depth, frame = depth + (frame.f_code.co_name == "__torch_dispatch__"), frame.f_back
+    return not (depth > 1 or _state.is_cast or _casts(func, KEYS[device_type]))
+
 
 @passed_through
 def without_cast_cache(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """autocast keeps a cast copy of each trainable weight until its block ends: a whole model, beside the budget.
+
+    Use this only with grad off. With it on, the uses of one copy sum their gradients before the cast back.
+    """
     was_enabled = torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)

@@ -7,7 +7,9 @@ be converted as it is read. Another device is refused before anything has change
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+import threading
+from collections import UserDict
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -17,7 +19,7 @@ from aimdo.backends.dynamo import never_compiled
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.interrupts import Uninterrupted
 from aimdo.models.adoption import replace
-from aimdo.models.packed import as_parameter, weights_in
+from aimdo.models.packed import as_parameter, locked, weights_in
 from aimdo.models.tensor import WeightTensor, become
 from aimdo.pager import Pager
 from aimdo.settings import validate
@@ -65,6 +67,20 @@ def _effect(convert: Conversion, like: Tensor, name: str) -> _Effect | None:
     return _Effect(result.dtype, torch.preserve_format, is_other=result.dtype == probe.dtype)
 
 
+class _Hiding(UserDict[str, Any]):
+    """A module's parameters, less some that torch's `_apply` would swap for new tensors. Other threads see all."""
+
+    def __init__(self, parameters: dict[str, Any], hidden: set[str]) -> None:
+        self.data, self._hidden, self._thread = parameters, hidden, threading.get_ident()
+
+    def __iter__(self) -> Iterator[str]:
+        hidden = self._hidden if threading.get_ident() == self._thread else ()
+        return iter([name for name in self.data if name not in hidden])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(self.data, memo)
+
+
 class GuardedApply:
     """A module's `_apply`, which is what those methods call."""
 
@@ -80,21 +96,28 @@ class GuardedApply:
 
     @never_compiled
     def __call__(self, fn: Conversion, *args: Any, **kwargs: Any) -> Any:
+        with locked(self._module, recurse=False):
+            return self._apply(fn, args, kwargs)
+
+    def _apply(self, fn: Conversion, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self._module
+        parameters = getattr(module._parameters, "data", module._parameters)  # another thread may be here too
         effects = {} if isinstance(fn, Placement) else self._check(fn)
-        done = {}
-        for name, parameter in module._parameters.items():
+        done = set()
+        for name, parameter in list(parameters.items()):
             if isinstance(parameter, WeightTensor):
                 if effect := effects.get(_kind(parameter)):
                     self._convert(name, parameter, effect, fn)
-                done[name] = parameter
+                done.add(name)
             elif parameter is not None and (self._narrow(name, parameter, fn) or _is_left(parameter, effects)):
-                done[name] = parameter
+                done.add(name)
+        if not done:
+            return type(module)._apply(module, fn, *args, **kwargs)
         try:
-            module._parameters.update(dict.fromkeys(done))  # torch would swap them for new tensors
+            module.__dict__["_parameters"] = _Hiding(parameters, done)
             return type(module)._apply(module, fn, *args, **kwargs)
         finally:
-            module._parameters.update(done)
+            module.__dict__["_parameters"] = parameters
 
     def _check(self, fn: Conversion) -> dict[object, _Effect | None]:
         effects: dict[object, _Effect | None] = {}
@@ -113,10 +136,11 @@ class GuardedApply:
     def _convert(self, name: str, parameter: WeightTensor, effect: _Effect, fn: Conversion) -> None:
         weight, grad = parameter._use.weight, parameter.grad
         only_dtype = effect.memory_format is torch.preserve_format
-        with torch.no_grad(), weight.model.streamer.lock:
+        in_call = threading.get_ident() in weight.model.callers
+        with torch.no_grad():
             if effect.is_other:
                 parameter.data = fn(parameter)
-            elif weight.model.callers and only_dtype and is_lossless(parameter.dtype, effect.dtype):
+            elif in_call and only_dtype and is_lossless(parameter.dtype, effect.dtype):
                 self._widen(name, parameter, effect.dtype)
             else:
                 stored = parameter._stored() if only_dtype else None

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.devices import on_trial
+from aimdo.guard import setting_up
 from aimdo.interrupts import Uninterrupted
 from aimdo.models import choice, loading, patches
 from aimdo.models.adoption import adopt
 from aimdo.models.conversion import Placement
 from aimdo.models.model import PagedModel
-from aimdo.models.packed import as_parameter, leaves, offloaded_weights, rebuilt, weights_in
+from aimdo.models.packed import as_parameter, leaves, locked, offloaded_weights, rebuilt, weights_in
 from aimdo.models.plan import Plan
 from aimdo.models.spans import joint_span, skew_of
 from aimdo.models.streamer import Streamer
@@ -68,6 +69,11 @@ def _sizes(module: nn.Module) -> Iterator[int]:
 
 
 def install(target: object, checkpoint: Checkpoint | None, prefix: str | None, keywords: dict[str, Any]) -> None:
+    with setting_up:  # two threads may offload or restore one model
+        _install(target, checkpoint, prefix, keywords)
+
+
+def _install(target: object, checkpoint: Checkpoint | None, prefix: str | None, keywords: dict[str, Any]) -> None:
     modules = _modules(target, "offload")
     if checkpoint and not isinstance(target, nn.Module):
         raise TypeError("`weights` is for one module. For a pipeline, use aimdo.from_pretrained().")
@@ -162,8 +168,12 @@ def uninstall(target: object) -> None:
 
 def _give_back(module: nn.Module, moving: loading.Load | None = None) -> None:
     """Weights in files are read first, which may fail or be interrupted. With `moving`, they are left to it."""
-    if not _models(module):
-        return
+    with setting_up, locked(module):
+        if _models(module):
+            _make_ordinary(module, moving)
+
+
+def _make_ordinary(module: nn.Module, moving: loading.Load | None) -> None:
     paged = {name: parameter for name, parameter in module.named_parameters() if weights_in(parameter)}
     for name, parameter in paged.items():
         if moving and isinstance(parameter, WeightTensor) and (stored := parameter._stored()):

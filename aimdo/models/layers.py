@@ -69,7 +69,7 @@ def forward(layer: Any, input: Tensor) -> Any:
     kind = type(layer)
     if is_dynamo_compiling():
         return kind.forward(layer, input)
-    if _is_any_autocast_enabled() and torch.is_autocast_cache_enabled():
+    if _is_any_autocast_enabled() and torch.is_autocast_cache_enabled() and not is_grad_enabled():
         return without_cast_cache(forward, layer, input)
     tensor: object = layer._parameters.get("weight")
     if (
@@ -85,10 +85,15 @@ def forward(layer: Any, input: Tensor) -> Any:
         return kind.forward(layer, input)
 
     function, channels = _KNOWN[kind]
-    use = tensor._use
+    try:
+        use = tensor._use
+    except AttributeError:  # another thread has just restored the model
+        return kind.forward(layer, input)
     weight = use.weight
     streamer = weight.model.streamer
     with streamer.lock:
+        if type(tensor) is not WeightTensor or tensor._use is not use:  # or has converted it, under this lock
+            return kind.forward(layer, input)
         try:
             if region := streamer.pin(use, True):
                 output = function(layer, input, tensor._at(region.address + weight.skew + use.start))

@@ -8,44 +8,49 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 
-from aimdo.backends.tensors import outside_inference_mode
+from aimdo.backends.tensors import copy_flags
+from aimdo.models import autocast
 from aimdo.models.picks import PICKERS
 from aimdo.models.plan import Use
 from aimdo.models.slices import cut_if_sliced
 from aimdo.models.weight import Weight
+from aimdo.models.writes import written_arguments
 
 if TYPE_CHECKING:
     from aimdo.models.tensor import WeightTensor
 
 aten = torch.ops.aten
 _Key = torch._C.DispatchKey
-_PRODUCTS = {
+_LAZY_FLAGS = torch._C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative).add(_Key.ZeroTensor)
+
+PRODUCTS = {
     **dict.fromkeys([aten.mm, aten.addmm, aten.bmm, aten.matmul, aten.linear], -1),
     **dict.fromkeys([aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d], 1),
 }
+"""With the dimension of the output that the weight's rows make."""
 
 
 class _Traits(NamedTuple):
     is_view: bool
     is_composite: bool
+    is_foreign: bool  # it is not one of torch's core, so its schema may leave things out
     reshapes_in_place: bool
-    writes: tuple[tuple[int, str], ...]  # the position and the name of each argument that is written to
-    channels: int | None  # for a product, the dimension of the output that the weight's rows make
+    channels: int | None  # as in `PRODUCTS`
 
 
 @functools.cache
 def _traits(func: Any) -> _Traits:
-    arguments = enumerate(func._schema.arguments)
     return _Traits(
         is_view=func.is_view and func.namespace == "aten",
         is_composite=func.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd),
+        is_foreign=func.namespace != "aten",
         reshapes_in_place=torch.Tag.inplace_view in func.tags,
-        writes=tuple((i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write),
-        channels=_PRODUCTS.get(func.overloadpacket),
+        channels=PRODUCTS.get(func.overloadpacket),
     )
 
 
@@ -55,56 +60,134 @@ def _map(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def map_arguments(function: Callable[[Any], Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    return _map(function, args), {name: _map(function, value) for name, value in kwargs.items()}
+
+
+def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif type(value) in (list, tuple):
+            tensors += _tensors_in(value)
+    return tensors
+
+
+class _Resized(Exception):
+    """The operation has resized the real tensor of this weight, or has tried to. Nothing is written back."""
+
+
+def _check_shapes(targets: list[WeightTensor], reals: dict[int, torch.Tensor], has_tried: bool = False) -> None:
+    resized = [tensor for tensor in targets if reals[id(tensor)].shape != tensor.shape]
+    for tensor in targets:
+        if resized or reals[id(tensor)].stride() != tensor.stride():
+            tensor._reals = {}
+    if resized or (has_tried and targets):
+        raise _Resized((resized or targets)[0])
+
+
 class Operation:
-    """One call that has reached `kind.__torch_dispatch__`."""
+    """One call of `func`, some of whose arguments are of the class `kind`."""
 
     def __init__(self, kind: type[WeightTensor], func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._kind, self._func, self._args, self._kwargs = kind, func, args, kwargs
-        self._tensors = self._weights_in([args, list(kwargs.values())])
+        self.tensors = _tensors_in([*args, *kwargs.values()])
+        self._weights: list[WeightTensor] = []
+        self._is_kernel = False
 
     def _is_weight(self, value: object) -> TypeGuard[WeightTensor]:
         return type(value) is self._kind
 
-    def _weights_in(self, value: Any) -> list[WeightTensor]:
-        if type(value) in (list, tuple):
-            return [tensor for item in value for tensor in self._weights_in(item)]
-        return [value] if self._is_weight(value) else []
+    def written(self) -> list[WeightTensor]:
+        targets = written_arguments(self._func, self._args, self._kwargs)
+        return [tensor for tensor in _tensors_in(targets) if self._is_weight(tensor)]
 
-    def run(self) -> Any:
-        func, args, kwargs, traits = self._func, self._args, self._kwargs, _traits(self._func)
-        if self._tensors[0]._traced:
+    def run_as_kernel(self) -> Any:
+        """For a call that has come through autocast and autograd, to `__torch_dispatch__`."""
+        weights = [tensor for tensor in self.tensors if self._is_weight(tensor)]
+        if weights and weights[0]._traced:
             from aimdo.models.tracing import trace
 
-            return trace(func, args, kwargs, self._tensors)
+            return trace(self._func, self._args, self._kwargs, weights)
+        self._is_kernel = True
+        return self.run()
+
+    def _dispatch_state(self) -> AbstractContextManager[object]:
+        """torch switches off more for `__torch_dispatch__` than for a plain kernel. This switches it on again."""
+        if not self._is_kernel:
+            return nullcontext()
+        excluded, traits = torch._C._dispatch_tls_local_exclude_set() - _LAZY_FLAGS, _traits(self._func)
+        if autocast.reaches_inside(self._func, device_type := self._weights[0].device.type):
+            excluded = excluded.remove(autocast.KEYS[device_type])
+        # With this key a view of a weight inherits `requires_grad`, which matmul looks at, and edits are counted.
+        if traits.is_foreign or (traits.is_composite and not self.written()):
+            excluded = excluded.remove(_Key.ADInplaceOrView)
+        return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)  # type: ignore
+
+    def run(self) -> Any:
+        """Another thread may convert or restore the model. It does so under the streamer's lock."""
+        for tensor in self.tensors:
+            if self._is_weight(tensor) and (use := vars(tensor).get("_use")):
+                with use.weight.model.streamer.lock:
+                    self._weights = [each for each in self.tensors if self._is_weight(each)]
+                    if self._weights:
+                        return self._run()
+        return self._func(*self._args, **self._kwargs)
+
+    def _run(self) -> Any:
+        func, args, kwargs, traits = self._func, self._args, self._kwargs, _traits(self._func)
         if traits.is_view:
             if traits.is_composite:  # such as `reshape` or `to`, which may view or copy: let torch decide
                 return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
             if self._is_weight(args[0]):
-                return _map(lambda view: self._view(args[0], view), func(args[0]._view, *args[1:], **kwargs))
+                weight = args[0]._use.weight
+                return _map(lambda view: self._kind(weight, view), func(args[0]._view, *args[1:], **kwargs))
         if func is aten.record_stream.default:
             return None  # eviction waits for every stream
+        if func is aten.is_set_to.default:
+            return self._is_weight(args[0]) and args[0]._is_same_view(args[1])
         if func is aten.set_.source_Tensor and self._is_weight(args[0]) and args[0]._is_same_view(args[1]):
             return args[0]  # registering a parametrization does this
         if traits.reshapes_in_place:
-            raise RuntimeError(
-                f"{func} would change the shape or the memory of a tensor in place, and "
-                f"{self._tensors[0]._use.weight.name!r} is offloaded. Assign to its .data instead."
-            )
+            raise self._cannot_reshape(self._weights[0])
         if func is aten.copy_.default and self._is_weight(args[0]):
             return self._copy_into(args[0], args[1])
         if func is aten._to_copy.default and str(kwargs.get("device")) == "cpu" and not args[0].is_cpu:
             return func(args[0]._read(), **kwargs)
         if func in PICKERS and (picked := PICKERS[func](*args, **kwargs)) is not None:
             return picked
-        return self._run_on_device(traits)
+        if traits.is_foreign and func._schema.name == "c10d::send":  # it reads until the peer has received
+            return func([each.clone() for each in args[0]], *args[1:], **kwargs)
+        if traits.is_foreign and func._schema.name.startswith("c10d::recv"):
+            raise RuntimeError(
+                f"{self._weights[0]._use.weight.name!r} is offloaded, and has memory for one operation only. "
+                "Receive into an ordinary tensor, and copy_() that."
+            )
+        try:
+            return self._run_on_device(traits)
+        except _Resized as resized:
+            (target,) = resized.args
+        return self._run_resizing(target)
 
-    def _view(self, base: WeightTensor, view: torch.Tensor) -> torch.Tensor:
-        weight = base._use.weight
-        if view.is_conj() or view.is_neg():  # flags that a stand-in does not carry
-            with outside_inference_mode():
-                values = weight.read(view).conj() if view.is_conj() else weight.read(view)
-                return (-values if view.is_neg() else values).resolve_conj().to(base.device)
-        return self._kind(weight, view)
+    def _cannot_reshape(self, tensor: WeightTensor) -> RuntimeError:
+        return RuntimeError(
+            f"{self._func} would change the shape or the memory of a tensor in place, and "
+            f"{tensor._use.weight.name!r} is offloaded. Assign to its .data instead."
+        )
+
+    def _run_resizing(self, target: WeightTensor) -> Any:
+        """The operation gives its output another shape, as `addbmm_` and `out=` may. It gets new memory."""
+        if not isinstance(target, torch.nn.Parameter):  # a view, whose base would miss the edit
+            raise self._cannot_reshape(target)
+        copy = target.clone()
+        args, kwargs = map_arguments(lambda value: copy if value is target else value, self._args, self._kwargs)
+        with self._dispatch_state():
+            result = self._func(*args, **kwargs)
+        if not copy.numel():
+            raise self._cannot_reshape(target)
+        target._resize_to(copy)
+        return _map(lambda output: target if output is copy else output, result)
 
     def _copy_into(self, target: WeightTensor, source: Any) -> WeightTensor:
         """`load_state_dict` comes this way, and needs no device memory."""
@@ -112,12 +195,12 @@ class Operation:
         with weight.model.streamer.lock:
             weight.model.check_open()
             weight.model.streamer.before_edit(weight)
-            host = weight.alias(target._view) if weight.copy.loan else target._read()
+            host = target._alias() if weight.copy.loan else target._read()
             host.copy_(source._read() if self._is_weight(source) else source)
         return target
 
     def _run_on_device(self, traits: _Traits) -> Any:
-        args, kwargs, tensors = self._args, self._kwargs, self._tensors
+        tensors = self._weights
         streamer = tensors[0]._use.weight.model.streamer
         uses: dict[Weight, Use] = {}  # one for each weight, which covers all of its views here
         for tensor in tensors:
@@ -131,22 +214,32 @@ class Operation:
         for tensor in tensors:
             if tensor.ndim > 1 and (traits.channels is not None or tensor._use.weight.model.callers):
                 cut_if_sliced(uses[tensor._use.weight])
-        targets = [args[index] if index < len(args) else kwargs.get(name) for index, name in traits.writes]
-        written = {tensor._use.weight for tensor in self._weights_in(targets)}
+        targets = self.written()
+        written = {tensor._use.weight for tensor in targets}
 
         def work(addresses: list[int]) -> Any:
             origins = {
                 use.weight: address - use.start for use, address in zip(uses.values(), addresses, strict=True)
             }
             reals = {id(each): each._at(origins[each._use.weight] + each._use.start) for each in tensors}
-
-            def real(value: Any) -> Any:
-                return reals.get(id(value), value)
-
-            # As in ordinary code, a view of a weight must inherit `requires_grad`: matmul looks at it.
-            with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, not traits.is_composite):
-                result = self._func(*_map(real, args), **{name: _map(real, v) for name, v in kwargs.items()})
-            return _map(lambda output: self._without_aliases(output, tensors, reals), result)
+            args, kwargs = map_arguments(lambda value: reals.get(id(value), value), self._args, self._kwargs)
+            versions = [reals[id(each)]._version for each in tensors] if traits.is_foreign else ()
+            try:
+                with self._dispatch_state():
+                    result = self._func(*args, **kwargs)
+            except RuntimeError as error:
+                _check_shapes(targets, reals, "not resizable" in str(error))
+                raise
+            _check_shapes(targets, reals)
+            if (
+                self._func.namespace == "c10d" and result is not None
+            ):  # a collective works on the memory until it is waited for
+                torch.distributed.Work.unbox(result[-1] if type(result) is tuple else result).wait()
+            for tensor, version in zip(tensors, versions, strict=False):
+                if reals[id(tensor)]._version != version and tensor._use.weight not in written:
+                    streamer.before_edit(tensor._use.weight)
+                    written.add(tensor._use.weight)
+            return _map(lambda output: self._without_aliases(output, reals), result)
 
         is_backward = torch._C._current_graph_task_id() >= 0  # no new call, but the tail of the one before
         result = streamer.run(list(uses.values()), work, written, traits.channels is not None and not is_backward)
@@ -155,19 +248,20 @@ class Operation:
                 weight.note_product(result, traits.channels)
         return result
 
-    def _without_aliases(self, output: Any, tensors: list[WeightTensor], reals: dict[int, torch.Tensor]) -> Any:
+    def _without_aliases(self, output: Any, reals: dict[int, torch.Tensor]) -> Any:
         """Some operations return their argument, or a view of it, though their schema does not say so."""
         if not isinstance(output, torch.Tensor):
             return output
         if type(output) is not torch.Tensor or output.layout is not torch.strided:
             return output.clone()  # such as a sparse tensor, whose values may be the weight
-        for tensor in tensors:
+        for tensor in self._weights:
             real, view = reals[id(tensor)], tensor._view
             if output is real:
                 return tensor
             if torch._C._is_alias_of(output, real):  # type: ignore[attr-defined]
-                if output.dtype != real.dtype or output.is_conj() or output.is_neg() or output.is_nested:
+                if output.dtype != real.dtype or output.is_nested:
                     return output.clone()
                 offset = view.storage_offset() + output.storage_offset()
-                return self._view(tensor, view.as_strided(output.shape, output.stride(), offset))
+                view = copy_flags(output, view.as_strided(output.shape, output.stride(), offset))
+                return self._kind(tensor._use.weight, view)
         return output

@@ -7,6 +7,7 @@ and it costs what they weigh.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
@@ -59,6 +60,16 @@ def weights_in(tensor: Tensor) -> list[WeightTensor]:
 
 def offloaded_weights(module: nn.Module, recurse: bool = True) -> list[WeightTensor]:
     return [weight for parameter in module.parameters(recurse) for weight in weights_in(parameter)]
+
+
+@contextmanager
+def locked(module: nn.Module, recurse: bool = True) -> Iterator[None]:
+    """No other thread works on its offloaded weights in this context, so they can be exchanged."""
+    streamers = {weight._use.weight.model.streamer for weight in offloaded_weights(module, recurse)}
+    with ExitStack() as locks:
+        for streamer in sorted(streamers, key=id):
+            locks.enter_context(streamer.lock)
+        yield
 
 
 def as_parameter(tensor: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from aimdo.backends.dynamo import never_compiled, passed_through
-from aimdo.models.autocast import without_cast_cache
 from aimdo.models.conversion import GuardedApply
 from aimdo.models.layers import is_fast, speed_up
 from aimdo.models.model import PagedModel
@@ -35,8 +34,10 @@ def run_step(model: PagedModel, forward: Callable[..., Any], args: tuple[Any, ..
     if thread in model.callers:
         return forward(*args, **kwargs)
     try:
-        model.begin(thread)
-        result = without_cast_cache(forward, *args, **kwargs)
+        with model.streamer.lock:
+            if not model.closed or model.pager._closed:  # else it was restored, and someone kept its `forward`
+                model.begin(thread)
+        result = forward(*args, **kwargs)
         model.end(thread, completed=True)
         return result
     except BaseException:  # not `finally`, which would be cut short by a Ctrl-C in `end` itself
@@ -64,8 +65,6 @@ class StepForward:
         if torch.compiler._is_exporting_flag:  # `is_exporting()` is true in any graph, in some versions
             raise RuntimeError("an offloaded model cannot be exported. Call aimdo.restore() on it first.")
         if torch.compiler.is_dynamo_compiling():  # within a larger graph, steps are found by their laps
-            return forward(*args, **kwargs)
-        if self.model.closed and not self.model.pager._closed:  # restored, but someone kept this object
             return forward(*args, **kwargs)
         forward = functools.partial(_compilable, forward) if self._is_torchs else forward
         return run_step(self.model, forward, args, kwargs)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from aimdo.backends.tensors import outside_inference_mode
+from aimdo.backends.tensors import copy_flags, outside_inference_mode
 from aimdo.models.weight import extent
 from aimdo.vbar import ALIGNMENT
 
@@ -40,7 +40,7 @@ def on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             offset = (whole.start - start) // 16 * 16  # aligned for every dtype
             storage, start = storage[offset : whole.stop - start].cpu(), start + offset  # type: ignore
         return [
-            torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
+            copy_flags(tensor, torch.empty(0, dtype=tensor.dtype, device="cpu")).set_(
                 storage, (tensor.data_ptr() - start) // tensor.itemsize, tensor.shape, tensor.stride()
             )
             for tensor in tensors
@@ -52,4 +52,4 @@ def outline(tensor: torch.Tensor) -> torch.Tensor:
     with outside_inference_mode():
         size = int(tensor.storage_offset()) + extent(tensor) // tensor.itemsize
         whole = torch.empty(size, dtype=tensor.dtype, device="meta")
-        return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return copy_flags(tensor, whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()))

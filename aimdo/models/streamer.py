@@ -258,6 +258,12 @@ class Streamer:
                     raise
             return model.held[weight][0]
 
+    def end_other_threads_calls(self) -> None:
+        """In a forked child, where those threads are gone."""
+        for model in list(self.models):
+            for thread in model.callers - {threading.get_ident()}:
+                model.end(thread, completed=False)
+
     def settle(self) -> None:
         """The pager's settings have changed."""
         with self.lock:

@@ -8,15 +8,17 @@ code, and what autograd saves for the backward pass is the stand-in, not memory 
 from __future__ import annotations
 
 import copy
-import functools
 import threading
 from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from aimdo.backends.dynamo import never_compiled
-from aimdo.backends.tensors import outside_inference_mode, tensor_at
+from aimdo.backends.tensors import copy_flags, outside_inference_mode, tensor_at
+from aimdo.interrupts import Uninterrupted
+from aimdo.models import entry
 from aimdo.models.adoption import adopt, adopt_stored, replace
 from aimdo.models.operations import Operation
 from aimdo.models.plan import Use
@@ -37,7 +39,7 @@ def worth_paging(tensor: torch.Tensor) -> bool:
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and not (tensor.is_nested or tensor.is_quantized)
         and tensor.nbytes >= (_SMALL_MATRIX if tensor.ndim > 1 else _SMALL_VECTOR)
     )
 
@@ -53,9 +55,14 @@ def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
     users = {name: value for name, value in vars(parameter).items() if name not in WeightTensor._ATTRIBUTES}
     if other.is_floating_point() or other.is_complex():
         other.requires_grad_(parameter.requires_grad)
-    torch._C._swap_tensor_impl(parameter, other)  # type: ignore[attr-defined]
-    parameter.__class__, other.__class__ = other.__class__, parameter.__class__
-    parameter.__dict__, other.__dict__ = users | other.__dict__, parameter.__dict__
+    steps = [
+        partial(torch._C._swap_tensor_impl, parameter, other),  # type: ignore[attr-defined]
+        partial(setattr, parameter, "__class__", type(other)),
+        partial(setattr, other, "__class__", type(parameter)),
+        partial(setattr, parameter, "__dict__", users | vars(other)),
+        partial(setattr, other, "__dict__", vars(parameter)),
+    ]
+    list(map(partial.__call__, steps))  # with no bytecode between them, no thread or signal sees half of it
     if grad is not None and (grad.shape, grad.dtype) == (parameter.shape, parameter.dtype):
         parameter.grad = grad.to(parameter.device)
     for name, registered in hooks.items():
@@ -85,7 +92,9 @@ class WeightTensor(torch.Tensor):
                 storage_offset=view.storage_offset(),
                 dtype=view.dtype,
                 device=torch.device(weight.model.pager.device),
+                _extra_dispatch_keys=entry.KEYS,
             )
+        copy_flags(view, tensor)
         torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
         tensor._use, tensor._view, tensor._reals = use, view, {}
         return tensor
@@ -101,7 +110,7 @@ class WeightTensor(torch.Tensor):
         real = self._reals.get(address)
         if real is None:
             nbytes = self._use.stop - self._use.start
-            real = tensor_at(self.device, address, nbytes, self.dtype, self.shape, self.stride())
+            real = copy_flags(self, tensor_at(self.device, address, nbytes, self.dtype, self.shape, self.stride()))
             real.requires_grad = self.requires_grad  # matmul chooses its kernels by this, even under no_grad
             if len(self._reals) == _MOST_REALS:
                 self._reals.clear()
@@ -109,20 +118,23 @@ class WeightTensor(torch.Tensor):
         return real
 
     def _read(self) -> torch.Tensor:
-        return self._use.weight.read(self._view)
+        return copy_flags(self, self._use.weight.read(self._view))
+
+    def _alias(self) -> torch.Tensor:
+        return copy_flags(self, self._use.weight.alias(self._view))
 
     def _stored(self) -> Stored | None:
         """Where it lies in files, if it is all of a weight that has not been edited."""
         copy = self._use.weight.copy
         stored = None if copy.loan else copy.stored
         is_whole = stored and (stored.shape, stored.dtype) == (self.shape, self.dtype) and self.is_contiguous()
-        return stored if is_whole else None
+        return stored if is_whole and not (self.is_conj() or self.is_neg()) else None
 
     def _exported(self) -> torch.Tensor:
         """The host copy, for a user to read or edit."""
         weight = self._use.weight
         weight.model.streamer.forget(weight)  # an edit through `.data` or numpy moves no version counter
-        return weight.alias(self._view)
+        return self._alias()
 
     def _is_same_view(self, other: object) -> bool:
         return isinstance(other, WeightTensor) and (other._use, _geometry(other._view)) == (
@@ -135,11 +147,11 @@ class WeightTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return Operation(cls, func, args, kwargs or {}).run()
+        return Operation(cls, func, args, kwargs or {}).run_as_kernel()
 
     # How `torch.compile` takes it apart. That module is imported only when it is needed.
 
-    @functools.cached_property
+    @cached_property
     def _key(self) -> torch.Tensor:
         from aimdo.models.tracing import make_key
 
@@ -178,20 +190,32 @@ class WeightTensor(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        weight = self._use.weight
+        with self._use.weight.model.streamer.lock:
+            self._assign(value)
+
+    def _assign(self, value: torch.Tensor) -> None:
         if isinstance(value, WeightTensor):
             other: torch.Tensor = WeightTensor(value._use.weight, value._view)
         elif value.device == self.device and worth_paging(value):
-            with weight.model.streamer.lock:
-                other = WeightTensor(*replace(weight, value))
+            other = WeightTensor(*replace(self._use.weight, value))
         else:
             other = value.detach()
         if isinstance(other, WeightTensor) and (other.device, _geometry(other)) == (self.device, _geometry(self)):
-            self._use, self._view, self._reals = other._use, other._view, {}  # autograd's records stay good
-            vars(self).pop("_key", None)
+            self._stand_for(other)  # autograd's records stay good
         else:
             is_parameter = isinstance(self, torch.nn.Parameter)
             become(self, torch.nn.Parameter(other, requires_grad=False) if is_parameter else other)
+
+    def _resize_to(self, value: torch.Tensor) -> None:
+        """Like `.data = value`, within an operation: torch is about to return this very tensor."""
+        other = WeightTensor(*replace(self._use.weight, value))
+        with Uninterrupted(), torch._C._DisableTorchDispatch():
+            torch.Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+            self._stand_for(other)
+
+    def _stand_for(self, other: WeightTensor) -> None:
+        vars(self).pop("_key", None)
+        self._use, self._view, self._reals = other._use, other._view, {}
 
     @never_compiled
     def data_ptr(self) -> Any:
@@ -253,7 +277,8 @@ class WeightTensor(torch.Tensor):
 
 
 refuse_as_data(WeightTensor)
+entry.register(WeightTensor)
 
 
 def _geometry(tensor: torch.Tensor) -> object:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()

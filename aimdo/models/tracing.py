@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from aimdo import devices
 from aimdo.models.tensor import WeightTensor
+from aimdo.models.writes import written_arguments
 
 aten = torch.ops.aten
 _OPAQUE = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.embedding.default)
@@ -36,14 +37,19 @@ class Outline(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+    is_conj: bool
+    is_neg: bool
 
     @classmethod
     def of(cls, view: torch.Tensor, device: object) -> Outline:
         dtype, offset = str(view.dtype).removeprefix("torch."), int(view.storage_offset())
-        return cls(str(device), dtype, tuple(map(int, view.shape)), tuple(map(int, view.stride())), offset)
+        shape, strides = tuple(map(int, view.shape)), tuple(map(int, view.stride()))
+        return cls(str(device), dtype, shape, strides, offset, view.is_conj(), view.is_neg())
 
     def meta(self) -> torch.Tensor:
         whole = torch.empty(1 << 56, dtype=getattr(torch, self.dtype), device="meta")
+        torch._C._set_conj(whole, self.is_conj)
+        torch._C._set_neg(whole, self.is_neg)
         return whole.as_strided(self.shape, self.strides, self.offset)
 
     def empty(self) -> torch.Tensor:
@@ -123,7 +129,7 @@ for _schema, _real, _fake in (
 
 def _traced(key: torch.Tensor, outline: Outline) -> WeightTensor:
     """The compiler insists on the type that the graph's input will have."""
-    device, dtype, shape, strides, offset = outline
+    device, dtype, shape, strides, offset, is_conj, is_neg = outline
     tensor: WeightTensor = torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
         WeightTensor,
         shape,
@@ -132,6 +138,8 @@ def _traced(key: torch.Tensor, outline: Outline) -> WeightTensor:
         dtype=getattr(torch, dtype),
         device=torch.device(device),
     )
+    torch._C._set_conj(tensor, is_conj)
+    torch._C._set_neg(tensor, is_neg)
     tensor._key, tensor._traced = key, outline
     return tensor
 
@@ -161,10 +169,8 @@ def trace(func: Any, args: Sequence[Any], kwargs: dict[str, Any], weights: list[
         return _viewed(args[0], func, args[1:], kwargs)
     if (decomposed := func.decompose(*args, **kwargs)) is not NotImplemented:
         return decomposed
-    for index, each in enumerate(func._schema.arguments):
-        values = tree_leaves(args[index] if index < len(args) else kwargs.get(each.name))
-        if each.alias_info and each.alias_info.is_write and any(isinstance(x, WeightTensor) for x in values):
-            raise RuntimeError(f"{func} edits an offloaded weight. Do that outside torch.compile.")
+    if any(isinstance(value, WeightTensor) for value in tree_leaves(written_arguments(func, args, kwargs))):
+        raise RuntimeError(f"{func} edits an offloaded weight. Do that outside torch.compile.")
     if func in _OPAQUE and len(weights) == 1 and is_static:
         marks = [_WEIGHT if x is weights[0] else _TENSOR if isinstance(x, torch.Tensor) else x for x in args]
         tensors = [x for x in args if isinstance(x, torch.Tensor) and x is not weights[0]]

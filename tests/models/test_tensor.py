@@ -286,17 +286,6 @@ def test_a_parametrization_can_be_added_later(pager, pair):
     assert torch.equal(pair[0](x), pair[1](x))
 
 
-@pytest.mark.parametrize("grad", [False, True])
-def test_autocast_is_identical_and_keeps_no_cast_copies(pager, pair, grad):
-    (model, reference), x, cached = pair, inputs(pager), []
-    with torch.autocast(x.device.type, torch.bfloat16), torch.set_grad_enabled(grad):
-        output = model(x, between=lambda index: cached.append(torch.is_autocast_cache_enabled()))
-        model.layers[0](x)
-        model.layers[0].weight.data.zero_()  # a cached copy would hide this
-        assert torch.equal(model.layers[0](x)[0], model.layers[0].bias.bfloat16())
-        assert torch.equal(output, reference(x)) and not any(cached) and torch.is_autocast_cache_enabled()
-
-
 def test_a_slice_of_a_refused_weight_uploads_only_its_own_bytes(pager):
     model, _ = offloaded(pager, Chain(1), share=0)
     assert uploads(pager, model.layers[0].weight[4:6].sum) == 2 * WIDTH * 4

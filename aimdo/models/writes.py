@@ -1,0 +1,40 @@
+"""Which arguments an operator writes to. Its schema says so, except for those named here."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+_STATISTICS = ("running_mean", "running_var")
+_UPDATES_STATISTICS = ("training", "use_input_stats")  # an operator with neither argument always does
+_ONLY_READS_STATISTICS = ("backward", "functional", "no_training", "no_update")
+
+
+@functools.cache
+def _positions(func: Any) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
+    """By name: the arguments that it always writes, its running statistics, and the flag for updating those."""
+    arguments, name = func._schema.arguments, func.overloadpacket.__name__
+    positions = {each.name: index for index, each in enumerate(arguments)}
+    always = {each.name: positions[each.name] for each in arguments if each.is_write}
+    if (
+        func.namespace != "aten"
+    ):  # those of torch.distributed and of many extensions have only their name to say it
+        return always or (positions if name.endswith("_") else {}), {}, {}
+    if any(word in name for word in _ONLY_READS_STATISTICS):
+        return always, {}, {}
+    statistics, flags = (
+        {each: positions[each] for each in names if each in positions}
+        for names in (_STATISTICS, _UPDATES_STATISTICS)
+    )
+    return always, statistics, flags
+
+
+def written_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    def values(positions: dict[str, int]) -> list[Any]:
+        return [args[index] if index < len(args) else kwargs.get(name) for name, index in positions.items()]
+
+    always, statistics, flags = _positions(func)
+    if statistics and all(values(flags)):
+        return values(always | statistics)
+    return values(always) if always else []
