@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -47,19 +45,12 @@ def around(func: Any, keys: torch._C.DispatchKeySet, call: Callable[[], T]) -> T
 
 
 def reaches_inside(func: Any, device_type: str) -> bool:
-    """Called within `__torch_dispatch__`: whether a plain tensor's kernel for `func` would run under autocast.
+    """Called within `__torch_dispatch__`: whether autocast would be on in a plain tensor's kernel for `func`.
 
-    torch has switched autocast off by now, but remembers its state at the program's call. Since then an operator
-    that autocast converts would have switched it off, and so would the `__torch_dispatch__` of another class.
+    torch has switched it off by now, but remembers its state at the program's call.
     """
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
-        if not torch.is_autocast_enabled(device_type):
-            return False
-    frame: FrameType | None = sys._getframe()
-    depth = 0
-    while frame:
-        depth, frame = depth + (frame.f_code.co_name == "__torch_dispatch__"), frame.f_back
-    return not (depth > 1 or _state.is_cast or _casts(func, KEYS[device_type]))
+        return torch.is_autocast_enabled(device_type) and not (_state.is_cast or _casts(func, KEYS[device_type]))
 
 
 @passed_through

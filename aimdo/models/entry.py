@@ -9,7 +9,7 @@ a dispatch key above all others. These operations have a kernel for that key, an
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,15 +29,15 @@ KEYS = torch._C.DispatchKeySet(_KEY)
 _Key = torch._C.DispatchKey
 _USUAL_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
 
-# Those that ask `isTensorSubclassLike`, themselves or in their derivative, and may then round differently.
-_SUBCLASS_AWARE = frozenset(
-    """
-    aminmax atan2 binary_cross_entropy binary_cross_entropy_with_logits cross_entropy_loss ctc_loss cumprod
-    hinge_embedding_loss linalg_eigvals linalg_eigvalsh linalg_householder_product linalg_matrix_exp
-    linalg_matrix_rank linalg_svdvals _linalg_det margin_ranking_loss max max_pool1d median min nanmedian
-    nanquantile prod quantile
-    """.split()  # noqa: SIM905
-)
+# These ask `isTensorSubclassLike`, themselves or in their derivative, and may then round differently.
+# `tensor_split` reads its indices through a pointer.
+_SUBCLASS_AWARE = {
+    *("linalg_eigvals", "linalg_eigvalsh", "linalg_svdvals", "linalg_matrix_rank", "linalg_matrix_exp"),
+    *("linalg_householder_product", "_linalg_det", "prod", "cumprod", "atan2", "masked_fill", "tensor_split"),
+    *("aminmax", "max", "min", "median", "nanmedian", "quantile", "nanquantile", "max_pool1d"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy_loss", "ctc_loss"),
+    *("hinge_embedding_loss", "margin_ranking_loss"),
+}
 
 _fall_through, _library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 
@@ -45,7 +45,7 @@ _fall_through, _library = torch.library.Library("_", "IMPL"), torch.library.Libr
 def register(kind: type[Any]) -> None:
     """Have these operations come to `_enter` when an argument is of the class `kind`, which carries `KEYS`."""
     _fall_through.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-    packets = _SUBCLASS_AWARE | {packet.__name__ for packet in PRODUCTS}
+    packets = {*_SUBCLASS_AWARE, *(name + "_" for name in _SUBCLASS_AWARE), *(each.__name__ for each in PRODUCTS)}
     cast = autocast.operators()
     for name in torch._C._dispatch_get_all_op_names():
         namespace, _, overload = name.partition("::")
@@ -68,18 +68,21 @@ def _enter(kind: type[Any], name: str, keys: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _route(kind: type[Any], func: Any, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name = func.overloadpacket.__name__
+    name = func.overloadpacket.__name__.removesuffix("_")
     if name in _SUBCLASS_AWARE or func.overloadpacket in PRODUCTS:
         operation = Operation(kind, func, args, kwargs)
-        if not (_is_observed(kind, operation.tensors) or operation.written()):
-            return operation.run()  # torch sees real tensors from here on
+        written = operation.written()
+        if name != "tensor_split" and not _is_observed(kind, operation.tensors):  # that one returns views
+            result = operation.run()  # torch sees real tensors from here on
+            if written:
+                torch.autograd.graph.increment_version(written)
+            return result
         if not torch._C._len_torch_dispatch_stack():  # under a mode, torch takes every tensor for a subclass
-            noticed = [tensor for tensor in _noticed(name, args, operation) if type(tensor) is kind]
-            copies = {id(tensor): _plain_copy(tensor) for tensor in noticed}
-            if copies and not operation.written():
+            noticed = [each for each in _noticed(name, args, operation) if all(each is not w for w in written)]
+            copies = {id(tensor): _plain_copy(tensor) for tensor in noticed if type(tensor) is kind}
+            if copies and not any(type(copy) is kind for copy in copies.values()):
                 args, kwargs = map_arguments(lambda value: copies.get(id(value), value), args, kwargs)
-                if not any(type(copy) is kind for copy in copies.values()):
-                    return func(*args, **kwargs)
+                return func(*args, **kwargs)
     return func.redispatch(keys.remove(_KEY), *args, **kwargs)
 
 
@@ -89,13 +92,14 @@ def _is_observed(kind: type[Any], tensors: list[Tensor]) -> bool:
     for tensor in tensors:
         if type(tensor) not in (kind, Tensor, torch.nn.Parameter) or (with_grad and tensor.requires_grad):
             return True
-    return (
-        forward_ad._current_level >= 0 or torch._C._dispatch_tls_local_include_set() | _USUAL_KEYS != _USUAL_KEYS
-    )
+    included = torch._C._dispatch_tls_local_include_set()
+    return forward_ad._current_level >= 0 or included | _USUAL_KEYS != _USUAL_KEYS
 
 
-def _noticed(name: str, args: Any, operation: Operation) -> list[Any]:
+def _noticed(name: str, args: Any, operation: Operation) -> Sequence[Any]:
     """The arguments that would change the result by being a subclass. A product's weight rarely does."""
+    if name in ("masked_fill", "tensor_split"):
+        return operation.tensors[1:]
     if name in _SUBCLASS_AWARE:
         return operation.tensors
     if name == "linear":  # a bias of another dtype is added in place to a plain tensor only
@@ -124,8 +128,8 @@ class _Copy(torch.autograd.Function):
             return memory.as_strided(tensor.shape, tensor.stride(), lead).detach()
 
     @staticmethod
-    def setup_context(context: object, inputs: object, output: object) -> None:
-        pass
+    def setup_context(context: Any, inputs: object, output: object) -> None:
+        context.set_materialize_grads(False)
 
     @staticmethod
     def backward(context: object, gradient: Tensor) -> Tensor:  # type: ignore[override]

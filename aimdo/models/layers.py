@@ -88,12 +88,12 @@ def forward(layer: Any, input: Tensor) -> Any:
     try:
         use = tensor._use
     except AttributeError:  # another thread has just restored the model
-        return kind.forward(layer, input)
+        return forward(layer, input)
     weight = use.weight
     streamer = weight.model.streamer
     with streamer.lock:
         if type(tensor) is not WeightTensor or tensor._use is not use:  # or has converted it, under this lock
-            return kind.forward(layer, input)
+            return forward(layer, input)
         try:
             if region := streamer.pin(use, True):
                 output = function(layer, input, tensor._at(region.address + weight.skew + use.start))

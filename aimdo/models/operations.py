@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 import torch
 
 from aimdo.backends.tensors import copy_flags
-from aimdo.models import autocast
+from aimdo.models import kernel_state
 from aimdo.models.picks import PICKERS
 from aimdo.models.plan import Use
 from aimdo.models.slices import cut_if_sliced
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 _Key = torch._C.DispatchKey
-_LAZY_FLAGS = torch._C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative).add(_Key.ZeroTensor)
+_OWN_KERNELS = (_Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd, _Key.ADInplaceOrView)
 
 PRODUCTS = {
     **dict.fromkeys([aten.mm, aten.addmm, aten.bmm, aten.matmul, aten.linear], -1),
@@ -38,6 +38,7 @@ PRODUCTS = {
 class _Traits(NamedTuple):
     is_view: bool
     is_composite: bool
+    is_only_composite: bool  # it has no kernel of its own for dense tensors
     is_foreign: bool  # it is not one of torch's core, so its schema may leave things out
     reshapes_in_place: bool
     channels: int | None  # as in `PRODUCTS`
@@ -45,10 +46,13 @@ class _Traits(NamedTuple):
 
 @functools.cache
 def _traits(func: Any) -> _Traits:
+    has_kernel, is_foreign = func.has_kernel_for_dispatch_key, func.namespace != "aten"
+    is_composite = has_kernel(_Key.CompositeImplicitAutograd)
     return _Traits(
-        is_view=func.is_view and func.namespace == "aten",
-        is_composite=func.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd),
-        is_foreign=func.namespace != "aten",
+        is_view=func.is_view and not is_foreign,
+        is_composite=is_composite,
+        is_only_composite=is_composite and not (is_foreign or any(map(has_kernel, _OWN_KERNELS))),
+        is_foreign=is_foreign,
         reshapes_in_place=torch.Tag.inplace_view in func.tags,
         channels=PRODUCTS.get(func.overloadpacket),
     )
@@ -110,20 +114,23 @@ class Operation:
             from aimdo.models.tracing import trace
 
             return trace(self._func, self._args, self._kwargs, weights)
+        if weights and _traits(self._func).is_only_composite and self._can_decompose():
+            return kernel_state.decompose(self._func, weights[0].device.type, self._args, self._kwargs)
         self._is_kernel = True
         return self.run()
 
+    def _can_decompose(self) -> bool:
+        kinds = self._kind, torch.Tensor, torch.nn.Parameter
+        are_dense = all(type(x) in kinds and x.layout is torch.strided and not x.is_nested for x in self.tensors)
+        return are_dense and torch.is_inference_mode_enabled() and not kernel_state.is_nested()
+
     def _dispatch_state(self) -> AbstractContextManager[object]:
-        """torch switches off more for `__torch_dispatch__` than for a plain kernel. This switches it on again."""
         if not self._is_kernel:
             return nullcontext()
-        excluded, traits = torch._C._dispatch_tls_local_exclude_set() - _LAZY_FLAGS, _traits(self._func)
-        if autocast.reaches_inside(self._func, device_type := self._weights[0].device.type):
-            excluded = excluded.remove(autocast.KEYS[device_type])
-        # With this key a view of a weight inherits `requires_grad`, which matmul looks at, and edits are counted.
-        if traits.is_foreign or (traits.is_composite and not self.written()):
-            excluded = excluded.remove(_Key.ADInplaceOrView)
-        return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)  # type: ignore
+        # Then a view of a weight inherits `requires_grad`, which matmul looks at, and edits are counted.
+        traits = _traits(self._func)
+        tracks_views = traits.is_foreign or (traits.is_composite and not self.written())
+        return kernel_state.for_kernel(self._func, self._weights[0].device.type, tracks_views=tracks_views)
 
     def run(self) -> Any:
         """Another thread may convert or restore the model. It does so under the streamer's lock."""
@@ -141,8 +148,7 @@ class Operation:
             if traits.is_composite:  # such as `reshape` or `to`, which may view or copy: let torch decide
                 return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
             if self._is_weight(args[0]):
-                weight = args[0]._use.weight
-                return _map(lambda view: self._kind(weight, view), func(args[0]._view, *args[1:], **kwargs))
+                return _map(args[0]._with_view, func(args[0]._view, *args[1:], **kwargs))
         if func is aten.record_stream.default:
             return None  # eviction waits for every stream
         if func is aten.is_set_to.default:
@@ -231,9 +237,7 @@ class Operation:
                 _check_shapes(targets, reals, "not resizable" in str(error))
                 raise
             _check_shapes(targets, reals)
-            if (
-                self._func.namespace == "c10d" and result is not None
-            ):  # a collective works on the memory until it is waited for
+            if self._func.namespace == "c10d" and result is not None:  # a collective goes on by itself
                 torch.distributed.Work.unbox(result[-1] if type(result) is tuple else result).wait()
             for tensor, version in zip(tensors, versions, strict=False):
                 if reals[id(tensor)]._version != version and tensor._use.weight not in written:
@@ -243,6 +247,8 @@ class Operation:
 
         is_backward = torch._C._current_graph_task_id() >= 0  # no new call, but the tail of the one before
         result = streamer.run(list(uses.values()), work, written, traits.channels is not None and not is_backward)
+        if type(outs := self._kwargs.get("out")) is list:
+            torch.autograd.graph.increment_version(outs)  # torch leaves that to the kernel's own copies
         for weight in uses:
             if weight.model.is_learning and traits.channels is not None:
                 weight.note_product(result, traits.channels)
@@ -263,5 +269,5 @@ class Operation:
                     return output.clone()
                 offset = view.storage_offset() + output.storage_offset()
                 view = copy_flags(output, view.as_strided(output.shape, output.stride(), offset))
-                return self._kind(tensor._use.weight, view)
+                return tensor._with_view(view)
         return output

@@ -105,6 +105,12 @@ class WeightTensor(torch.Tensor):
         tensor._is_param = True  # type: ignore[attr-defined]  # how `isinstance(x, nn.Parameter)` decides
         return tensor
 
+    def _with_view(self, view: torch.Tensor) -> WeightTensor:
+        """Another view of its weight. They share their empty storage, which is how torch finds aliases."""
+        tensor = WeightTensor(self._use.weight, view)
+        torch._functionalize_unsafe_set(tensor, self)  # type: ignore[attr-defined]
+        return tensor
+
     def _at(self, address: int) -> torch.Tensor:
         """The real tensor, if the bytes of this one are at `address`."""
         real = self._reals.get(address)

@@ -17,9 +17,7 @@ def _positions(func: Any) -> tuple[dict[str, int], dict[str, int], dict[str, int
     arguments, name = func._schema.arguments, func.overloadpacket.__name__
     positions = {each.name: index for index, each in enumerate(arguments)}
     always = {each.name: positions[each.name] for each in arguments if each.is_write}
-    if (
-        func.namespace != "aten"
-    ):  # those of torch.distributed and of many extensions have only their name to say it
+    if func.namespace != "aten":  # torch.distributed and many extensions say it only in the name
         return always or (positions if name.endswith("_") else {}), {}, {}
     if any(word in name for word in _ONLY_READS_STATISTICS):
         return always, {}, {}

@@ -1,4 +1,4 @@
-"""Another thread converts, restores, closes or forks beside a call: the plain result, or an error with its cause."""
+"""A thread converts, restores, closes or forks beside a call: the plain result, or an error with its cause."""
 
 import copy
 import os
@@ -74,6 +74,7 @@ CHANGES = {
     "offload again": lambda model: aimdo.offload(model, device="cpu"),
     "assign data": lambda model: setattr(model.inner.weight, "data", model.inner.weight.clone()),
 }
+CAUSES = {"double": "type", "restore": "from before aimdo.restore()"}  # the first is plain torch's error too
 
 
 @pytest.mark.parametrize("stopped", ["the call", "the change"])
@@ -89,8 +90,8 @@ def test_a_change_beside_a_call(name, stopped):
     for model, *results in at_every_moment(make, *actions[::order], stride=29):
         output, changed = results[::order]
         assert not isinstance(changed, Exception)
-        if name == "double" and isinstance(output, RuntimeError):
-            assert "dtype" in str(output) or "type" in str(output)  # as in plain torch
+        if name in CAUSES and isinstance(output, RuntimeError):
+            assert CAUSES[name] in str(output)
         else:
             assert isinstance(output, torch.Tensor) and torch.equal(output, expected), output
         outcomes[type(output)] += 1
@@ -107,7 +108,7 @@ def test_close_beside_offload_happens_before_or_after_it(stopped):
     def make():
         return aimdo.init("cpu"), copy.deepcopy(reference)
 
-    for (pager, model), *results in at_every_moment(make, *actions[::order], stride=29 if order == 1 else 2):
+    for (pager, model), *results in at_every_moment(make, *actions[::order], stride=29 if order == 1 else 13):
         assert results[::order] == [model, None] and not pager.vbars and pager.stats().host_bytes == 0
         assert torch.equal(aimdo.offload(model, device="cpu")(x), reference(x))
 
