@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.interrupts import Uninterrupted
-from aimdo.models import huggingface
+from aimdo.models import companions, huggingface
 from aimdo.models.adoption import adopt_stored
 from aimdo.models.choice import is_pageable, recurrent_parameters
 from aimdo.models.model import PagedModel
@@ -79,6 +79,8 @@ def prepare(module: nn.Module, checkpoint: Checkpoint, prefix: str | None) -> Lo
         )
     wanted = _wanted(module)
     table = _table(module, wanted, checkpoint, prefix)
+    saved = {name: each.tensor for each in wanted if each.is_saved for name in each.names}
+    companions.refuse_unread(checkpoint, table, saved)
     if missing := _missing(wanted, table):
         raise ValueError(
             f"{checkpoint.name} is missing the key {(prefix or '') + missing[0]!r}{_and_more(missing)} of "

@@ -28,11 +28,41 @@ class Checkpoint:
             raise ValueError("`weights` is empty. Give a safetensors file, an index or a folder.")
         self.name = ", ".join(repr(os.fspath(location)) for location in locations)
         self.tensors: dict[str, Stored] = {}
+        self.unlisted: list[Stored] = []  # in a shard, but not in its index
+        self.metadata: dict[tuple[str, str], str] = {}  # each key and value, with the name of a file that has it
         for path in dict.fromkeys(Path(location).expanduser() for location in locations):
             if not path.exists():
                 raise FileNotFoundError(f"there is no file or folder {str(path)!r}.")
             for each in _choose(path, variant) if path.is_dir() else [path]:
-                self._add(_read_index(each) if each.suffix.lower() == ".json" else read_header(File(each)))
+                self._add(self._read_index(each) if each.suffix.lower() == ".json" else self._read_file(each))
+
+    def _read_file(self, path: Path) -> dict[str, Stored]:
+        file = File(path)
+        tensors, metadata = read_header(file)
+        self.metadata.update(dict.fromkeys(metadata.items(), file.name))
+        return tensors
+
+    def _read_index(self, path: Path) -> dict[str, Stored]:
+        index = File(path)
+        places = parse_json(index, 0, index.size, "index").get("weight_map")
+        if not isinstance(places, dict):
+            raise ValueError(f"{index.name} is not an index of shards: it has no 'weight_map'.")
+        shards: dict[str, dict[str, Stored]] = {}
+        tensors = {}
+        for key, name in places.items():
+            if not isinstance(name, str) or leaves_folder(name):
+                raise ValueError(f"{index.name} puts {key!r} in {name!r}, which is not a file in its folder.")
+            if name not in shards:
+                if not os.path.exists(path.parent / name):
+                    raise FileNotFoundError(
+                        f"the shard {name!r} is missing. {index.name} says that it has {key!r}."
+                    )
+                shards[name] = self._read_file(path.parent / name)
+            if key not in shards[name]:
+                raise ValueError(f"{key!r} is missing from the shard {name!r}, where {index.name} puts it.")
+            tensors[key] = shards[name].pop(key)
+        self.unlisted += [stored for shard in shards.values() for stored in shard.values()]
+        return tensors
 
     def _add(self, tensors: dict[str, Stored]) -> None:
         for key, stored in tensors.items():
@@ -69,35 +99,16 @@ def _choose(folder: Path, variant: str | None) -> list[Path]:
 def _check_series(files: list[Path]) -> None:
     """Without an index, names such as "model-00001-of-00003" still show that a shard is missing."""
     names = {path.name for path in files}
-    for path in files:
-        if shard := _SHARD.fullmatch(path.name):
-            for number in range(1, int(shard[4])):  # some series count from 0, and end one short
-                name = f"{shard[1]}{number:0{len(shard[2])}}{shard[3]}{shard[4]}{shard[5]}"
-                if name not in names:
-                    raise FileNotFoundError(f"the shard {str(path.with_name(name))!r} is missing.")
+    shards = [(shard, path) for path in files if (shard := _SHARD.fullmatch(path.name))]
+    series = {(shard[1], len(shard[2]), shard[3], shard[4], shard[5]): path for shard, path in shards}
+    for (stem, digits, of, count, ending), path in series.items():
+        for number in range(1, int(count)):  # some series count from 0, and end one short
+            name = f"{stem}{number:0{digits}}{of}{count}{ending}"
+            if name not in names:
+                raise FileNotFoundError(f"the shard {str(path.with_name(name))!r} is missing.")
 
 
 def leaves_folder(name: Location) -> bool:
     """Whether a file that a checkpoint names may lie outside its folder."""
     path = PurePath(name)
     return bool(path.anchor) or ".." in path.parts
-
-
-def _read_index(path: Path) -> dict[str, Stored]:
-    index = File(path)
-    places = parse_json(index, 0, index.size, "index").get("weight_map")
-    if not isinstance(places, dict):
-        raise ValueError(f"{index.name} is not an index of shards: it has no 'weight_map'.")
-    shards: dict[str, dict[str, Stored]] = {}
-    tensors = {}
-    for key, name in places.items():
-        if not isinstance(name, str) or leaves_folder(name):
-            raise ValueError(f"{index.name} puts {key!r} in {name!r}, which is not a file in its folder.")
-        if name not in shards:
-            if not os.path.exists(path.parent / name):
-                raise FileNotFoundError(f"the shard {name!r} is missing. {index.name} says that it has {key!r}.")
-            shards[name] = read_header(File(path.parent / name))
-        if key not in shards[name]:
-            raise ValueError(f"{key!r} is missing from the shard {name!r}, where {index.name} puts it.")
-        tensors[key] = shards[name][key]
-    return tensors

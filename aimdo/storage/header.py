@@ -9,7 +9,7 @@ import json
 import reprlib
 from collections import Counter
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -42,6 +42,11 @@ _LOOKALIKES = {
 }
 
 
+class Header(NamedTuple):
+    tensors: dict[str, Stored]
+    metadata: dict[str, str]
+
+
 def parse_json(file: File, offset: int, nbytes: int, what: str) -> dict[str, Any]:
     if nbytes > MAX_HEADER_BYTES:
         raise ValueError(f"the {what} of {file.name} has {nbytes} bytes, and the limit is {MAX_HEADER_BYTES}.")
@@ -64,7 +69,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def read_header(file: File) -> dict[str, Stored]:
+def read_header(file: File) -> Header:
     first = bytearray(min(file.size, 32))
     file.read("header", 0, memoryview(first))
     length = int.from_bytes(first[:8], "little")
@@ -80,13 +85,14 @@ def read_header(file: File) -> dict[str, Stored]:
         raise ValueError(f"{file.name} is truncated within its header of {length} bytes. Download it again.")
 
     header = parse_json(file, 8, length, "header")
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None)
     table = {key: _read_entry(file, 8 + length, key, entry) for key, entry in header.items()}
     extents = sorted((stored.extents[0] for stored in table.values()), key=lambda extent: extent.offset)
     for one, other in pairwise(extent for extent in extents if extent.nbytes):
         if one.offset + one.nbytes > other.offset:
             raise ValueError(f"{file.name} is malformed: {one.key!r} and {other.key!r} overlap.")
-    return table
+    entries = metadata.items() if isinstance(metadata, dict) else ()
+    return Header(table, {key: value if isinstance(value, str) else json.dumps(value) for key, value in entries})
 
 
 def _are_counts(value: object) -> bool:
