@@ -162,6 +162,13 @@ class FakeWindows:
         self.flags[file] = flags
         return file
 
+    @exported(BOOL, POINTER, BOOL, POINTER, DWORD)
+    def GetFileInformationByHandleEx(self, file, kind, info, nbytes):
+        assert (kind, nbytes) == (0, 40)
+        since_1601 = os.fstat(file - FILES).st_ctime_ns + 11_644_473_600 * 10**9
+        ctypes.c_int64.from_address(info + 24).value = since_1601 // 100
+        return True
+
     @exported(POINTER, POINTER, BOOL, BOOL, POINTER)
     def CreateEventW(self, security, manual, signalled, name):
         assert manual and not (signalled or name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from bisect import bisect_right
 
 import psutil
 
@@ -26,9 +27,19 @@ def loaded(name: str) -> list[str]:
     return sorted(path for path in paths if re.match(name, os.path.basename(path), re.IGNORECASE))
 
 
+class MappedFiles:
+    """The addresses that show a file at the time when this is made. For Linux only."""
+
+    def __init__(self) -> None:
+        self._edges = [int(edge, 16) for start, stop, _, path in _mappings() if path for edge in (start, stop)]
+
+    def __contains__(self, address: int) -> bool:
+        return bisect_right(self._edges, address) % 2 == 1
+
+
 def shows_file(address: int) -> bool:
     """Whether the memory at `address` is a mapping of a file. For Linux only."""
-    return any(path and int(start, 16) <= address < int(stop, 16) for start, stop, _, path in _mappings())
+    return address in MappedFiles()
 
 
 def permissions(address: int) -> bytes | None:

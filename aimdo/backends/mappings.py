@@ -6,6 +6,15 @@ import weakref
 
 from aimdo.backends import platforms
 
+_MOST_OF_FILES = (
+    16_384  # Linux allows 65,530 mappings in all. Those of new memory merge, and those of files do not
+)
+_of_files: weakref.WeakSet[Mapping] = weakref.WeakSet()
+
+
+def can_map_more_files() -> bool:
+    return len(_of_files) < _MOST_OF_FILES
+
 
 class Mapping:
     """`nbytes` at `address`, which go back to the system when this object dies. It never writes to a file.
@@ -25,6 +34,8 @@ class Mapping:
         undo = platform.unmap_file if self.is_file else platform.release
         weakref.finalize(self, undo, start, lead + nbytes).atexit = False
         self.address = start + lead
+        if self.is_file:
+            _of_files.add(self)
 
     def ends_in_ram(self) -> bool:
         """Whether the system has the last page cached. Asking about all would take as long as mapping them."""

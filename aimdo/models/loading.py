@@ -102,6 +102,8 @@ def prepare(module: nn.Module, checkpoint: Checkpoint, prefix: str | None) -> Lo
             load.stored[names[0]] = tensor, found[0]
         else:
             small.append((tensor, found[0]))
+    for _, stored in load.stored.values():
+        stored.sample()
     load.values = _rebuilt_buffers(module, unset, checkpoint)
     load.values |= {id(tensor): value for (tensor, _), value in zip(small, _read(module, small), strict=True)}
     load.bytes_read = sum(stored.file_bytes for _, stored in small)

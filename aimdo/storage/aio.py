@@ -14,10 +14,12 @@ import os
 import platform
 import struct
 import sys
+from os import getpid
 from typing import TYPE_CHECKING, Any
 
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.base import bytes_at
+from aimdo.storage.descriptors import is_among_the_last
 from aimdo.storage.files import File
 
 if TYPE_CHECKING:
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 # glibc's `struct aiocb` on 64-bit machines: descriptor, buffer, size, how to notify, and offset.
 _REQUEST = struct.Struct("=i12xQQ12xi80xq32x")
 _SIGEV_NONE = 1
+
+_processes: set[int] = set()  # those that have used glibc's threads: this one, or one that it was forked from
 
 
 @functools.cache
@@ -57,14 +61,23 @@ class Aio:
         """`None` if it cannot be done this way: only a `Stored` can, whose bytes are as the file has them."""
         if not (getattr(stored, "verbatim", None) and _library()):
             return None
+        _processes.add(getpid())
+        if len(_processes) > 1:  # glibc would leave the read to a thread that only the parent has
+            return None
         self._turn += 1
-        lane = stored.verbatim.file, self._turn % self._threads
+        file, key, offset, _ = stored.verbatim
+        lane, verifications = (file, self._turn % self._threads), file.verifications
         try:
             if lane not in self._descriptors:
-                self._descriptors[lane] = os.dup(lane[0].descriptor)
+                descriptor = file.opened(key, offset)
+                duplicate = os.dup(descriptor.number)
+                if is_among_the_last(duplicate):
+                    os.close(duplicate)
+                    return None
+                self._descriptors[lane] = duplicate
         except OSError:
             return None
-        request, offset = self._free.pop(), stored.verbatim.offset + start
+        request, offset = self._free.pop(), offset + start
         self._queues.setdefault(lane, []).append(request)
         _REQUEST.pack_into(
             bytes_at(request, _REQUEST.size), 0, self._descriptors[lane], address, nbytes, _SIGEV_NONE, offset
@@ -72,7 +85,12 @@ class Aio:
         if _library().aio_read(request):
             self._end(request, lane)
             return None
-        return Read(self, request, lane, stored, start, bytes_at(address, nbytes))
+        return Read(self, request, lane, stored, start, bytes_at(address, nbytes), verifications)
+
+    def abandon(self) -> None:
+        """In a forked child, where the parent's reads never end. This object is of no use afterwards."""
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
 
     def _end(self, request: int, lane: tuple[File, int]) -> None:
         self._free.append(request)
@@ -86,10 +104,18 @@ class Read:
     """The part of a `Future` that the read ring uses."""
 
     def __init__(
-        self, aio: Aio, request: int, lane: tuple[File, int], stored: Stored, start: int, target: memoryview
+        self,
+        aio: Aio,
+        request: int,
+        lane: tuple[File, int],
+        stored: Stored,
+        start: int,
+        target: memoryview,
+        verifications: int,
     ) -> None:
         self._aio, self._request, self._lane = aio, request, lane
         self._stored, self._start, self._target = stored, start, target
+        self._verifications = verifications  # the file's, before the read began
         self._count: int | None = None
 
     def cancel(self) -> bool:
@@ -109,7 +135,8 @@ class Read:
 
     def result(self) -> None:
         self._wait()
-        if self._count != len(self._target):
+        file, key, offset, _ = self._stored.extents[0]
+        if self._count == len(self._target) and self._verifications == file.verifications:
+            file.admit(key, offset + self._start, self._target, self._verifications)
+        else:
             self._stored.read(self._start, self._target)
-        extent = self._stored.extents[0]
-        extent.file.check(extent.key, extent.offset + self._start)

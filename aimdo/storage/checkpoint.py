@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from aimdo.storage.files import File
+from aimdo.storage.files import File, FileSet
 from aimdo.storage.header import PICKLE, parse_json, read_header
 from aimdo.storage.stored import Stored
 
@@ -27,6 +27,7 @@ class Checkpoint:
         if not locations or "" in locations:
             raise ValueError("`weights` is empty. Give a safetensors file, an index or a folder.")
         self.name = ", ".join(repr(os.fspath(location)) for location in locations)
+        self._files = FileSet()
         self.tensors: dict[str, Stored] = {}
         self.unlisted: list[Stored] = []  # in a shard, but not in its index
         self.metadata: dict[tuple[str, str], str] = {}  # each key and value, with the name of a file that has it
@@ -37,7 +38,7 @@ class Checkpoint:
                 self._add(self._read_index(each) if each.suffix.lower() == ".json" else self._read_file(each))
 
     def _read_file(self, path: Path) -> dict[str, Stored]:
-        file = File(path)
+        file = File(path, self._files)
         tensors, metadata = read_header(file)
         self.metadata.update(dict.fromkeys(metadata.items(), file.name))
         return tensors

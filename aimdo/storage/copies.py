@@ -25,24 +25,31 @@ class Loan:
     is then compared with the file.
     """
 
-    def __init__(self, stored: Stored, memory: Mapping) -> None:
-        self.stored, self.memory = stored, memory
+    def __init__(
+        self, stored: Stored, memory: Mapping, address: int, *, shows_file: bool = False, owner: object = None
+    ) -> None:
+        """`address` is within `memory`. If that `shows_file`, it is a mapping of the weight's own file."""
+        self.stored, self.memory, self.address = stored, memory, address
+        self.shows_file, self._owner = shows_file, owner
         self.borrower: Callable[[], torch.UntypedStorage | None] = lambda: None
 
     def check(self) -> None:
         """Touching a mapping of a file that has shrunk would kill the process."""
-        if self.memory.is_file:
-            extent = self.stored.extents[0]
-            extent.file.check(extent.key, extent.offset)
+        if self.shows_file:
+            self.stored.check()
 
     def read(self, start: int, target: memoryview) -> None:
+        if self.shows_file:
+            file, key, offset, _ = self.stored.extents[0]
+            file.note_use(key, offset + start, len(target))
         self.check()
-        InMemory(self.memory.address, self).read(start, target)
+        InMemory(self.address, self).read(start, target)
+        self.check()
 
     def is_unchanged(self, start: int, nbytes: int) -> bool:
         original = numpy.empty(nbytes, numpy.uint8)
         self.stored.read(start, original.data)
-        return numpy.array_equal(original, numpy.frombuffer(bytes_at(self.memory.address + start, nbytes), "u1"))
+        return numpy.array_equal(original, numpy.frombuffer(bytes_at(self.address + start, nbytes), "u1"))
 
 
 class InMemory(NamedTuple):

@@ -30,6 +30,8 @@ class Ram:
     def __init__(self, pager: Pager) -> None:
         self._pager, self._backend, self._counters = pager, pager._backend, pager._counters
         self.copies: set[HostCopy] = set()
+        self._own_bytes = 0  # those that are no cache, and so cannot be given back
+        self._anonymous_bytes = 0  # of the cache, those that are not a file's pages
         self._system = SystemMemory()
         self._default_limit, self._next_poll = 0, 0.0
         self._warnings: set[str] = set()
@@ -41,11 +43,9 @@ class Ram:
         if settings.host_budget is not None:
             return settings.host_budget
         if monotonic() > self._next_poll:
-            copies = list(self.copies)
-            own = sum(copy.ram_bytes for copy in copies if not copy.is_cached)
             # The system counts a file's pages as available even while they are locked.
-            anonymous = sum(copy.nbytes for copy in copies if copy.is_cached and not copy.is_mapped_file)
-            self._default_limit = own + int(DEFAULT_SHARE * (self._system.read().free + anonymous))
+            available = self._system.read().free + self._anonymous_bytes
+            self._default_limit = self._own_bytes + int(DEFAULT_SHARE * available)
             self._next_poll = monotonic() + _POLL_SECONDS
         return self._default_limit
 
@@ -53,9 +53,13 @@ class Ram:
     def room(self) -> int:
         return self.limit - self._counters.host_bytes
 
+    @property
+    def room_without_cache(self) -> int:
+        return self.limit - self._own_bytes
+
     def add(self, copy: HostCopy) -> None:
         self.copies.add(copy)
-        self._counters.host_bytes += copy.ram_bytes
+        self._count(copy, 1)
         self._next_poll = 0.0
 
     def remove(self, copy: HostCopy) -> None:
@@ -64,29 +68,35 @@ class Ram:
             if copy.is_cached:
                 self.put(copy, None)
             self.unlock(copy)
-            self._counters.host_bytes -= copy.ram_bytes
+            self._count(copy, -1)
             self.copies.remove(copy)
+            copy.shelf.unchecked.discard(copy)
 
     def put(self, copy: HostCopy, memory: Mapping | None, loan: Loan | None = None) -> None:
         """Give a stored weight other memory, or none."""
         self.unlock(copy)
-        before = copy.ram_bytes
-        copy.memory, copy.address, copy.loan = memory, memory.address if memory else 0, loan
-        self._recount(copy, before)
+        self._count(copy, -1)
+        copy.memory, copy.loan = memory, loan
+        copy.address = loan.address if loan else memory.address if memory else 0
+        self._count(copy, 1)
 
     def put_own(self, copy: HostCopy, memory: object, address: int) -> None:
         """From now on `memory` is the only copy."""
         self.put(copy, None)
         copy.memory, copy.address, copy.stored = memory, address, None
-        self._recount(copy, 0)
+        self._count(copy, 1)
         self._next_poll = 0.0
 
-    def _recount(self, copy: HostCopy, before: int) -> None:
-        copy.shelf.cached.pop(copy, None)
+    def _count(self, copy: HostCopy, sign: int) -> None:
+        """Add a copy's memory to the sums, or take it off."""
         if copy in self.copies:
-            self._counters.host_bytes += copy.ram_bytes - before
-            if copy.is_cached:
-                copy.shelf.cached[copy] = None
+            nbytes = sign * copy.ram_bytes
+            self._counters.host_bytes += nbytes
+            if not copy.is_cached:
+                self._own_bytes += nbytes
+            elif not copy.is_mapped_file:
+                self._anonymous_bytes += nbytes
+            copy.shelf.requeue(copy, sign > 0 and copy.is_cached)
 
     def make_room(self, nbytes: int, victims: Iterable[HostCopy], *, or_all: bool = False) -> bool:
         """Drop as many victims as it takes. If all of them are too few, drop none, unless `or_all`."""

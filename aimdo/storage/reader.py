@@ -18,6 +18,7 @@ from aimdo.backends.platforms.base import bytes_at
 from aimdo.interrupts import Uninterrupted
 from aimdo.sizes import KiB, MiB
 from aimdo.storage import aio
+from aimdo.storage.stored import Stored
 
 THREADS = min(14, max(4, (os.cpu_count() or 1) - 2))  # the model needs a core too
 CHUNK = 8 * MiB  # each costs a few changes of thread
@@ -39,6 +40,12 @@ def _chunks(piece: Piece, size: int) -> Iterator[Piece]:
     return (Piece(source, start + at, min(size, nbytes - at)) for at in range(0, nbytes, size))
 
 
+def _is_first_read(piece: Piece) -> bool:
+    """Its bytes will be hashed, which is work for the thread that reads them."""
+    extent = piece.source.verbatim if isinstance(piece.source, Stored) else None
+    return extent is not None and not extent.file.was_used(extent.key, extent.offset + piece.start, piece.nbytes)
+
+
 class Threads:
     def __init__(self) -> None:
         self._pool: ThreadPoolExecutor | None = None
@@ -54,15 +61,30 @@ class Threads:
             done.set_result(work(*args))
             return done
 
-    def spread(self, work: Callable[[int, int], object], nbytes: int, chunk: int = CHUNK) -> list[object]:
-        """Call `work(start, count)` over `nbytes`. However this ends, no thread is still at it afterwards."""
+    def spread(
+        self,
+        work: Callable[[int, int], object],
+        nbytes: int,
+        chunk: int = CHUNK,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> list[object]:
+        """Call `work(start, count)` over `nbytes`, while this thread does `meanwhile`.
+
+        However this ends, no thread is still at it afterwards.
+        """
         if nbytes <= chunk:
+            meanwhile()
             return [work(0, nbytes)]
         futures: list[Future[object]] = []
+        results = []
         try:
             with Uninterrupted():
                 futures += [self.submit(work, at, min(chunk, nbytes - at)) for at in range(0, nbytes, chunk)]
-            return [future.result() for future in futures]
+            meanwhile()
+            for future in futures:
+                with Uninterrupted():  # an exception within `result` could leave the future's lock held
+                    results.append(future.result())
+            return results
         except BaseException:
             with Uninterrupted():
                 wait([future for future in futures if not future.cancel()])
@@ -73,9 +95,9 @@ class Threads:
         self.spread(lambda at, count: source.read(start + at, bytes_at(address + at, count)), nbytes, chunk)
 
     def close(self) -> None:
-        if self._pool:
+        if self._pool and self._process == os.getpid():
             self._pool.shutdown(wait=False, cancel_futures=True)
-            self._pool = None
+        self._pool = None
 
 
 class _Slot(NamedTuple):
@@ -99,7 +121,7 @@ class ReadRing:
         self._starts = range(self.memory.address, self.memory.address + self.memory.nbytes, self._chunk)
         self._slots: list[_Slot] = []  # made at the first use, so that `close` gets them whatever fails
         self._free: list[_Slot] = []
-        self._aio = aio.Aio(THREADS, len(self._starts))
+        self._aio, self._process = aio.Aio(THREADS, len(self._starts)), os.getpid()
         self._reading: deque[_Read] = deque()
         self._copying: deque[_Slot] = deque()
         # The pieces that are expected, in order. Those of their chunks that are not being read yet wait.
@@ -109,6 +131,7 @@ class ReadRing:
     def expect(self, pieces: Iterable[Piece]) -> None:
         """Begin to read what will be uploaded next."""
         with Uninterrupted():
+            self._drop_parents_reads()
             for index, piece in enumerate(pieces):
                 if index < len(self._pieces) and self._pieces[index] != piece:
                     self._forget(index)
@@ -122,6 +145,7 @@ class ReadRing:
         backend = self._backend
         try:
             with Uninterrupted():
+                self._drop_parents_reads()
                 if piece not in self._pieces:
                     self._forget(0)
                     self._append(piece)
@@ -150,6 +174,7 @@ class ReadRing:
     def reset(self) -> None:
         """Start afresh, from whatever state an exception has left."""
         with Uninterrupted():
+            self._drop_parents_reads()
             while self._reading:
                 self._cancel(self._reading.pop())
             self._pieces.clear()
@@ -163,6 +188,15 @@ class ReadRing:
         self._free.clear()
         while self._slots:
             self._backend.destroy_event(self._slots.pop().event)
+
+    def _drop_parents_reads(self) -> None:
+        """A forked child has none of the threads that were reading ahead."""
+        if self._process != os.getpid():
+            self._aio.abandon()
+            self._aio, self._process = aio.Aio(THREADS, len(self._starts)), os.getpid()
+            self._free += [read.slot for read in self._reading]
+            for queue in self._reading, self._pieces, self._waiting:
+                queue.clear()
 
     def _append(self, piece: Piece) -> None:
         for address in self._starts[len(self._slots) :]:
@@ -190,7 +224,7 @@ class ReadRing:
             self._free.append(self._copying.popleft())
         while self._waiting and self._free:
             chunk, slot = self._waiting.popleft(), self._free.pop()
-            read = self._aio.start(*chunk, slot.address)
+            read = None if _is_first_read(chunk) else self._aio.start(*chunk, slot.address)
             self._reading.append(_Read(chunk, slot, read or self._threads.submit(self._read, chunk, slot)))
 
     def _read(self, chunk: Piece, slot: _Slot) -> None:

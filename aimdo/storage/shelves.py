@@ -14,7 +14,9 @@ Nothing else gives way. So a loop that is larger than the cache keeps what it ha
 from __future__ import annotations
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import chain, takewhile
 from typing import TYPE_CHECKING
 
 from aimdo.storage.progress import Progress
@@ -31,10 +33,31 @@ class Shelf(Player):
 
     def __init__(self, name: str, callers: set[int]) -> None:
         self.callers = callers
-        self.cached: dict[HostCopy, None] = {}
+        self.copies: weakref.WeakSet[HostCopy] = weakref.WeakSet()  # those that began in files
+        # What is cached, by how it was last uploaded, and the longest ago first.
+        self._kept: OrderedDict[HostCopy, None] = OrderedDict()
+        self._streamed: OrderedDict[HostCopy, None] = OrderedDict()
+        self.unchecked: set[HostCopy] = set()  # copied to stay on the device, from the file's own pages
         self.progress = Progress(name)
         self.steps = 0
         self.full_in = -1  # the step in which a streamed weight last found no victims
+
+    def requeue(self, copy: HostCopy, is_cached: bool) -> None:
+        """It has entered or left the cache, or has been uploaded."""
+        wanted = (self._kept if copy.streamed_in is None else self._streamed) if is_cached else None
+        for queue in self._kept, self._streamed:
+            if queue is wanted:
+                queue[copy] = None
+                queue.move_to_end(copy)
+            else:
+                queue.pop(copy, None)
+
+    def least_needed(self) -> Iterator[HostCopy]:
+        return chain(self._kept, self._streamed)
+
+    def not_streamed(self) -> Iterator[HostCopy]:
+        since = self.steps - _STALE_STEPS
+        return takewhile(lambda copy: copy.streamed_in is None or copy.streamed_in < since, self.least_needed())
 
 
 class Shelves(Turns):
@@ -42,9 +65,10 @@ class Shelves(Turns):
         super().__init__()
         self._shelves: weakref.WeakSet[Shelf] = weakref.WeakSet()
 
+    def add(self, shelf: Shelf) -> None:
+        self._shelves.add(shelf)
+
     def begin_call(self, shelf: Shelf) -> None:
-        if not self.has_turn(shelf):
-            self._shelves.add(shelf)
         self.count_call(shelf)
         shelf.steps += 1
 
@@ -53,21 +77,15 @@ class Shelves(Turns):
         for other in self._by_next_turn(shelf):
             in_loop = other.turn > shelf.previous_turn
             if not other.callers and not (in_loop and shelf.calls == shelf.previous_calls):
-                yield from _least_needed(other)
+                yield from other.least_needed()
         if streamed:
-            for copy in _least_needed(shelf):
-                if copy.streamed_in is None or copy.streamed_in < shelf.steps - _STALE_STEPS:
-                    yield copy
+            yield from shelf.not_streamed()
 
     def everything(self) -> Iterator[HostCopy]:
         """All that is cached, in the order in which it goes when the cache has to shrink."""
         for shelf in sorted(self._shelves, key=lambda shelf: shelf.turn):
-            yield from _least_needed(shelf)
+            yield from shelf.least_needed()
 
     def _by_next_turn(self, shelf: Shelf) -> list[Shelf]:
         others = [other for other in self._shelves if other is not shelf]
         return sorted(others, key=lambda o: (1, -o.turn) if o.turn > shelf.previous_turn else (0, o.turn))
-
-
-def _least_needed(shelf: Shelf) -> list[HostCopy]:
-    return sorted(shelf.cached, key=lambda copy: -1 if copy.streamed_in is None else copy.streamed_in)

@@ -12,19 +12,21 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import torch
 
-from aimdo.backends.libraries import shows_file
-from aimdo.backends.mappings import Mapping
+from aimdo.backends.libraries import MappedFiles
+from aimdo.backends.mappings import Mapping, can_map_more_files
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
-from aimdo.sizes import KiB, MiB
+from aimdo.sizes import KiB, MiB, round_up
 from aimdo.storage.copies import HostCopy, InMemory, Loan
+from aimdo.storage.lender import Lender
 from aimdo.storage.ram import Ram
-from aimdo.storage.reader import Piece, ReadRing, Threads
+from aimdo.storage.reader import CHUNK, THREADS, Piece, ReadRing, Threads
 from aimdo.storage.shelves import Shelf, Shelves
-from aimdo.storage.stored import Stored
+from aimdo.storage.stored import Extent, Stored
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager
@@ -40,6 +42,8 @@ class Store:
         self.threads = Threads()
         self._shelves = Shelves()
         self._lent: weakref.WeakSet[HostCopy] = weakref.WeakSet()
+        self._lenders: weakref.WeakKeyDictionary[Shelf, Lender] = weakref.WeakKeyDictionary()
+        self._mapped_files: MappedFiles | None = None  # listed since the latest copy got memory of its own
         self._ring: ReadRing | None = None
         self._ring_copy: HostCopy | None = None  # the ring's memory, as the books know it
         self._has_files = False
@@ -47,8 +51,11 @@ class Store:
     def add(self, copy: HostCopy) -> None:
         with self._changing():
             self.ram.add(copy)
+            self._mapped_files = None
         if copy.stored:
             self._has_files = True
+            self._shelves.add(copy.shelf)
+            copy.shelf.copies.add(copy)
             copy.shelf.progress.total += copy.nbytes
 
     def begin_call(self, shelf: Shelf) -> None:
@@ -57,6 +64,15 @@ class Store:
             self._end_loans()
             if self.ram.room < 0:
                 self._shrink()
+            if shelf.unchecked:
+                self._check_after_copies(shelf)
+
+    def _check_after_copies(self, shelf: Shelf) -> None:
+        """The device copies after the check of a file, and would keep what was written to its pages meanwhile."""
+        for copy in list(shelf.unchecked):
+            if copy.stored and not copy.loan:
+                copy.stored.check()
+        shelf.unchecked.clear()
 
     def settle(self) -> None:
         """`host_budget` may have changed."""
@@ -72,6 +88,7 @@ class Store:
         self._end_loans()
         self._close_ring()
         with self._changing():
+            shelf.unchecked.clear()
             for copy in list(self.ram.copies):
                 if copy.shelf is shelf and copy.is_cached:
                     self.ram.put(copy, None)
@@ -119,7 +136,10 @@ class Store:
             self._backend.upload(address, copy.address + start, nbytes, stream)
 
     def _must_stage(self, copy: HostCopy) -> bool:
-        return not self._backend.copies_files and shows_file(copy.address)
+        if self._backend.copies_files or isinstance(copy.memory, Mapping):
+            return not self._backend.copies_files and copy.is_mapped_file
+        self._mapped_files = self._mapped_files or MappedFiles()
+        return copy.address in self._mapped_files
 
     def _upload_stored(self, copy: HostCopy, piece: Piece, address: int, stream: int, streamed: bool) -> None:
         stored, shelf = copy.stored, copy.shelf
@@ -131,8 +151,11 @@ class Store:
         copy.streamed_in = shelf.steps if streamed else None
 
         if copy.is_cached:
+            shelf.requeue(copy, is_cached=True)
             if copy.is_mapped_file:
-                stored.extents[0].file.check(stored.extents[0].key, stored.extents[0].offset)
+                stored.check()
+                if not streamed:
+                    shelf.unchecked.add(copy)
             self._upload_from_ram(copy, piece.start, piece.nbytes, address, stream)
         else:
             if copy.loan:
@@ -147,11 +170,16 @@ class Store:
             copy.was_read = True
             shelf.progress.advance(copy.nbytes)
 
-    def _find_room(self, copy: HostCopy, streamed: bool) -> bool:
-        shelf, settings = copy.shelf, self._pager._settings
+    def _has_cache(self) -> bool:
+        """Not where it would only take memory from the pages, which are a cache themselves."""
+        settings = self._pager._settings
         competes = self._backend.shares_ram or (self._backend.is_ram and settings.budget is None)
-        if competes and settings.host_budget is None:
-            return False  # the cache would only take memory from the pages, which are a cache themselves
+        return not competes or settings.host_budget is not None
+
+    def _find_room(self, copy: HostCopy, streamed: bool) -> bool:
+        shelf = copy.shelf
+        if not self._has_cache():
+            return False
         if shelf.full_in == shelf.steps and shelf.callers:
             return self.ram.room >= copy.nbytes
         with self._changing():
@@ -163,26 +191,47 @@ class Store:
         return found
 
     def _cache(self, copy: HostCopy, stored: Stored) -> None:
-        extent = stored.verbatim
-        if extent and extent.file.can_be_locked and self._backend.locks_files and not self._backend.shares_ram:
-            memory = extent.file.map(extent.key, extent.offset, copy.nbytes, writable=False)
+        extent, locks_files = stored.verbatim, self._backend.locks_files and not self._backend.shares_ram
+        if extent and extent.file.can_be_locked and locks_files and can_map_more_files():
+            self._cache_mapped(copy, extent)
+        if copy.memory is None:
+            memory = self._read_whole(stored)
+            with self._changing():
+                self.ram.put(copy, memory)
+        self._counters.read_bytes += stored.file_bytes
+
+    def _cache_mapped(self, copy: HostCopy, extent: Extent) -> None:
+        """The threads hash the weight while the driver locks it, which takes longer."""
+        file, key, offset, nbytes = extent
+        memory = file.map(key, offset, nbytes, writable=False)
+
+        def lock() -> None:
             if memory.ends_in_ram():  # then there is no disk to wait for, and threads would only cost time
-                memory.populate(0, copy.nbytes)
+                memory.populate(0, nbytes)
             else:
-                self.threads.spread(memory.populate, copy.nbytes)
-            extent.file.check(extent.key, extent.offset)
+                self.threads.spread(memory.populate, nbytes)
+            file.check(key, offset)
             with self._changing():
                 self.ram.put(copy, memory)
                 self.ram.lock(copy)
                 if not copy.locked:
                     self.ram.put(copy, None)
-                    extent.file.can_be_locked = False
-        if copy.memory is None:
-            memory = Mapping(copy.nbytes)
-            self.threads.read(Piece(stored, 0, copy.nbytes), memory.address)
+                    file.can_be_locked = False
+
+        if file.was_used(key, offset, nbytes):
+            return lock()
+        chunk = min(CHUNK, round_up(nbytes // THREADS + 1, 2 * MiB))
+        try:
+            self.threads.spread(lambda at, count: file.note_use(key, offset + at, count), nbytes, chunk, lock)
+        except BaseException:
             with self._changing():
-                self.ram.put(copy, memory)
-        self._counters.read_bytes += stored.file_bytes
+                self.ram.put(copy, None)
+            raise
+
+    def _read_whole(self, stored: Stored) -> Mapping:
+        memory = Mapping(stored.nbytes)
+        self.threads.read(Piece(stored, 0, stored.nbytes), memory.address)
+        return memory
 
     def _shrink(self) -> None:
         with self._changing():
@@ -247,22 +296,15 @@ class Store:
             with self._changing():
                 self.ram.put_own(copy, storage, storage.data_ptr())
                 self._lent.discard(copy)
+                self._mapped_files = None
 
     def lend(self, copy: HostCopy) -> torch.UntypedStorage:
-        """A storage for a stored weight, whose edits count. It takes no RAM if the file can be mapped for it."""
-        stored, loan = copy.stored, copy.loan
-        assert stored is not None
-        if loan is None:
-            if extent := stored.verbatim:
-                loan = Loan(stored, extent.file.map(extent.key, extent.offset, copy.nbytes, writable=True))
-            else:
-                loan = Loan(stored, Mapping(copy.nbytes))
-                self.threads.read(Piece(stored, 0, copy.nbytes), loan.memory.address)
-                self._counters.read_bytes += stored.file_bytes
+        """A storage for a stored weight, whose edits count."""
+        loan = copy.loan or self._new_loan(copy)
         loan.check()
         storage = loan.borrower()
         if storage is None:
-            whole = tensor_at("cpu", loan.memory.address, copy.nbytes, torch.uint8, [copy.nbytes], owner=loan)
+            whole = tensor_at("cpu", loan.address, copy.nbytes, torch.uint8, [copy.nbytes], owner=loan)
             storage = whole.untyped_storage()
             with self._changing():
                 loan.borrower = weakref.ref(storage)
@@ -270,15 +312,39 @@ class Store:
                 self._lent.add(copy)
         return storage
 
+    def _new_loan(self, copy: HostCopy) -> Loan:
+        stored, shelf, memory = copy.stored, copy.shelf, copy.memory
+        assert stored is not None
+        if shelf not in self._lenders:
+            self._lenders[shelf] = Lender(shelf, self.ram.room_without_cache)
+        if loan := self._lenders[shelf].mapped(stored):
+            return loan
+        if not isinstance(memory, Mapping) or memory.is_file:  # otherwise the cache itself is lent
+            with self._changing():
+                self.ram.put(copy, None)
+                self.ram.make_room(copy.nbytes, self._shelves.everything(), or_all=True)
+            memory = self._read_whole(stored)
+            self._counters.read_bytes += stored.file_bytes
+        return Loan(stored, memory, memory.address)
+
     def _end_loans(self) -> None:
+        if self._lenders:
+            self._lenders.clear()
         for copy in list(self._lent):
             if (loan := copy.loan) and loan.borrower() is None:
-                try:
-                    if all(self.threads.spread(loan.is_unchanged, copy.nbytes)):
-                        with self._changing():
-                            self.ram.put(copy, None)
-                    else:
-                        self.own(copy)
-                except OSError:  # the loan stays. This may be another model's call, which must not fail for it
-                    pass
+                with suppress(OSError):  # the loan stays. This may be another model's call, which must not fail
+                    self._end_loan(copy, loan)
                 self._lent.discard(copy)
+
+    def _end_loan(self, copy: HostCopy, loan: Loan) -> None:
+        try:
+            is_in_file = all(self.threads.spread(loan.is_unchanged, copy.nbytes))
+        except OSError:  # it may have been saved over its file, and is then the only copy
+            if loan.memory.is_file:
+                raise
+            is_in_file = False
+        if not is_in_file:
+            return self.own(copy)
+        is_cache = not loan.memory.is_file and copy in self.ram.copies and self._has_cache() and self.ram.room >= 0
+        with self._changing():
+            self.ram.put(copy, loan.memory if is_cache else None)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -39,6 +38,13 @@ class Stored:
     shape: tuple[int, ...]
     dtypes: tuple[torch.dtype, ...]
     """The dtype in the file, and then each that it is converted to."""
+    _starts: list[int] = field(
+        init=False, repr=False, compare=False
+    )  # where each extent begins, and the last ends
+
+    def __post_init__(self) -> None:
+        # Not `cached_property`: before Python 3.12 it has a lock, which a fork could catch a reader holding.
+        object.__setattr__(self, "_starts", [0, *accumulate(extent.nbytes for extent in self.extents)])
 
     def __str__(self) -> str:
         return f"{self.extents[0].key!r} in {self.extents[0].file.name}"
@@ -51,11 +57,11 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    @cached_property
+    @property
     def file_bytes(self) -> int:
-        return sum(extent.nbytes for extent in self.extents)
+        return self._starts[-1]
 
-    @cached_property
+    @property
     def verbatim(self) -> Extent | None:
         """Its one extent, if a mapping of that can serve as the tensor."""
         extent = self.extents[0]
@@ -103,9 +109,14 @@ class Stored:
             at = first * size + skip - start
             numpy.frombuffer(target, numpy.uint8)[at : at + len(converted)] = converted
 
-    @cached_property
-    def _starts(self) -> list[int]:
-        return [0, *accumulate(extent.nbytes for extent in self.extents)]
+    def sample(self) -> None:
+        for file, key, offset, nbytes in self.extents:
+            file.sample(key, offset, nbytes)
+
+    def check(self) -> None:
+        """Raise if a file no longer has the bytes that were used."""
+        for file, key, offset, _ in self.extents:
+            file.check(key, offset)
 
     def _read_raw(self, start: int, target: memoryview) -> None:
         while target:

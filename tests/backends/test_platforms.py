@@ -137,6 +137,20 @@ def test_an_open_file_can_be_renamed_and_deleted(platform, path):
     assert read(file, 0, len(DATA)) == DATA
 
 
+def test_an_overwrite_is_noticed_though_its_time_is_set_back(platform, path):
+    file = File(path)
+    assert read(file, 0, 99) == DATA[:99]
+    os.utime(path, ns=(1, 1))
+    assert read(file, 50, 99) == DATA[50:149]
+    file = File(path)
+    read(file, 0, 99)
+    with open(path, "r+b") as writer:
+        writer.write(b"new")
+    os.utime(path, ns=(1, 1))
+    with pytest.raises(OSError, match="changed after it was opened"):
+        read(file, 1000, 99)
+
+
 def test_failures_of_files_are_pythons_own(platform, path):
     with pytest.raises(FileNotFoundError, match="absent"):
         platform.open(path.with_name("absent"))

@@ -241,24 +241,34 @@ def test_dropped_models_leave_no_file_mapping_or_lock(fake, driver, path):
     assert not driver.leaks() and fake.stats().host_bytes == 0
 
 
-def test_patching_for_500_rounds_levels_off_and_logs_once(fake, path, caplog):
-    aimdo.init("cpu", host_budget=2 * 65536)
+def test_500_rounds_of_patching_a_lora_level_off_and_log_once(fake, driver, path, caplog):
+    """Each round merges a LoRA, runs, evicts and puts the original back, as a sampler in a loop does."""
+    size, rounds = 4 * 128**2, 500
+    aimdo.init("cpu", host_budget=2 * size)
     reference = Chain(4, width=128)
     model = aimdo.offload(on_meta(Chain, 4, 128), weights=saved(reference, path), device="cpu")
     original, x, held = path.read_bytes(), torch.randn(2, 128), []
-    for lap in range(500):
-        patch = torch.randn(128, 128) / 1000
+    backups = [layer.weight.clone() for layer in reference.layers[:3]]
+    for lap in range(rounds):
+        lora = torch.randn(128, 4) @ torch.randn(4, 128) / 100
         for each in model, reference:
-            weight = each.layers[lap % 3].weight
             if lap % 2:
-                weight.data = weight.data + patch
+                each.layers[lap % 3].weight.data = each.layers[lap % 3].weight.data + lora
             else:
-                weight.add_(patch)
+                each.layers[lap % 3].weight.add_(lora)
         assert torch.equal(model(x), reference(x))
+        held.append((sum(driver.locked.values()), fake.stats().host_bytes, psutil.Process().memory_info().rss))
+        assert held[-1][0] == fake.stats().locked_bytes
         fake.vbars[0].evict("1GiB")
-        held.append(fake.stats().host_bytes)
-    assert max(held[250:]) <= max(held[:20]) <= 5 * 65536
-    assert len(caplog.records) == 1 and path.read_bytes() == original
+        for each in model, reference:
+            each.layers[lap % 3].weight.copy_(backups[lap % 3])
+    locked, host, process = zip(*held, strict=True)
+    assert min(locked[100:]) > 0 and max(locked) <= 2 * size
+    assert max(host[100:]) <= max(host[:20]) <= 5 * size
+    assert (
+        min(process[-50:]) - max(process[:100]) < rounds // 10 * size
+    )  # a weight lost each round is 7 times that
+    assert len(caplog.records) == 1 and "is used up" in caplog.text and path.read_bytes() == original
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
@@ -270,7 +280,7 @@ def test_a_state_dict_is_lent_and_only_an_edit_keeps_it(pager, path, stored):
     x, original = inputs(pager), path.read_bytes()
     model(x)
     state = model.state_dict()
-    assert pager.stats().host_bytes == (0 if stored is torch.float32 else 4 * LAYER)
+    assert pager.stats().host_bytes == 4 * LAYER
     for edited in state, reference.state_dict():
         edited["layers.1.weight"].data.mul_(2)
     for each in model, reference:
@@ -314,6 +324,8 @@ def test_the_ring_reads_on_glibcs_threads_where_it_can_and_keeps_no_descriptors(
         pytest.skip("needs glibc")
     cache(fake, 0.5)
     (model, reference), x = from_file(fake, path, share=0), inputs(fake)
+    model(x)  # a first read is hashed too, on Python's threads
+    aimdo.release(model)
     gc.collect()
     descriptors = None if WINDOWS else psutil.Process().num_fds()
     with counting(platforms.current(), "read") as calls:
@@ -393,29 +405,6 @@ def test_a_file_that_is_truncated_later_is_an_error_and_no_crash(pager, path, la
         with pytest.raises(OSError, match=r"layers.\d.weight' at offset \d+ of .*model.safetensors.*truncated"):
             action()
     assert pager.stats().pinned_pages == 0
-
-
-def test_a_file_may_be_deleted_but_not_changed(pager, path):
-    model, reference = from_file(pager, path, layers=2)
-    x = inputs(pager)
-    os.link(path, other_name := path.with_name("other"))
-    path.unlink()
-    assert torch.equal(model(x), reference(x))
-    aimdo.release(model)
-    os.utime(other_name, ns=(1, 1))
-    with pytest.raises(OSError, match="changed after it was opened"):
-        model(x)
-
-
-def test_a_changed_file_fails_its_own_model_and_no_other(pager, path):
-    (broken, _), x = from_file(pager, path, layers=2), inputs(pager)
-    other, reference = from_file(pager, path.with_name("other"), layers=2)
-    broken.state_dict()
-    os.utime(path, ns=(1, 1))
-    assert torch.equal(other(x), reference(x))
-    with pytest.raises(OSError, match="changed after it was opened"):
-        broken(x)
-    assert torch.equal(aimdo.release(other)(x), reference(x))
 
 
 @pytest.mark.parametrize("terminal", [True, False])

@@ -16,6 +16,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import NamedTuple
 
 MOST_AT_ONCE = 1 << 30
 """Bytes in one read or write. macOS refuses 2 GiB, and Windows counts in 32 bits."""
@@ -35,6 +36,14 @@ def bytes_at(address: int, nbytes: int) -> memoryview:
 def address_of(view: memoryview) -> int:
     """`view` is writable, and not empty."""
     return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
+class Stamp(NamedTuple):
+    """What any write to a file changes. A program can set `modified_ns` back, but not `changed_ns`."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
 
 
 class Platform(ABC):
@@ -105,6 +114,17 @@ class Platform(ABC):
     @abstractmethod
     def open(self, path: Path) -> int:
         """A descriptor for `read` and `map_file`, which keeps nobody from renaming or deleting the file."""
+
+    @abstractmethod
+    def most_descriptors(self) -> int:
+        """How many this process may have open now."""
+
+    def stamp(self, descriptor: int) -> Stamp:
+        status = os.fstat(descriptor)
+        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def await_writes(self, descriptor: int) -> None:  # noqa: B027
+        """Where a write changes the stamp before it changes the bytes, return when those under way have ended."""
 
     @abstractmethod
     def read(self, descriptor: int, offset: int, target: memoryview) -> int:

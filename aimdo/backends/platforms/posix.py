@@ -6,6 +6,7 @@ import ctypes
 import errno
 import mmap
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -73,6 +74,10 @@ class Posix(Platform):
     def open(self, path: Path) -> int:
         return os.open(path, os.O_RDONLY)
 
+    def most_descriptors(self) -> int:
+        limit: int = os.sysconf("SC_OPEN_MAX")  # type: ignore[attr-defined]
+        return limit if limit > 0 else sys.maxsize
+
     def read(self, descriptor: int, offset: int, target: memoryview) -> int:
         """`os.pread` would copy, and a Python that was built for macOS 10 has no `os.preadv`."""
         while (count := self._libc.pread(descriptor, address_of(target), len(target[:MOST_AT_ONCE]), offset)) < 0:
@@ -107,6 +112,11 @@ class Linux(Posix):
     def drop_cached(self, descriptor: int, offset: int, nbytes: int) -> None:
         with suppress(OSError):
             os.posix_fadvise(descriptor, offset, nbytes, os.POSIX_FADV_DONTNEED)  # type: ignore[attr-defined]
+
+    def await_writes(self, descriptor: int) -> None:
+        """A search for data takes the lock that a write holds, on ext4, btrfs and tmpfs. XFS makes reads wait."""
+        with suppress(OSError):  # there is none past the end, so the position stays
+            os.lseek(descriptor, 1 << 62, os.SEEK_DATA)  # type: ignore[attr-defined]
 
     def read(self, descriptor: int, offset: int, target: memoryview) -> int:
         return int(os.preadv(descriptor, [target], offset))  # type: ignore[attr-defined]

@@ -10,11 +10,11 @@ import ctypes
 import errno
 import importlib
 import os
-from ctypes import byref, c_int32, c_size_t, c_uint32, c_uint64, c_void_p, c_wchar_p
+from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p, c_wchar_p
 from pathlib import Path
 from typing import Any
 
-from aimdo.backends.platforms.base import MOST_AT_ONCE, Platform, address_of
+from aimdo.backends.platforms.base import MOST_AT_ONCE, Platform, Stamp, address_of
 from aimdo.errors import DriverError, NoRoom
 
 _ctypes: Any = ctypes  # for the names that it has on Windows only
@@ -24,6 +24,8 @@ _PAGE_NOACCESS, _PAGE_READONLY, _PAGE_READWRITE, _PAGE_WRITECOPY = 0x1, 0x2, 0x4
 _FILE_MAP_COPY, _FILE_MAP_READ = 0x1, 0x4
 _GENERIC_READ, _SHARE_READ_WRITE_DELETE, _OPEN_EXISTING, _FILE_FLAG_OVERLAPPED = 0x80000000, 0x7, 3, 0x40000000
 _O_NOINHERIT = 0x80
+_FILE_BASIC_INFO = 0
+_TICKS_BEFORE_1970 = 116_444_736 * 10**9  # Windows counts tenths of microseconds from 1601
 _INVALID_HANDLE = c_void_p(-1).value
 _ERROR_HANDLE_EOF, _ERROR_IO_PENDING = 38, 997
 
@@ -47,6 +49,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "GetCurrentProcess": (_HANDLE,),
     "PrefetchVirtualMemory": (_BOOL, _HANDLE, c_size_t, c_void_p, _DWORD),
     "CreateFileW": (_HANDLE, c_wchar_p, _DWORD, _DWORD, c_void_p, _DWORD, _DWORD, _HANDLE),
+    "GetFileInformationByHandleEx": (_BOOL, _HANDLE, c_int32, c_void_p, _DWORD),
     "CreateEventW": (_HANDLE, c_void_p, _BOOL, _BOOL, c_wchar_p),
     "ReadFile": (_BOOL, _HANDLE, c_void_p, _DWORD, c_void_p, c_void_p),
     "WriteFile": (_BOOL, _HANDLE, c_void_p, _DWORD, c_void_p, c_void_p),
@@ -58,6 +61,10 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 
 class _Overlapped(ctypes.Structure):
     _fields_ = (("status", c_size_t), ("count", c_size_t), ("offset", c_uint64), ("event", _HANDLE))
+
+
+class _BasicInfo(ctypes.Structure):
+    _fields_ = (("other_times", c_int64 * 3), ("changed", c_int64), ("attributes", c_uint64))
 
 
 class _MemoryStatus(ctypes.Structure):
@@ -134,6 +141,16 @@ class Windows(Platform):
         except OSError:
             self._api.CloseHandle(handle)
             raise
+
+    def most_descriptors(self) -> int:
+        return 8192  # the C runtime's table
+
+    def stamp(self, descriptor: int) -> Stamp:
+        """Python's `st_ctime` is the time of creation here."""
+        stamp, info, file = super().stamp(descriptor), _BasicInfo(), self._crt.get_osfhandle(descriptor)
+        self._api.GetFileInformationByHandleEx(file, _FILE_BASIC_INFO, byref(info), ctypes.sizeof(info))
+        changed = (info.changed - _TICKS_BEFORE_1970) * 100 if info.changed else stamp.modified_ns  # FAT has none
+        return stamp._replace(changed_ns=changed)
 
     def read(self, descriptor: int, offset: int, target: memoryview) -> int:
         return self._transfer(self._api.ReadFile, descriptor, offset, target[:MOST_AT_ONCE])

@@ -1,0 +1,91 @@
+"""Where the memory of a state dict comes from.
+
+`torch.save` truncates its target before it touches a tensor. If the state dict is a mapping of that very file,
+the process dies and the file is lost. So a model is lent in the first of these ways that can take all of it,
+for one mapped weight would be enough to spoil the save:
+
+1. From RAM, if it fits the limit.
+2. From scratch files that have no name, if it is small. Libraries ask for a state dict just to see its keys.
+3. From private mappings of its own files.
+"""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from contextlib import suppress
+
+import numpy
+
+from aimdo.backends.mappings import Mapping
+from aimdo.sizes import GiB, MiB
+from aimdo.storage.copies import Loan
+from aimdo.storage.files import File
+from aimdo.storage.reader import CHUNK
+from aimdo.storage.shelves import Shelf
+from aimdo.storage.stored import Extent, Stored
+
+_MOST_IN_SCRATCH = 2 * GiB
+_WINDOW = 256 * MiB  # the weights within one share a mapping, since a process can have only so many
+
+
+class _Window:
+    """A writable mapping of a part of a file, or of a copy of that part."""
+
+    def __init__(self, memory: Mapping, start: int, shows_file: bool) -> None:
+        self.memory, self.start, self.shows_file = memory, start, shows_file
+        self.lent: set[int] = set()  # offsets, which may have been edited since
+
+
+class Lender:
+    """For one model, until its next call."""
+
+    def __init__(self, shelf: Shelf, room: int) -> None:
+        """`room` is the RAM that there would be with an empty cache."""
+        nbytes = sum(copy.nbytes for copy in shelf.copies if copy.stored and not copy.loan)
+        self._fits_ram = nbytes <= room
+        self._fits_scratch = not self._fits_ram and nbytes <= _scratch_room()
+        self._windows: weakref.WeakValueDictionary[tuple[File, int], _Window] = weakref.WeakValueDictionary()
+
+    def mapped(self, stored: Stored) -> Loan | None:
+        """A loan that takes no RAM, or `None` if the weight is to be lent from RAM."""
+        extent = stored.verbatim
+        if self._fits_ram or not extent:
+            return None
+        file, _, offset, nbytes = extent
+        start = offset - offset % _WINDOW
+        if offset + nbytes > start + _WINDOW:
+            window = self._new_window(extent, offset, nbytes)
+        else:
+            found = self._windows.get((file, start))
+            if found is None or offset in found.lent:
+                found = self._new_window(extent, start, min(_WINDOW, file.size - start))
+            self._windows[file, start] = window = found
+        window.lent.add(offset)
+        address = window.memory.address + offset - window.start
+        return Loan(stored, window.memory, address, shows_file=window.shows_file, owner=window)
+
+    def _new_window(self, extent: Extent, start: int, nbytes: int) -> _Window:
+        if self._fits_scratch:
+            with suppress(OSError):  # the disk is full. If it is the file that fails, its loan says so
+                return _Window(_scratch_copy(extent, start, nbytes), start, shows_file=False)
+            self._fits_scratch = False
+        return _Window(extent.file.map(extent.key, start, nbytes, writable=True), start, shows_file=True)
+
+
+def _scratch_room() -> int:
+    try:
+        return min(_MOST_IN_SCRATCH, shutil.disk_usage(tempfile.gettempdir()).free // 2)
+    except OSError:
+        return 0
+
+
+def _scratch_copy(extent: Extent, start: int, nbytes: int) -> Mapping:
+    buffer = numpy.empty(min(CHUNK, nbytes), numpy.uint8).data
+    with tempfile.TemporaryFile() as scratch:  # the mapping keeps it alive
+        for at in range(0, nbytes, CHUNK):
+            extent.file.read(extent.key, start + at, buffer[: nbytes - at])
+            scratch.write(buffer[: nbytes - at])
+        scratch.flush()
+        return Mapping(nbytes, scratch.fileno())
