@@ -5,18 +5,16 @@ Neither library is imported here unless the model is one of theirs.
 
 from __future__ import annotations
 
-import copy
 import re
-import threading
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
+from aimdo.models import skeleton
 from aimdo.storage.stored import Stored
 
 
@@ -24,48 +22,62 @@ def is_from(library: str, kind: type) -> bool:
     return any(base.__module__.startswith(library + ".") for base in kind.__mro__)
 
 
-class _WithoutInitialization(TorchFunctionMode):
-    """Random numbers for a meta tensor go nowhere, and drawing them takes a third of the time of a build."""
-
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__module__", None) == "torch.nn.init" and kwargs and kwargs["tensor"].is_meta:
-            return kwargs["tensor"]
-        return func(*args, **kwargs or {})
-
-
-@contextmanager
-def meta_parameters() -> Iterator[None]:
-    """Modules that this thread builds get their parameters on the meta device, and real buffers."""
-    thread = threading.get_ident()
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta or threading.get_ident() != thread:
-            return None
-        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-
-    hook = register_module_parameter_registration_hook(to_meta)
-    with hook, torch.device("cpu"), torch.random.fork_rng([]), _WithoutInitialization():
-        yield
-
-
 def fresh_buffers(module: nn.Module, names: Collection[str]) -> dict[str, Tensor]:
     """The values that those of the named buffers start with, whose model can be built again from its config."""
     values: dict[str, Tensor] = {}
     for path, part in module.named_modules():
-        lead, kind, config = path and path + ".", type(part), getattr(part, "config", None)
-        if config is None or not any(name.startswith(lead) and name not in values for name in names):
+        if not _can_be_rebuilt(part):
             continue
-        with meta_parameters():
-            if is_from("transformers", kind) and hasattr(kind, "from_pretrained"):
-                twin = kind(copy.deepcopy(config))
-            elif is_from("diffusers", kind) and hasattr(kind, "from_config"):
-                twin = part.from_config(config)  # type: ignore[operator]
-            else:
-                continue
-        for name, buffer in twin.named_buffers(path, remove_duplicate=False):
-            if name in names and not buffer.is_meta and buffer.shape == module.get_buffer(name).shape:
-                values[name] = buffer
+        lead = path and path + "."
+        wanted = {name.removeprefix(lead) for name in names if name.startswith(lead) and name not in values}
+        for name, buffer in _twin(part, wanted).named_buffers(remove_duplicate=False) if wanted else ():
+            if name in wanted and not buffer.is_meta and buffer.shape == part.get_buffer(name).shape:
+                values[lead + name] = buffer
     return values
+
+
+def fill_attributes(module: nn.Module) -> None:
+    """Give values to plain tensor attributes on the meta device, where their model can be built again."""
+    for part in module.modules():
+        if not _can_be_rebuilt(part):
+            continue
+        unset = {
+            (path, name): each
+            for path, each in part.named_modules()
+            for name, value in vars(each).items()
+            if _holds_meta(value) and name not in ("_parameters", "_buffers")
+        }
+        twins = dict(_twin(part, ()).named_modules()) if unset else {}
+        for (path, name), each in unset.items():
+            value = vars(twins[path]).get(name) if path in twins else None
+            if value is not None and not _holds_meta(value):
+                vars(each)[name] = value
+
+
+def _holds_meta(value: object) -> bool:
+    return any(type(each) is Tensor and each.is_meta for each in tree_leaves(value))
+
+
+def _can_be_rebuilt(part: nn.Module) -> bool:
+    is_theirs = is_from("transformers", type(part)) or is_from("diffusers", type(part))
+    return is_theirs and hasattr(part, "from_pretrained") and getattr(part, "config", None) is not None
+
+
+def _twin(part: Any, buffers: Collection[str]) -> Any:
+    """`part` as its library would load it in the dtype that most of it has, with values in the named buffers."""
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in part.parameters():
+        if parameter.is_floating_point() and parameter.itemsize > 1:
+            sizes[parameter.dtype] += parameter.numel()
+    dtype = sizes.most_common(1)[0][0] if sizes else torch.get_default_dtype()
+    if is_from("diffusers", type(part)):
+        return skeleton.of_diffusers(type(part), part.config, dtype)
+    twin = skeleton.of_transformers(type(part), part.config, dtype)
+    for name, buffer in twin.named_buffers(remove_duplicate=False):
+        if name in buffers:  # so that its values are rounded once
+            buffer.data = buffer.data.to(part.get_buffer(name).dtype)
+    skeleton.initialize(twin, buffers, dtype)
+    return twin
 
 
 def translate(module: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import importlib
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,15 @@ import torch
 from torch import nn
 
 from aimdo.devices import on_trial
-from aimdo.models.huggingface import is_from, meta_parameters, translate
+from aimdo.models import skeleton
+from aimdo.models.huggingface import is_from, translate
 from aimdo.models.install import install
-from aimdo.models.packed import as_parameter
-from aimdo.models.tensor import become
+from aimdo.models.modes import OwnGenerators
 from aimdo.storage.checkpoint import Checkpoint, Location, leaves_folder
+from aimdo.storage.stored import Stored
+
+_SPEAKERS = "spk_dict.pt"
+_SHARING_SETTINGS = ("csm", "kyutai_speech_to_text")  # they hand a part of `generation_config` to a submodel
 
 
 def load(
@@ -33,6 +36,8 @@ def load(
         raise TypeError(
             f"aimdo.from_pretrained() takes a model or pipeline class of transformers or diffusers, not {kind!r}."
         )
+    if dtype == "auto" and is_from("diffusers", kind):
+        dtype = torch.float32  # which is what diffusers takes it for
     dtype, folder = _floating(dtype), Path(name).expanduser()
     if folder.is_file():
         raise NotADirectoryError(f"{str(name)!r} is a file. Name its folder, or use aimdo.offload(weights=...).")
@@ -78,6 +83,7 @@ def _download(kind: Any, name: Location, is_pipeline: bool, subfolder: str, vari
         "generation_config.json",
         "adapter_config.json",
         "adapter_model.safetensors",
+        _SPEAKERS,
         f"{stem}{tag}.safetensors",
         f"{stem}.safetensors.index{tag}.json",
     ]
@@ -101,7 +107,7 @@ def _pipeline(kind: Any, folder: Path, dtype: torch.dtype | None, variant: str |
             part = getattr(getattr(diffusers.pipelines, library, None), class_name, None)
         if isinstance(part, type) and issubclass(part, nn.Module):
             own_variant = variant if variant and any((folder / name).glob(f"*.{variant}*")) else None
-            models[name] = _model(part, folder / name, dtype or torch.float32, own_variant, device)
+            models[name] = _model(part, folder / name, dtype, own_variant, device)
     pipeline = kind.from_pretrained(folder, use_safetensors=True, **models)
     install(pipeline, None, None, {"device": device})
     return pipeline
@@ -128,7 +134,8 @@ def _load_adapter(model: Any, folder: Path, device: str) -> None:
     """transformers applies one that lies beside the weights."""
     if not (folder / "adapter_model.safetensors").is_file():
         raise FileNotFoundError(f"{str(folder)!r} has an adapter_config.json, but no adapter_model.safetensors.")
-    model.load_adapter(str(folder))
+    with OwnGenerators():  # peft gives its layers random values before it loads theirs
+        model.load_adapter(str(folder))
     install(model.eval(), None, None, {"device": device})
 
 
@@ -146,6 +153,10 @@ def _transformers_model(
         folder, trust_remote_code=False
     )
     _refuse_quantized(getattr(config, "quantization_config", None), folder)
+    if getattr(config, "fusion_config", None):
+        raise ValueError(
+            f"{str(folder)!r} has a `fusion_config`. Load it with transformers, then call aimdo.offload()."
+        )
     file = Path(getattr(config, "transformers_weights", None) or "")
     if leaves_folder(file):
         raise ValueError(f"the config of {str(folder)!r} puts its weights in {str(file)!r}, outside that folder.")
@@ -156,19 +167,33 @@ def _transformers_model(
         if each.dtype.is_floating_point and each.dtype.itemsize > 1
     )
     dtype = dtype or config.dtype or next(stored, torch.float32)
-    with meta_parameters():
-        if issubclass(kind, nn.Module):
-            model = kind._from_config(config, dtype=dtype)
-        else:
-            model = kind.from_config(config, dtype=dtype, trust_remote_code=False)
+    model = skeleton.of_transformers(kind, config, dtype)
     patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
-    _convert(model, lambda name: torch.float32 if any(re.search(each, name) for each in patterns) else None)
-    _supply_parameters(model, checkpoint)
+    table = translate(model, dict(checkpoint.tensors))
+    _untie(model, table)
+    _make_room(model, table, lambda name: torch.float32 if any(re.search(x, name) for x in patterns) else None)
+    for parameter in model.parameters():
+        parameter.requires_grad_(
+            parameter.is_floating_point()
+        )  # as transformers does, even with one that the model froze
+    skeleton.initialize(model, _left_out(model, table), dtype)
     if model.can_generate():
         in_config = {"config_file_name": "config.json", "_from_model_config": True}  # as in older checkpoints
         where = {} if (folder / "generation_config.json").exists() else in_config
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder, **where)
+    _finish(model, folder)
     return model, checkpoint
+
+
+def _finish(model: Any, folder: Path) -> None:
+    """What a few classes do in a `from_pretrained` of their own, once that of their base class has returned."""
+    import transformers
+
+    if model.config.model_type in _SHARING_SETTINGS and model.can_generate():
+        base = type("Loaded", (transformers.PreTrainedModel,), {"from_pretrained": lambda *_: model})
+        type("Finishing", (type(model), base), {}).from_pretrained(folder)  # type: ignore[attr-defined]
+    if hasattr(model, "speaker_map") and (folder / _SPEAKERS).is_file():
+        model.speaker_map.update(torch.load(folder / _SPEAKERS, weights_only=True, mmap=True))
 
 
 def _diffusers_model(
@@ -181,42 +206,36 @@ def _diffusers_model(
     if not issubclass(kind, nn.Module):  # `AutoModel`
         kind = getattr(diffusers, config["_class_name"])
     checkpoint = Checkpoint(folder, variant)
-    with meta_parameters(), _default_dtype(dtype or torch.float32):
-        model = kind.from_config(config)
+    if issubclass(kind, diffusers.models.modeling_utils.LegacyModelMixin):
+        kind = diffusers.models.model_loading_utils._fetch_remapped_cls_from_config(config, kind)
+    model = skeleton.of_diffusers(kind, config, dtype or torch.get_default_dtype())
     kept = set(model._keep_in_fp32_modules or ())
-    _convert(model, lambda name: torch.float32 if kept & set(name.split(".")) else dtype)
+    table = translate(model, dict(checkpoint.tensors))
+    _make_room(model, table, lambda name: torch.float32 if dtype and kept & set(name.split(".")) else dtype)
     return model, checkpoint
 
 
-def _convert(model: nn.Module, dtype_of: Callable[[str], torch.dtype | None]) -> None:
-    """Change the dtypes of the tensors that a checkpoint fills."""
+def _make_room(model: nn.Module, table: Collection[str], dtype_of: Callable[[str], torch.dtype | None]) -> None:
+    """Give the tensors that the checkpoint fills the dtype and the strides that the library loads them with."""
     for name, tensor in model.state_dict(keep_vars=True).items():
-        dtype = dtype_of(name)
-        if dtype and isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and dtype != tensor.dtype:
-            tensor.data = tensor.data.to(dtype)
+        if isinstance(tensor, torch.Tensor) and (name in table or isinstance(tensor, nn.Parameter)):
+            dtype = dtype_of(name) if tensor.is_floating_point() else None
+            tensor.data = tensor.data.to(dtype or tensor.dtype).contiguous()
 
 
-def _supply_parameters(model: Any, checkpoint: Checkpoint) -> None:
-    """As transformers does: untie what is stored with two values, and compute what is left out on purpose."""
-    table = translate(model, dict(checkpoint.tensors))
+def _untie(model: Any, table: dict[str, Stored]) -> None:
+    """As transformers does, with tied weights that are stored with two values."""
     for name, source in list(model.all_tied_weights_keys.items()):
         if name in table and source in table and not table[name].to(table[source].dtype).equals(table[source]):
             path, _, own_name = name.rpartition(".")
             setattr(model.get_submodule(path), own_name, nn.Parameter(model.get_parameter(name).detach()))
             del model.all_tied_weights_keys[name]
-    for name, parameter in model.named_parameters():
-        if name not in table and any(
-            re.search(each, name) for each in model._keys_to_ignore_on_load_missing or ()
-        ):
-            become(parameter, as_parameter(torch.zeros_like(parameter, device="cpu")))
-            model._init_weights(model.get_submodule(name.rpartition(".")[0]))
 
 
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    try:
-        torch.set_default_dtype(dtype)
-        yield
-    finally:
-        torch.set_default_dtype(before)
+def _left_out(model: Any, table: Collection[str]) -> set[str]:
+    """The buffers that the checkpoint does not fill, and the parameters that it leaves out on purpose."""
+    saved, optional = model.state_dict(keep_vars=True), model._keys_to_ignore_on_load_missing or ()
+    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    absent = {name for name, _ in model.named_parameters() if name not in table}
+    on_purpose = {name for name in absent if any(re.search(each, name) for each in optional)}
+    return on_purpose | {name for name in buffers if name not in table or name not in saved}

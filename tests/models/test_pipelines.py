@@ -6,6 +6,7 @@ import transformers
 
 import aimdo
 from aimdo.models.packed import offloaded_weights
+from tests.models.likeness import differences, tensors, watching_the_process
 from tests.support import allow
 
 diffusers = pytest.importorskip("diffusers")
@@ -94,6 +95,19 @@ def test_a_whole_pipeline(pager, tmp_path, make, dtype, source):
     again = kind.from_pretrained(tmp_path / "again", dtype=dtype)
     for each in again, aimdo.restore(pipeline):
         assert torch.equal(picture(each.to(pager.device), options), expected)
+
+
+@pytest.mark.parametrize(("make", "dtype"), [(wan, torch.bfloat16), (sdxl, None), (sdxl, "auto")])
+def test_a_pipelines_models_are_the_librarys_and_the_process_is_left_alone(tmp_path, make, dtype):
+    original, _ = make()
+    original.to(torch.float16).save_pretrained(tmp_path)
+    reference = type(original).from_pretrained(tmp_path, dtype=dtype)
+    with watching_the_process() as changed:
+        pipeline = aimdo.from_pretrained(type(original), tmp_path, dtype=dtype, device="cpu")
+    assert not changed
+    for name, model in reference.components.items():
+        if isinstance(model, torch.nn.Module):
+            assert not differences(tensors(pipeline.components[name]), tensors(model))
 
 
 def test_a_pipelines_own_lora_methods(pager, tmp_path):

@@ -2,6 +2,9 @@
 
 import copy
 import json
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -10,7 +13,9 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import aimdo
-from tests.support import MiB
+from tests.models.likeness import differences, generator_state, process_state, tensors
+from tests.support import MiB, on_meta
+from tests.sweeps import small_transformers
 
 SAMPLING = {"max_new_tokens": 4, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 
@@ -123,6 +128,13 @@ def test_a_folder_means_what_it_does_to_transformers(tmp_path, change):
     assert torch.equal(model.generate(tokens), reference.generate(tokens))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_an_adapters_tensors_are_those_that_transformers_loads(tmp_path, dtype):
+    kind = saved_in(tmp_path, with_an_adapter)
+    model = aimdo.from_pretrained(kind, tmp_path, dtype=dtype, device="cpu")
+    assert not differences(tensors(model), tensors(kind.from_pretrained(tmp_path, dtype=dtype)))
+
+
 def test_a_dtype_can_be_named(tmp_path):
     small_gpt2().save_pretrained(tmp_path)
     assert aimdo.from_pretrained(transformers.AutoModel, tmp_path, dtype="half", device="cpu").dtype == torch.half
@@ -156,6 +168,9 @@ def test_what_the_helper_cannot_load_is_named(tmp_path):
         aimdo.from_pretrained(kind, tmp_path / "model.safetensors")
     configure(tmp_path, transformers_weights="../model.safetensors")
     with pytest.raises(ValueError, match="outside that folder"):
+        aimdo.from_pretrained(kind, tmp_path)
+    configure(tmp_path, fusion_config={"patch_embeddings": True})
+    with pytest.raises(ValueError, match="has a `fusion_config`"):
         aimdo.from_pretrained(kind, tmp_path)
     configure(tmp_path, quantization_config={"quant_method": "gptq"})
     with pytest.raises(ValueError, match="is quantized"):
@@ -204,14 +219,98 @@ def sd3():
     return pytest.importorskip("diffusers").SD3Transformer2DModel(pos_embed_max_size=16, **sizes)
 
 
-@pytest.mark.parametrize("make", [deepseek, marian, tied_in_name_only, qwen_vl, sd3])
+def gptj():
+    """Its constructor and its `_init_weights` compute the rotary table in different dtypes."""
+    tokens = {"vocab_size": 99, "bos_token_id": 0, "eos_token_id": 0}
+    return transformers.GPTJForCausalLM(transformers.GPTJConfig(n_embd=256, n_layer=1, n_head=4, **tokens))
+
+
+def xglm():
+    """It casts its positions to `torch.get_default_dtype()`."""
+    sizes = {"d_model": 64, "ffn_dim": 64, "num_layers": 1}
+    return transformers.XGLMForCausalLM(transformers.XGLMConfig(vocab_size=99, **sizes))
+
+
+def xlnet():
+    """It makes parameters with `torch.FloatTensor`, which no default dtype reaches."""
+    return transformers.XLNetModel(transformers.XLNetConfig(vocab_size=99, d_model=64, d_inner=64, n_layer=1))
+
+
+def wav2vec2():
+    """It makes one with `torch.Tensor`, which the default dtype does reach, and draws its values."""
+    sizes = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 1, "conv_dim": [16] * 7}
+    return transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes))
+
+
+def t5gemma2():
+    """Its innermost configs keep the dtype that they were saved with."""
+    return next(small_transformers.builders("t5gemma2"))()
+
+
+def qwen_image():
+    """Its rotary tables are plain attributes."""
+    sizes = {"num_layers": 1, "num_attention_heads": 1, "joint_attention_dim": 32}
+    return pytest.importorskip("diffusers").QwenImageTransformer2DModel(**sizes)
+
+
+def dit_under_its_old_name():
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "in_channels": 4, "sample_size": 8}
+    norm = {"norm_type": "ada_norm_zero", "num_embeds_ada_norm": 9}
+    return pytest.importorskip("diffusers").Transformer2DModel(patch_size=2, **sizes, **norm)
+
+
+MODELS = [deepseek, marian, tied_in_name_only, qwen_vl, gptj, xglm, xlnet, wav2vec2, t5gemma2]
+MODELS += [sd3, qwen_image, dit_under_its_old_name]
+
+
+@pytest.mark.parametrize("make", MODELS)
 def test_values_and_dtypes_are_those_that_the_library_loads(tmp_path, make):
-    original = make()
+    original = make().half()
     original.save_pretrained(tmp_path, save_original_format=False)
-    reference = type(original).from_pretrained(tmp_path, dtype=torch.bfloat16)
-    model = aimdo.from_pretrained(type(original), tmp_path, dtype=torch.bfloat16, device="cpu")
-    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
+    for dtype in torch.float32, torch.float16, torch.bfloat16, "auto", None:
+        reference = type(original).from_pretrained(tmp_path, dtype=dtype)
+        model = aimdo.from_pretrained(type(original), tmp_path, dtype=dtype, device="cpu")
+        assert type(model) is type(reference) and not differences(tensors(model), tensors(reference))
+        assert [each.requires_grad for each in model.parameters()] == [
+            each.requires_grad for each in reference.parameters()
+        ]
     assert model.config._name_or_path == str(tmp_path)
+
+
+@pytest.mark.parametrize("make", [gptj, xglm, qwen_image])
+def test_a_model_from_the_meta_device_gets_the_librarys_values(tmp_path, make):
+    original = make()
+    original.save_pretrained(tmp_path)
+    reference = type(original).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    with torch.device("meta"):
+        if make is qwen_image:
+            model = make().bfloat16()
+        else:
+            model = type(original)._from_config(original.config, dtype=torch.bfloat16)
+    aimdo.offload(model, weights=tmp_path, device="cpu")
+    assert not differences(tensors(model), tensors(reference))
+
+
+class WithATable(transformers.GPT2Model):
+    """Its `_init_weights` does not know of the table, so transformers loads it with no values."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("table", torch.arange(999) / 7, persistent=False)
+
+
+def test_a_buffer_that_transformers_leaves_unset_keeps_the_constructors_values(tmp_path):
+    small_gpt2().transformer.save_pretrained(tmp_path)
+    model = aimdo.from_pretrained(WithATable, tmp_path, dtype=torch.bfloat16, device="cpu")
+    assert not differences({"table": model.table}, {"table": torch.arange(999).bfloat16() / 7})
+
+
+def test_loading_in_inference_mode_and_on_a_default_device(tmp_path):
+    gptj().save_pretrained(tmp_path)
+    kind = transformers.GPTJForCausalLM
+    with torch.inference_mode(), torch.device("meta"):
+        model = aimdo.from_pretrained(kind, tmp_path, dtype=torch.float16, device="cpu")
+    assert not differences(tensors(model), tensors(kind.from_pretrained(tmp_path, dtype=torch.float16)))
 
 
 def test_new_shards_beside_an_old_file_are_chosen_as_diffusers_does(tmp_path):
@@ -228,3 +327,88 @@ def test_transformers_does_not_initialize_loaded_weights_again(tmp_path):
     model = aimdo.from_pretrained(transformers.AutoModel, tmp_path, device="cpu")
     model.apply(model._init_weights)
     assert all(map(torch.equal, model.parameters(), reference.parameters()))
+
+
+def test_a_submodel_gets_its_share_of_the_generation_settings(tmp_path):
+    original = next(small_transformers.builders("csm"))()
+    original.depth_decoder.generation_config.top_k = 7
+    original.generation_config._from_model_config = False
+    original.save_pretrained(tmp_path)
+    model = aimdo.from_pretrained(type(original), tmp_path, device="cpu")
+    assert type(model) is type(original) and model.depth_decoder.generation_config.top_k == 7
+    assert model.generation_config == type(original).from_pretrained(tmp_path).generation_config
+
+
+@contextmanager
+def watched_at_every_call():
+    """Yields a set, which gets the name of all that another thread could have seen change."""
+    changed, before = set(), process_state() | generator_state()
+
+    def look(frame, event, argument):
+        if event == "return" and frame.f_code.co_name in ("__init__", "_init_weights", "reset_parameters"):
+            changed.update(name for name, value in process_state().items() if value != before[name])
+        elif event == "call" and frame.f_code.co_name in ("set_rng_state", "manual_seed", "set_default_dtype"):
+            changed.add(frame.f_code.co_name)
+
+    sys.setprofile(look)
+    try:
+        yield changed
+    finally:
+        sys.setprofile(None)
+    changed.update(name for name, value in (process_state() | generator_state()).items() if value != before[name])
+
+
+def saved_in(folder, make):
+    """Returns the class that loads it."""
+    if make is with_an_adapter:
+        small_gpt2().save_pretrained(folder)
+        with_an_adapter(folder)
+        return transformers.AutoModelForCausalLM
+    model = make()
+    model.save_pretrained(folder, save_original_format=False)
+    return type(model)
+
+
+def with_a_table():
+    return WithATable(small_gpt2().config)
+
+
+@pytest.mark.parametrize("make", [gptj, wav2vec2, marian, qwen_vl, sd3, with_a_table, with_an_adapter])
+def test_loading_changes_nothing_in_the_process(tmp_path, make):
+    kind = saved_in(tmp_path, make)
+    with watched_at_every_call() as changed:
+        aimdo.from_pretrained(kind, tmp_path, dtype=torch.float16, device="cpu")
+    assert not changed
+    with watched_at_every_call() as changed:
+        kind.from_pretrained(tmp_path, dtype=torch.float16)
+    assert {"default dtype", "torch.nn.init"} <= changed  # so the watch does see such changes
+
+
+def test_rebuilding_buffers_changes_nothing_in_the_process(tmp_path):
+    saved_in(tmp_path, gptj)
+    model = on_meta(gptj).half()
+    model.config.dtype = torch.float16
+    with watched_at_every_call() as changed:
+        aimdo.offload(model, weights=tmp_path, device="cpu")
+    assert not changed
+
+
+def test_threads_load_at_once_beside_one_that_builds_layers(tmp_path):
+    jobs = []
+    for make, dtype in (gptj, torch.float16), (xglm, torch.bfloat16), (sd3, torch.float16), (wav2vec2, None):
+        folder = tmp_path / make.__name__
+        kind = saved_in(folder, make)
+        jobs += [(kind, folder, dtype, kind.from_pretrained(folder, dtype=dtype))] * 2
+    before, layers = process_state(), []
+    torch.manual_seed(1)
+    with ThreadPoolExecutor(4) as pool:
+        loads = [
+            pool.submit(aimdo.from_pretrained, kind, x, dtype=dtype, device="cpu") for kind, x, dtype, _ in jobs
+        ]
+        while wait(loads, timeout=0.005).not_done:
+            layers.append(torch.nn.Linear(2, 2))
+    for load, (*_, reference) in zip(loads, jobs, strict=True):
+        assert not differences(tensors(load.result()), tensors(reference))
+    torch.manual_seed(1)
+    assert layers and not any(differences(tensors(each), tensors(torch.nn.Linear(2, 2))) for each in layers)
+    assert process_state() == before
