@@ -116,6 +116,7 @@ def prepare(module: nn.Module, checkpoint: Checkpoint, prefix: str | None) -> Lo
     optional = [each._replace(is_required=True) for each in wanted if isinstance(each.tensor, nn.Parameter)]
     if kept := _missing(optional, table):
         log.warning("%s lacks %r%s. The model's own values stay.", checkpoint.name, kept[0], _and_more(kept))
+    huggingface.fill_attributes(module)
     return load
 
 
