@@ -120,14 +120,7 @@ def _model(kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | No
             "load its base model, and then call load_adapter()."
         )
     build = _diffusers_model if is_from("diffusers", kind) else _transformers_model
-    model, checkpoint = build(kind, folder, dtype, variant)
-    install(model.eval(), checkpoint, None, {"device": device})
-    if is_from("transformers", kind):
-        for tensor in model.state_dict(keep_vars=True).values():
-            tensor._is_hf_initialized = True  # or `_init_weights` would take it for a new one
-        if (folder / "adapter_config.json").exists():
-            _load_adapter(model, folder, device)
-    return model
+    return build(kind, folder, dtype, variant, device)
 
 
 def _load_adapter(model: Any, folder: Path, device: str) -> None:
@@ -145,8 +138,36 @@ def _refuse_quantized(settings: object, folder: Path) -> None:
 
 
 def _transformers_model(
-    kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | None
-) -> tuple[Any, Checkpoint]:
+    kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | None, device: str
+) -> Any:
+    config = _config(kind, folder)
+    checkpoint = Checkpoint(folder / (getattr(config, "transformers_weights", None) or ""), variant)
+    stored = (
+        each.dtype
+        for each in checkpoint.tensors.values()
+        if each.dtype.is_floating_point and each.dtype.itemsize > 1
+    )
+    dtype = dtype or config.dtype or next(stored, torch.float32)
+    model = skeleton.of_transformers(kind, config, dtype)
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    table = translate(model, dict(checkpoint.tensors))
+    _untie(model, table)
+    _make_room(model, table, lambda name: torch.float32 if any(re.search(x, name) for x in patterns) else None)
+    for parameter in model.parameters():  # as transformers does, even with one that the model froze
+        parameter.requires_grad_(parameter.is_floating_point())
+    edits = skeleton.initialize(model, _left_out(model, table), dtype)
+    _read_settings(model, folder)
+
+    install(model.eval(), checkpoint, None, {"device": device})
+    edits.apply()
+    for tensor in model.state_dict(keep_vars=True).values():
+        tensor._is_hf_initialized = True  # or `_init_weights` would take it for a new one
+    if (folder / "adapter_config.json").exists():
+        _load_adapter(model, folder, device)
+    return model
+
+
+def _config(kind: Any, folder: Path) -> Any:
     import transformers
 
     config = (getattr(kind, "config_class", None) or transformers.AutoConfig).from_pretrained(
@@ -160,35 +181,17 @@ def _transformers_model(
     file = Path(getattr(config, "transformers_weights", None) or "")
     if leaves_folder(file):
         raise ValueError(f"the config of {str(folder)!r} puts its weights in {str(file)!r}, outside that folder.")
-    checkpoint = Checkpoint(folder / file, variant)
-    stored = (
-        each.dtype
-        for each in checkpoint.tensors.values()
-        if each.dtype.is_floating_point and each.dtype.itemsize > 1
-    )
-    dtype = dtype or config.dtype or next(stored, torch.float32)
-    model = skeleton.of_transformers(kind, config, dtype)
-    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
-    table = translate(model, dict(checkpoint.tensors))
-    _untie(model, table)
-    _make_room(model, table, lambda name: torch.float32 if any(re.search(x, name) for x in patterns) else None)
-    for parameter in model.parameters():
-        parameter.requires_grad_(
-            parameter.is_floating_point()
-        )  # as transformers does, even with one that the model froze
-    skeleton.initialize(model, _left_out(model, table), dtype)
+    return config
+
+
+def _read_settings(model: Any, folder: Path) -> None:
+    """Those for generation, and what a few classes add to them in a `from_pretrained` of their own."""
+    import transformers
+
     if model.can_generate():
         in_config = {"config_file_name": "config.json", "_from_model_config": True}  # as in older checkpoints
         where = {} if (folder / "generation_config.json").exists() else in_config
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder, **where)
-    _finish(model, folder)
-    return model, checkpoint
-
-
-def _finish(model: Any, folder: Path) -> None:
-    """What a few classes do in a `from_pretrained` of their own, once that of their base class has returned."""
-    import transformers
-
     if model.config.model_type in _SHARING_SETTINGS and model.can_generate():
         base = type("Loaded", (transformers.PreTrainedModel,), {"from_pretrained": lambda *_: model})
         type("Finishing", (type(model), base), {}).from_pretrained(folder)  # type: ignore[attr-defined]
@@ -196,9 +199,7 @@ def _finish(model: Any, folder: Path) -> None:
         model.speaker_map.update(torch.load(folder / _SPEAKERS, weights_only=True, mmap=True))
 
 
-def _diffusers_model(
-    kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | None
-) -> tuple[Any, Checkpoint]:
+def _diffusers_model(kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | None, device: str) -> Any:
     import diffusers
 
     config = kind.load_config(folder)
@@ -212,7 +213,8 @@ def _diffusers_model(
     kept = set(model._keep_in_fp32_modules or ())
     table = translate(model, dict(checkpoint.tensors))
     _make_room(model, table, lambda name: torch.float32 if dtype and kept & set(name.split(".")) else dtype)
-    return model, checkpoint
+    install(model.eval(), checkpoint, None, {"device": device})
+    return model
 
 
 def _make_room(model: nn.Module, table: Collection[str], dtype_of: Callable[[str], torch.dtype | None]) -> None:

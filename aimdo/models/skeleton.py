@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.models.default_dtype import default_dtype
+from aimdo.models.late_edits import LateEdits
 from aimdo.models.modes import DefaultDevice, MetaParameters, OwnGenerators
 from aimdo.models.packed import as_parameter
 from aimdo.models.tensor import become
@@ -100,7 +101,7 @@ def _is_model(module: Any) -> bool:
     return isinstance(module, PreTrainedModel)
 
 
-def initialize(model: Any, names: Collection[str], dtype: torch.dtype) -> None:
+def initialize(model: Any, names: Collection[str], dtype: torch.dtype) -> LateEdits:
     """Give values to the named parameters and buffers of a model from `of_transformers`."""
     blank: dict[str, Tensor] = {}
     with outside_inference_mode(), torch.no_grad():
@@ -115,21 +116,24 @@ def initialize(model: Any, names: Collection[str], dtype: torch.dtype) -> None:
                 _set_buffer(model, name, blank[name])
             else:
                 buffer._is_hf_initialized = True
-        with OwnGenerators(), DefaultDevice("cpu"):
-            _run_initializers(model, model)
+        edits = LateEdits(model)
+        options = [model.is_custom_code()] if hasattr(model, "is_custom_code") else []
+        with OwnGenerators(), DefaultDevice("cpu"), edits:
+            _run_initializers(model, model, options)
     forgotten = [name for name, x in blank.items() if x is model.get_buffer(name) and _is_unwritten(x)]
     if forgotten:  # transformers leaves such a buffer holding whatever its memory held
         twin = of_transformers(type(model), model.config, dtype, "cpu")
         for name in forgotten:
             _set_buffer(model, name, twin.get_buffer(name).to(blank[name].dtype))
+    return edits
 
 
-def _run_initializers(module: Any, owner: Any) -> None:
+def _run_initializers(module: Any, owner: Any, options: list[bool]) -> None:
     """Children first, each by the `_init_weights` of the nearest model around it."""
     owner = module if _is_model(module) else owner
     for child in module.children():
-        _run_initializers(child, owner)
-    owner._initialize_weights(module)
+        _run_initializers(child, owner, options)
+    owner._initialize_weights(module, *options)
 
 
 def _set_buffer(model: nn.Module, name: str, value: Tensor) -> None:

@@ -247,6 +247,19 @@ def t5gemma2():
     return next(small_transformers.builders("t5gemma2"))()
 
 
+def chinese_clip():
+    """Its `_init_weights` zeroes a row of a weight that is loaded."""
+    model = next(small_transformers.builders("chinese_clip"))()
+    model.text_model.embeddings.word_embeddings.weight.normal_()
+    return model
+
+
+def mamba():
+    """Its `_init_weights` scales one."""
+    sizes = {"hidden_size": 96, "num_hidden_layers": 2, "rescale_prenorm_residual": True}
+    return transformers.MambaModel(transformers.MambaConfig(vocab_size=99, **sizes))
+
+
 def qwen_image():
     """Its rotary tables are plain attributes."""
     sizes = {"num_layers": 1, "num_attention_heads": 1, "joint_attention_dim": 32}
@@ -260,7 +273,7 @@ def dit_under_its_old_name():
 
 
 MODELS = [deepseek, marian, tied_in_name_only, qwen_vl, gptj, xglm, xlnet, wav2vec2, t5gemma2]
-MODELS += [sd3, qwen_image, dit_under_its_old_name]
+MODELS += [chinese_clip, mamba, sd3, qwen_image, dit_under_its_old_name]
 
 
 @pytest.mark.parametrize("make", MODELS)
@@ -298,11 +311,16 @@ class WithATable(transformers.GPT2Model):
         super().__init__(config)
         self.register_buffer("table", torch.arange(999) / 7, persistent=False)
 
+    def _init_weights(self, module):
+        if isinstance(module, torch.nn.LayerNorm):
+            module.bias.data.fill_(7)  # in the style of older versions, which must not reach a loaded weight
+
 
 def test_a_buffer_that_transformers_leaves_unset_keeps_the_constructors_values(tmp_path):
     small_gpt2().transformer.save_pretrained(tmp_path)
     model = aimdo.from_pretrained(WithATable, tmp_path, dtype=torch.bfloat16, device="cpu")
     assert not differences({"table": model.table}, {"table": torch.arange(999).bfloat16() / 7})
+    assert not model.ln_f.bias.any()
 
 
 def test_loading_in_inference_mode_and_on_a_default_device(tmp_path):
