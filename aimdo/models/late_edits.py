@@ -60,7 +60,7 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata  # on the meta device there is no address to tell them apart by
+    return int(tensor.untyped_storage()._cdata)  # on the meta device there is no address to go by
 
 
 def _is_marked(tensor: Tensor) -> bool:
