@@ -9,6 +9,13 @@ from aimdo.sizes import format_size, round_up, touched
 MAX_PAGES = 1 << 24
 
 _NOWHERE = 1 << 62
+_BLOCK = 1024  # pages
+
+
+class Tally:
+    """The mapped bytes of several ranges."""
+
+    nbytes = 0
 
 
 class AddressRange:
@@ -30,6 +37,8 @@ class AddressRange:
             )
         self.mapped = bytearray(self.size // page_size)
         self.mapped_bytes = 0
+        self.tally = Tally()  # it may be swapped for a shared one while nothing is mapped
+        self._mapped_in_block = [0] * (len(self.mapped) // _BLOCK + 1)
         self.address = self._reserve()
 
     def pages(self, start: int, stop: int) -> range:
@@ -37,7 +46,12 @@ class AddressRange:
         return touched(start, stop, self.page_size)
 
     def absent_bytes(self, pages: range) -> int:
-        return self.mapped.count(0, pages.start, pages.stop) * self.page_size
+        count, start, stop = self.mapped.count, pages.start, min(pages.stop, len(self.mapped))
+        if stop - start <= _BLOCK:
+            return count(0, start, stop) * self.page_size
+        first, last = -(-start // _BLOCK), stop // _BLOCK
+        between = (last - first) * _BLOCK - sum(self._mapped_in_block[first:last])
+        return (count(0, start, first * _BLOCK) + between + count(0, last * _BLOCK, stop)) * self.page_size
 
     def mapped_pages(self, start: int = 0) -> list[int]:
         return [page for page in range(start, self.mapped.rfind(1) + 1) if self.mapped[page]]
@@ -49,8 +63,7 @@ class AddressRange:
             for page in pages:
                 if not self.mapped[page]:
                     self._map(page)
-                    self.mapped[page] = 1
-                    self.mapped_bytes += self.page_size
+                    self._count(page, 1)
                     done.append(page)
             if done:
                 self.backend.settle()
@@ -63,8 +76,7 @@ class AddressRange:
     def unmap(self, page: int) -> None:
         """The caller has waited for all work that uses the page."""
         self._unmap(page)
-        self.mapped[page] = 0
-        self.mapped_bytes -= self.page_size
+        self._count(page, -1)
 
     def release(self) -> None:
         """Wait for the device, unmap everything, and return the addresses."""
@@ -80,6 +92,17 @@ class AddressRange:
 
     def withdraw(self, offset: int) -> None:
         """The bytes that were provided at `offset` have lost a page."""
+
+    def check(self) -> None:
+        absent = self.mapped.count(0) * self.page_size
+        assert self.mapped_bytes == self.size - absent, "the count of mapped bytes is wrong"
+        assert self.absent_bytes(range(len(self.mapped))) == absent, "the count of a block of pages is wrong"
+
+    def _count(self, page: int, change: int) -> None:
+        self.mapped[page] = change > 0
+        self._mapped_in_block[page // _BLOCK] += change
+        self.mapped_bytes += change * self.page_size
+        self.tally.nbytes += change * self.page_size
 
     def _reserve(self) -> int:
         try:

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from typing import NamedTuple, Protocol
 
-from aimdo.addresses import AddressRange
+from aimdo.addresses import AddressRange, Tally
 from aimdo.backends.base import Backend
 from aimdo.sizes import MiB, format_size
 
@@ -52,6 +52,7 @@ class Ledger:
         self.soft_budget = sys.maxsize  # weights give way to it, but it makes no allocation fail
         self.headroom = 0
         self.ranges: set[AddressRange] = set()
+        self.weights, self.buffers, self.staging = Tally(), Tally(), Tally()  # each range counts in one
         self.tenant: Tenant | None = None
         self.torch = TorchUsage()
         self.peak = 0
@@ -65,7 +66,8 @@ class Ledger:
         self._changed_at = 0.0
 
         self._held_in_step = 0
-        self._held_in_steps: deque[int] = deque(maxlen=RECENT_STEPS)
+        self._model: object = None  # whose step it is
+        self._held_in_steps: deque[tuple[object, int]] = deque(maxlen=RECENT_STEPS)  # each with its model
         self._expected = 0  # what torch is expected to hold in this step
         self._traffic_in_steps: deque[int] = deque(maxlen=RECENT_STEPS)
         self._traffic_of_growth = 0  # the most traffic in any step that made torch's cache grow
@@ -74,10 +76,7 @@ class Ledger:
 
     @property
     def used(self) -> int:
-        used = self.torch.held
-        for addresses in self.ranges.copy():  # a finaliser may release one at any moment
-            used += addresses.mapped_bytes
-        return used
+        return self.torch.held + self.weights.nbytes + self.buffers.nbytes + self.staging.nbytes
 
     @property
     def room(self) -> int:
@@ -158,15 +157,15 @@ class Ledger:
         if self.torch.held > self._expected:
             self.trim_unless_looping()
 
-    def next_step(self, weights_want_room: bool) -> None:
-        """Close the books of a step, and trim what a past spike left in torch's cache.
+    def next_step(self, model: object, weights_want_room: bool) -> None:
+        """Close the books of a step before one of `model`, and trim what a past spike left in torch's cache.
 
         Reading torch's peak for one step would reset the user's own peak figures. Traffic tells as much:
         once steps allocate far less than the one that grew the cache, they no longer need all of it.
         """
-        self._held_in_steps.append(self._held_in_step)
-        self._expected = max(self._held_in_steps)
-        self._held_in_step = 0
+        self._held_in_steps.append((self._model, self._held_in_step))
+        self._expected = max(held for _, held in self._held_in_steps)
+        self._model, self._held_in_step = model, 0
         self.step += 1
         if not weights_want_room:
             return
@@ -188,6 +187,20 @@ class Ledger:
         self._held_in_steps.clear()
         self._expected = self._held_in_step = 0
         self._trimmed_in, self.is_lapping = -RECENT_STEPS - 1, False
+
+    def forget_model(self, model: object) -> None:
+        """It is gone, so keep nothing for torch on its account."""
+        if self._model is not model and all(owner is not model for owner, _ in self._held_in_steps):
+            return
+        others = [step for step in self._held_in_steps if step[0] not in (model, None)]
+        self._held_in_steps = deque(others, maxlen=RECENT_STEPS)
+        self._expected = max((held for _, held in others), default=0)
+        if self._model is model:
+            self._model, self._held_in_step, self.is_lapping = None, 0, False
+        if not (others or self._model):
+            self.forget_steps()
+            self._traffic_in_steps.clear()
+            self._traffic_of_growth, self._at_last_look = 0, None
 
     def describe(self) -> str:
         budget = "no budget" if self.budget is None else f"budget {format_size(self.budget)}"

@@ -19,16 +19,21 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from aimdo import residency
-from aimdo.addresses import AddressRange, Allocations
+from aimdo.addresses import AddressRange, Allocations, Tally
 from aimdo.backends.base import Backend
 from aimdo.display import Shown, Table, name_or
 from aimdo.errors import DriverError, NoRoom
 from aimdo.guard import Guard, setting_up
+from aimdo.largest import Largest
 from aimdo.ledger import Ledger
+from aimdo.leftovers import Leftovers
 from aimdo.listener import Listener
-from aimdo.policy import Policy
+from aimdo.policy import ModelView, Policy
+from aimdo.policy.indexed import add_up
 from aimdo.policy.naming import Named
 from aimdo.pressure import settle
+from aimdo.queues import RegionQueues
+from aimdo.ranking import Ranking
 from aimdo.referee import Referee
 from aimdo.region import Region
 from aimdo.settings import Settings, check_page_size, validate
@@ -60,15 +65,18 @@ class Pager(Shown):
     )
 
     def __init__(self, backend: Backend, settings: Settings, next_use: Callable[[Region], float] | None = None):
-        """Only the simulator has a `next_use`."""
-        self._next_use = next_use
+        """Only the simulator has a `next_use`, and counts the uses."""
+        self._next_use, self._uses_so_far = next_use, 0
         self.device = backend.name
         self._backend = backend
         self._ledger = Ledger(backend)
         self._counters = Counters()
         self._staging = Staging(self)
         self._streamer: Streamer | None = None  # put here by the first model, and closed with the pager
-        self._vbars: list[weakref.ref[VBAR]] = []
+        self._ranking = Ranking()
+        self._queues = RegionQueues(self._ranking)
+        self._weight_sizes = Largest()  # the budget must let each be streamed
+        self._leftovers = Leftovers(self)
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._numbers, self._signatures = itertools.count(), itertools.count(1)
         self._faults = 0
@@ -134,9 +142,10 @@ class Pager(Shown):
             self._check_open()
             for vbar in self.vbars:
                 vbar._tell("set_watermark_limit")
-                vbar._limit = 0
+                vbar._set_limit(0)
 
     def stats(self) -> Stats:
+        self._leftovers.do_deferred()
         with self._guard.changing():
             self._ledger.measure()
             return Stats._of(self)
@@ -154,6 +163,10 @@ class Pager(Shown):
             for owner in owners:
                 counted = owner._addresses in self._ledger.ranges
                 assert counted or (owner._closed and not owner._addresses.mapped_bytes), "memory is not counted"
+            mapped = sum(addresses.mapped_bytes for addresses in self._ledger.ranges)
+            assert self._ledger.used == self._ledger.torch.held + mapped, "the count of used bytes is wrong"
+            self._ranking.check()
+            self._queues.check({region._view for vbar in self.vbars for region in vbar._evictable_regions()})
 
     def close(self) -> None:
         """Close every VBAR and buffer. Offloaded models keep their weights, and can be restored.
@@ -206,13 +219,14 @@ class Pager(Shown):
         if self._listener and not region._vbar._model() and not region._vbar._closed:
             self._listener.faulted(region)
         if self._referee.observes and not region._vbar._closed:
+            region._note()
             self._guard.while_reading(self._referee.on_use, region)
 
     def _fault(self, region: Region, calm: bool) -> int | None:
         """Every fault but a plain hit. The caller holds the lock, and takes the pin."""
         ledger = self._ledger
         region._vbar._check_open()
-        lapped = region._refused_in == ledger.step and not ledger.callers
+        lapped = region._refused_in == (ledger.step, region._vbar._promotions) and not ledger.callers
         admitted = None
         if calm and not lapped:  # a refusal changes nothing, so it can be quick
             if region._above_watermark():
@@ -220,7 +234,7 @@ class Pager(Shown):
             elif ledger.is_current and region._view.absent_bytes:
                 admitted = self._guard.while_reading(self._referee.admit, region)
             if admitted is False:
-                region._refused_in = ledger.step
+                region._refused_in = ledger.step, region._vbar._promotions
                 return None
 
         with self._guard.changing():
@@ -229,7 +243,7 @@ class Pager(Shown):
                 ledger.is_lapping = True
             signature = self._grant(region, bool(admitted))
             if signature is None:
-                region._refused_in = ledger.step
+                region._refused_in = ledger.step, region._vbar._promotions
             return signature
 
     def _regions_to_prefetch(self, after: Region) -> list[Region]:
@@ -240,6 +254,7 @@ class Pager(Shown):
         """A fault that is no use, and takes no pin."""
         with self._guard.changing():
             region._last_used = self._faults
+            region._note()
             return self._grant(region, admitted=False)
 
     def _grant(self, region: Region, admitted: bool) -> int | None:
@@ -253,7 +268,7 @@ class Pager(Shown):
                 self._ledger.note_refusal(region.nbytes)
                 return None
             region._signature = next(self._signatures)
-        region._resident = True
+        region._set_resident(True)
         return region._signature
 
     def _map(self, region: Region, admitted: bool) -> bool:
@@ -274,6 +289,7 @@ class Pager(Shown):
             missing = addresses.absent_bytes(region._pages)
             if region._above_watermark() or ledger.room_for_weights < missing:
                 return False
+            region._vbar._occupancy.note_pages(region._pages)
             try:
                 pages = addresses.map(region._pages)
             except NoRoom:
@@ -292,14 +308,14 @@ class Pager(Shown):
 
     def _begin_step(self, vbar: VBAR, thread: int) -> None:
         """A thread calls the model in `vbar`. It leaves `_ledger.callers` when the call ends."""
-        if self.vbars[:1] != [vbar]:
+        if not self._is_on_top(vbar):
             vbar._prioritize()
         with self._guard.changing():
             self._next_step(vbar)
             self._ledger.begin_call(thread)
 
     def _next_step(self, vbar: VBAR) -> None:
-        self._ledger.next_step(weights_want_room=vbar._absent_bytes() > 0)
+        self._ledger.next_step(vbar._owner, weights_want_room=vbar._absent_bytes() > 0)
         self._regrow(vbar)
 
     def _regrow(self, vbar: VBAR) -> None:
@@ -308,10 +324,11 @@ class Pager(Shown):
         absent = vbar._absent_bytes()
         if vbar._watermark < vbar._ceiling:
             wanted = self._referee.regrow(vbar) // vbar.page_size
-            vbar._watermark = max(vbar._watermark, min(wanted, vbar._ceiling))
+            vbar._raise_watermark(min(wanted, vbar._ceiling))
         if absent and self._staging.size and vbar._watermark >= vbar._extent:
-            others = sum(other._view.evictable_bytes for other in self.vbars if other is not vbar)
-            if 0 < absent - others - self._ledger.room_for_weights <= self._staging.size:
+            lacking = absent - self._ledger.room_for_weights
+            others = (other._evictable_bytes() for other in self._ranking.evictable() if other is not vbar)
+            if 0 < lacking - add_up(others, enough=lacking) <= self._staging.size:
                 self._staging.drop()  # the ring is all that keeps the model from fitting
 
     # Housekeeping
@@ -329,32 +346,43 @@ class Pager(Shown):
     def _range_type(self, otherwise: type[Allocations]) -> type[AddressRange]:
         return AddressRange if self._has_virtual_memory else otherwise
 
-    def _reserve(self, nbytes: int, page_size: int, otherwise: type[Allocations]) -> AddressRange:
+    def _reserve(self, nbytes: int, page_size: int, otherwise: type[Allocations], tally: Tally) -> AddressRange:
         addresses = self._range_type(otherwise)(self._backend, nbytes, page_size)
+        addresses.tally = tally
         self._ledger.ranges.add(addresses)
         return addresses
-
-    def _lend(self, addresses: AddressRange, owner: object) -> Callable[[], None]:
-        """Have `addresses` last as long as `owner`. Return the function that releases them sooner."""
-        return self._guard.after_death(owner, lambda: self._unreserve(addresses))
 
     def _unreserve(self, addresses: AddressRange) -> None:
         addresses.release()
         self._ledger.ranges.remove(addresses)
 
     def _rank(self, vbar: VBAR, *, top: bool) -> None:
-        others = [other for other in self._all_vbars() if other is not vbar]
-        others = [other for other in others if other.resident_bytes or not other._closed]
-        self._vbars = [weakref.ref(each) for each in ([vbar, *others] if top else [*others, vbar])]
+        self._ranking.put(vbar, top=top)
+        self._queues.note_new_rank(vbar._view)
+
+    def _is_on_top(self, vbar: VBAR) -> bool:
+        with self._lock:
+            return self._ranking.top() is vbar
+
+    def _note_closed(self, model: ModelView) -> None:
+        self._ranking.note_closed()
+        self._queues.forget(model)
+
+    def _remove(self, model: ModelView, addresses: AddressRange) -> None:
+        """A VBAR has been collected, or is closed and empty."""
+        self._note_closed(model)
+        self._unreserve(addresses)
+        self._ranking.remove(model)
+        self._ledger.forget_model(model)
 
     def _all_vbars(self) -> list[VBAR]:
-        return [vbar for reference in self._vbars if (vbar := reference())]
+        return self._ranking.all()
 
     def _resident_bytes(self) -> int:
-        return sum(vbar.resident_bytes for vbar in self._all_vbars())
+        return self._ledger.weights.nbytes
 
     def _buffer_bytes(self) -> int:
-        return sum(buffer.size for buffer in self._buffers)
+        return self._ledger.buffers.nbytes
 
     def _listen(self, listener: Listener | None) -> None:
         self._listener, self._is_heard = listener, bool(listener) or self._referee.observes
@@ -376,18 +404,20 @@ class Pager(Shown):
                 raise
 
     def _configure(self, settings: Settings) -> None:
-        with self._guard.changing():
+        with self._lock:
             validate(self, settings)
-            self._adopt(settings)
-            settle(self)
-            if not self._ledger.within_budget(0):
-                self._ledger.trim()
-                self._staging.drop()
+            with self._guard.changing():
+                self._adopt(settings)
+                settle(self)
+                if not self._ledger.within_budget(0):
+                    self._ledger.trim()
+                    self._staging.drop()
 
     def _adopt(self, settings: Settings) -> None:
         """This cannot fail, and the next fault acts on it. The caller holds the lock."""
         if settings.policy is not self._referee.policy:
             self._referee = Referee(self, settings.policy)
+            self._queues.clear()
         self._settings = settings
         self._listen(self._listener)
         self._ledger.budget, self._ledger.headroom = settings.budget, settings.headroom

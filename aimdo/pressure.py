@@ -86,8 +86,6 @@ def _evict(pager: Pager, shortfall: Callable[[], int]) -> None:
         pager._referee.evict(shortfall)
     except PolicyError as error:
         pager._referee.overrule(error)
-    for vbar in reversed(pager.vbars):
-        if shortfall() > 0:
-            for page in vbar._evictable_pages():
-                if shortfall() > 0:
-                    vbar._unmap(page)
+    pages = ((vbar, page) for vbar in pager._ranking.evictable() for page in vbar._evictable_pages())
+    while shortfall() > 0 and (victim := next(pages, None)):
+        victim[0]._unmap(victim[1])

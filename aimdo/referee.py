@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from aimdo.errors import PolicyError
 from aimdo.interrupts import is_from_handler
 from aimdo.policy import ModelView, Page, Policy, RegionView, View, Watermark, WeightInfo
+from aimdo.policy.indexed import SHORTCUTS
 from aimdo.policy.naming import name_of
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ log = logging.getLogger("aimdo")
 class _Asking:
     """A context that puts the policy's name on any error.
 
-    It gives the method, and the VBARs to hold, so that no collection takes one from under the policy.
+    It gives the method, and a list that holds each VBAR that the policy is shown, against a collection.
     """
 
     def __init__(self, pager: Pager, policy: Policy, name: str) -> None:
@@ -39,9 +40,11 @@ class _Asking:
         self._what = f"policy {type(policy).__name__}.{name}"
 
     def __enter__(self) -> tuple[Any, list[VBAR]]:
-        return self.method, self._pager._all_vbars()
+        self._pager._ranking.held = held = list["VBAR"]()
+        return self.method, held
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._pager._ranking.held = None
         if isinstance(error, Exception) and not is_from_handler(error):
             raise PolicyError(f"{self._what} failed: {error!r}") from error
 
@@ -53,6 +56,8 @@ class Referee:
         self._pager = pager
         self._view = View(pager)
         self._asking = {name: _Asking(pager, policy, name) for name in _METHODS}
+        victims = self._asking["victims"].method
+        self._shortcut = SHORTCUTS.get(victims.__func__) if isinstance(victims, MethodType) else None
         self.observes = not self._asking["on_use"].is_default
         self.prefetches = not self._asking["prefetch"].is_default
 
@@ -101,22 +106,28 @@ class Referee:
         """Take the policy's victims until `shortfall` says that none is needed, or they run out."""
         if shortfall() <= 0:
             return
-        # Enough to name everything several times over. More than that is a generator that never ends.
-        most = 16 + 4 * sum(vbar._extent + len(vbar._regions) for vbar in self._pager.vbars)
-        most += len(self._pager.vbars)
-        with self._asking["victims"] as (method, _held):
-            victims = iter(method(self._view, shortfall()))
+        kept: list[VBAR] = []
+        with self._asking["victims"] as (method, held):
+            nbytes, quick = shortfall(), self._shortcut
+            self._pager._ranking.held = held  # `shortfall` may have asked the policy too
+            victims = iter(quick(method.__self__, self._view) if quick else method(self._view, nbytes))
+        named, most = 0, 16 + len(self._pager._ranking)
         while shortfall() > 0:
-            with self._asking["victims"]:
+            kept += held
+            with self._asking["victims"] as (_, held):
                 try:
                     victim = next(victims)
                 except StopIteration:
                     return
-                most -= 1
-                if most < 0:
+                named += 1
+                if named > most and named > (most := self._most_victims()):
                     raise ValueError("it names victims without end, and they free nothing")
                 take = self._check(victim)
             take()
+
+    def _most_victims(self) -> int:
+        """Enough to name everything several times over. More than that is a generator that never ends."""
+        return 16 + sum(1 + 4 * (vbar._extent + len(vbar._regions)) for vbar in self._pager.vbars)
 
     def _check(self, victim: object) -> Callable[[], object]:
         """Return the action that evicts `victim`, if it may be evicted."""

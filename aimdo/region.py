@@ -33,18 +33,20 @@ class Region:
         self.name = name
         self.nbytes = nbytes
         self.address = vbar._addresses.address + offset
-        self._vbar = vbar
+        self._vbar: VBAR = vbar
         self._pager = vbar._pager
         self._pages = vbar._addresses.pages(offset, offset + nbytes)
         self._view = RegionView(self, offset)
         self._resident = False  # granted, and not evicted since: the next fault is a hit
+        self._is_quick = False  # resident, and stale in its VBAR's `Occupancy`: a hit has nothing to note
         self._signature: int | None = None  # None once any of its pages has been unmapped
         self._pins = 0
+        self._is_listed = False  # in its VBAR. One that is not only stands for a span of those that are
         self._is_cut = False  # its parts have taken its place
         self._last_used = self._uses = 0
         self._weight: Callable[[], Weight | None] = lambda: None  # a weak reference, in the VBAR of a model
         self._evicted_because = ""
-        self._refused_in = -1  # the step of its latest refusal
+        self._refused_in = -1, 0  # the step of its latest refusal, and its VBAR's count of promotions then
 
     def fault(self) -> int | None:
         """Ask for the region. If granted, it is mapped and pinned, and its signature comes back.
@@ -62,14 +64,23 @@ class Region:
                 now = monotonic()
                 calm = (now < pager._next_look and now - pager._faulted_at < pager._pause) or pager._look()
                 pager._faulted_at = now
+                if calm and self._is_quick:
+                    self._pins += 1
+                    pinned = True
+                    return self._signature
+                self._note()
                 signature = self._signature if calm and self._resident else pager._fault(self, calm)
                 if signature is not None:
                     self._pins += 1
                     pinned = True
+                    if not self._is_quick:
+                        self._note()
                 return signature
         except BaseException:  # Ctrl-C on the way out: the caller will never know of the pin
             if pinned:
                 self.unpin()
+            with pager._lock:
+                self._note()
             raise
 
     def unpin(self) -> None:
@@ -81,6 +92,10 @@ class Region:
                     f"region {self.name!r} is not pinned. Call unpin() once for each fault() that did not "
                     "return None."
                 )
+            if self._is_quick:
+                self._pins -= 1
+                return
+            self._note()
             self._pins -= 1
             if not (self._resident or self._pins):
                 self._vbar._after_last_unpin(self)
@@ -130,11 +145,13 @@ class Region:
     def _count(self) -> None:
         self._last_used = self._pager._faults = self._pager._faults + 1
         self._uses += 1
+        self._note()
         self._pager._announce(self)
 
     def _pin(self) -> int | None:
         signature = self._pager._fault(self, self._pager._is_calm())
         self._pins += signature is not None
+        self._note()
         return signature
 
     # Eviction
@@ -142,27 +159,20 @@ class Region:
     def _above_watermark(self) -> bool:
         return self._pages.stop > self._vbar._watermark
 
+    def _note(self) -> None:
+        """Its residency, its pins or its uses have changed, or are about to. The caller holds the lock."""
+        self._vbar._occupancy.note(self)
+
+    def _set_resident(self, resident: bool) -> None:
+        self._resident = resident
+        self._note()
+
     def _evictable(self) -> bool:
         if self._pins or self._pages.stop <= self._vbar._limit:
             return False
-        if self._resident:
-            return True
-        return self._vbar._addresses.mapped.find(1, self._pages.start, self._pages.stop) >= 0 and bool(
-            self._orphaned_pages()
-        )
-
-    def _orphaned_pages(self) -> list[int]:
-        """Its mapped pages that are under no resident or pinned region."""
-        vbar = self._vbar
-        return [
-            page
-            for page in self._pages
-            if vbar._addresses.mapped[page]
-            and page >= vbar._limit
-            and not any(region._resident or region._pins for region in vbar._regions_on(page))
-        ]
+        return self._resident or self in self._vbar._occupancy.regions()
 
     def _let_go(self) -> None:
-        self._resident = False
-        for page in self._orphaned_pages():
+        self._set_resident(False)
+        for page in self._vbar._occupancy.orphans_under(self):
             self._vbar._unmap(page)

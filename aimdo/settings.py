@@ -58,6 +58,13 @@ def check_page_size(page_size: Size, backend: Backend) -> int:
     return nbytes
 
 
+def _needs(pager: Pager, weight_bytes: int) -> tuple[int, int]:
+    """Those of the largest weight, and of the buffers."""
+    with pager._lock:
+        largest = max(weight_bytes, pager._weight_sizes.nbytes)
+        return round_up(largest, pager._backend.granularity), pager._buffer_bytes()
+
+
 def validate(pager: Pager, settings: Settings, weight_bytes: int = 0) -> None:
     """Refuse settings under which the buffers, and one weight at a time, do not fit."""
     pager._check_open()
@@ -66,12 +73,15 @@ def validate(pager: Pager, settings: Settings, weight_bytes: int = 0) -> None:
         raise ValueError(f"{type(settings.policy).__name__} needs the future. Use it with aimdo.simulate().")
     if not weight_bytes and settings.budget == pager._ledger.budget:  # buffers may have filled it since
         return
-    weight_bytes = max([weight_bytes, *(vbar._least_budget for vbar in pager.vbars)])
-    weight_bytes = round_up(weight_bytes, pager._backend.granularity)
-    buffers = pager._buffer_bytes()
-    if settings.budget is not None and settings.budget < weight_bytes + buffers:
-        raise ValueError(
-            f"a budget of {format_size(settings.budget)} is too small for {pager.device}: the largest "
-            f"layer needs {format_size(weight_bytes)}, and buffers hold {format_size(buffers)}. Raise "
-            f"`budget` to at least {weight_bytes + buffers} bytes, plus room for activations on a GPU."
-        )
+    if settings.budget is None:
+        return
+    if sum(_needs(pager, weight_bytes)) > settings.budget:
+        pager._leftovers.collect()
+    largest, buffers = _needs(pager, weight_bytes)
+    if settings.budget >= largest + buffers:
+        return
+    raise ValueError(
+        f"a budget of {format_size(settings.budget)} is too small for {pager.device}: the largest "
+        f"layer needs {format_size(largest)}, and buffers hold {format_size(buffers)}. Raise "
+        f"`budget` to at least {largest + buffers} bytes, plus room for activations on a GPU."
+    )

@@ -51,6 +51,6 @@ class Stats:
             staging_bytes=pager._staging.size,
             torch_bytes=pager._ledger.torch.held,
             peak_bytes=pager._ledger.peak,
-            pinned_pages=sum(len(vbar._pinned_pages()) for vbar in pager._all_vbars()),
+            pinned_pages=sum(len(vbar._occupancy.pinned_pages()) for vbar in pager._ranking.pinned()),
             **asdict(pager._counters),
         )

@@ -10,13 +10,16 @@ import enum
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from aimdo import residency
 from aimdo.addresses import Allocations
 from aimdo.display import Shown, Table, name_or
 from aimdo.errors import DriverError
+from aimdo.occupancy import Occupancy
 from aimdo.policy import ModelView
 from aimdo.region import Region
 from aimdo.sizes import Size, format_size, parse_size, round_up
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
     from aimdo.pager import Pager
 
 ALIGNMENT = 512
+
+_START, _STOP, _OFFSET = attrgetter("_pages.start"), attrgetter("_pages.stop"), attrgetter("_view.offset")
 
 
 class Residency(enum.IntFlag):
@@ -43,15 +48,17 @@ class VBAR(Shown):
         self.size = nbytes
         self.page_size = page_size
         self._pager = pager
-        self._addresses = pager._reserve(nbytes, page_size, Allocations)
-        self._release = pager._lend(self._addresses, self)
+        self._addresses = pager._reserve(nbytes, page_size, Allocations, pager._ledger.weights)
         self._view = ModelView(self)
+        self._release = pager._guard.after_death(self, partial(pager._remove, self._view, self._addresses))
+        self._occupancy = Occupancy(self)
         self._regions: list[Region] = []
         self._allocated = 0
+        self._promotions = 0  # each makes it forget its refusals
         self._closed = False
         self._model: Callable[[], PagedModel | None] = lambda: None  # a weak reference
         self._before_unmap: Callable[[int], None] | None = None  # it can save a page, or raise and so keep it
-        self._least_budget = 0  # what its largest weight needs to be streamed
+        self._owner: object = self._view  # whose steps its own are, in the ledger
         # These count pages.
         self._extent = 0  # the pages that have a region on them
         self._watermark = self._ceiling = len(self._addresses.mapped)  # regrowth stops at the ceiling
@@ -73,6 +80,7 @@ class VBAR(Shown):
                 )
             region = Region(self, offset, nbytes, name_or(name, f"region {len(self._regions)}"))
             self._regions.append(region)
+            self._list(region)
             self._allocated, self._extent = offset + nbytes, region._pages.stop
             return region
 
@@ -90,7 +98,7 @@ class VBAR(Shown):
         with self._pager._lock:
             self._check_open()
             states = [Residency(mapped) for mapped in self._addresses.mapped]
-            for page in self._pinned_pages():
+            for page in self._occupancy.pinned_pages():
                 states[page] |= Residency.PINNED
             return states
 
@@ -113,14 +121,15 @@ class VBAR(Shown):
             self._tell("set_watermark", page * self.page_size)
             self._pager._why = "set_watermark() was called"
             self._lower_watermark(page)
-            self._watermark = self._ceiling = page
+            self._ceiling = page
+            self._raise_watermark(page)
 
     def set_watermark_limit(self, nbytes: Size) -> None:
         """Protect the first `nbytes` from eviction."""
         page = self._to_pages(nbytes, "the watermark limit")
         with self._changing():
             self._tell("set_watermark_limit", page * self.page_size)
-            self._limit = page
+            self._set_limit(page)
 
     def evict(self, nbytes: Size) -> int:
         """Lower the watermark until `nbytes` are freed or the limit is reached. Return the bytes freed."""
@@ -167,15 +176,30 @@ class VBAR(Shown):
     def _prioritize(self) -> None:
         with self._changing():
             self._pager._rank(self, top=True)
-            self._watermark = self._ceiling = len(self._addresses.mapped)
-            for region in self._regions:
-                region._refused_in = -1
+            self._raise_watermark(len(self._addresses.mapped))
+            self._promotions += 1
+
+    def _raise_watermark(self, to: int) -> None:
+        self._watermark, self._ceiling = max(self._watermark, to), max(self._ceiling, to)
+        self._pager._ranking.note(self)
+
+    def _set_limit(self, to: int) -> None:
+        passed = range(min(self._limit, to), min(max(self._limit, to), self._extent))
+        self._limit = to
+        self._occupancy.note_pages(passed)
+        for region in self._regions_over(passed):
+            region._note()
+
+    def _list(self, region: Region) -> None:
+        region._is_listed = True
+        region._note()
 
     def _shut(self, why: str) -> None:
         if not self._closed:
             self._pager._why = why
             self._lower_watermark(0)
             self._closed = True
+            self._pager._note_closed(self._view)
             self._pager._guard.now_or_later(self._release_if_empty)
 
     def _abandon(self) -> None:
@@ -183,13 +207,14 @@ class VBAR(Shown):
         self._before_unmap = None
         for region in self._regions:
             region._pins = 0
-        self._watermark = self._ceiling = len(self._addresses.mapped)
+            region._note()
+        self._raise_watermark(len(self._addresses.mapped))
         self._shut("its VBAR was closed")
 
     def _succeed(self, old: VBAR) -> None:
         """Take over the limit and the ceiling of the VBAR that this one replaces."""
         with self._changing():
-            self._limit = self._to_pages(old._limit * old.page_size, "the limit")
+            self._set_limit(self._to_pages(old._limit * old.page_size, "the limit"))
             if old._ceiling < len(old._addresses.mapped):
                 self._watermark = self._ceiling = self._to_pages(old._ceiling * old.page_size, "the watermark")
 
@@ -201,15 +226,18 @@ class VBAR(Shown):
     def _split(self, region: Region, cuts: Sequence[int]) -> list[Region]:
         """Replace an unpinned region by its parts between the offsets `cuts`. They keep its contents."""
         with self._changing():
-            start, index = region._view.offset, self._regions.index(region)
+            start = region._view.offset
+            index = bisect_left(self._regions, start, key=_OFFSET)
             parts = [
                 Region(self, start + first, stop - first, f"{region.name}[{number}]")
                 for number, (first, stop) in enumerate(pairwise([0, *cuts, region.nbytes]))
             ]
             for part in parts:
                 part._resident, part._signature = region._resident, region._signature
+                self._list(part)
             self._regions[index : index + 1] = parts
-            region._is_cut, region._resident = True, False
+            region._is_cut = True
+            region._set_resident(False)
             return parts
 
     def _to_pages(self, nbytes: Size, what: str) -> int:
@@ -220,43 +248,51 @@ class VBAR(Shown):
         return self._addresses.absent_bytes(range(self._extent))
 
     def _regions_on(self, page: int) -> list[Region]:
-        first = bisect_right(self._regions, page, key=lambda region: region._pages.stop)
-        stop = bisect_left(self._regions, page + 1, key=lambda region: region._pages.start)
-        return self._regions[first:stop]
+        return self._regions_over(range(page, page + 1))
+
+    def _regions_over(self, pages: range) -> list[Region]:
+        first = bisect_right(self._regions, pages.start, key=_STOP)
+        stop = bisect_left(self._regions, pages.stop, first, key=_START)
+        return self._regions[first:stop] if pages else []
 
     def _is_pinned(self, page: int) -> bool:
         return any(region._pins for region in self._regions_on(page))
 
-    def _pinned_pages(self) -> set[int]:
-        return {page for region in self._regions if region._pins for page in region._pages}
-
-    def _evictable_pages(self) -> list[int]:
-        pinned = self._pinned_pages()
-        return [page for page in reversed(self._addresses.mapped_pages(self._limit)) if page not in pinned]
+    def _evictable_pages(self) -> Iterator[int]:
+        """Highest first."""
+        page = self._extent
+        while (page := self._addresses.mapped.rfind(1, self._limit, page)) >= 0:
+            if page in self._occupancy.pages():
+                yield page
 
     def _evictable_bytes(self) -> int:
-        pinned = sum(page >= self._limit for page in self._pinned_pages())
-        return (self._addresses.mapped.count(1, self._limit, self._extent) - pinned) * self.page_size
+        return len(self._occupancy.pages()) * self.page_size
 
     def _evictable_regions(self) -> list[Region]:
-        """Those that are `_evictable`. Asking each is slow, and needed only if a page is under no resident one."""
-        held, covered, end = [region for region in self._regions if region._resident or region._pins], 0, 0
-        for region in held:
-            start, stop = region._pages.start, region._pages.stop
-            covered, end = covered + stop - (start if start > end else end), stop
-        if covered * self.page_size < self.resident_bytes:
-            return [region for region in self._regions if region._evictable()]
-        return [region for region in held if not region._pins and region._pages.stop > self._limit]
+        evictable = self._occupancy.regions()
+        return [region for region in self._regions if region in evictable]
 
     def _lower_watermark(self, to: int) -> None:
         """Unmap the pages that the watermark passes. Those that are pinned go at their last unpin."""
-        for page in reversed(range(to, min(self._watermark, self._extent))):
+        passed = range(to, min(self._watermark, self._extent))
+        for page in reversed(passed):
             if self._addresses.mapped[page]:
                 for region in self._regions_on(page):
-                    region._resident = False
+                    region._set_resident(False)
                 if not self._is_pinned(page):
                     self._unmap(page)
         self._watermark = min(self._watermark, to)
+        self._occupancy.news.update(self._regions_over(passed))
+
+    def _discard(self, span: range, why: str) -> None:
+        """The regions at these offsets have no more use. A finaliser calls this, so it asks no `Occupancy`."""
+        self._pager._why, pages = why, self._addresses.pages(span.start, span.stop)
+        first = bisect_left(self._regions, span.start, key=_OFFSET)
+        for region in self._regions[first : bisect_left(self._regions, span.stop, first, key=_OFFSET)]:
+            region._set_resident(False)
+        for page in pages:
+            if not any(region._resident or region._pins for region in reversed(self._regions_on(page))):
+                self._unmap(page)
 
     def _after_last_unpin(self, region: Region) -> None:
         with self._pager._guard.changing():
@@ -286,7 +322,9 @@ class VBAR(Shown):
             losers = [region for region in self._regions_on(page) if region._signature]  # as any resident one has
             for region in losers:
                 self._addresses.withdraw(region._view.offset)
-                region._resident, region._signature, region._evicted_because = False, None, pager._why
+                region._signature, region._evicted_because = None, pager._why
+                region._set_resident(False)
+            self._occupancy.note_pages([page])
             self._addresses.unmap(page)
             if pager._listener:
                 pager._listener.unmapped(self, page, losers, pager._why)
@@ -295,16 +333,15 @@ class VBAR(Shown):
         try:
             self._pager._guard.call_client(lambda: save(page))
         except BaseException:
-            self._watermark = max(self._watermark, page + 1)
-            self._ceiling = max(self._ceiling, self._watermark)
+            self._raise_watermark(page + 1)
             raise
 
     def _check(self) -> None:
-        mapped = self._addresses.mapped
-        assert self.resident_bytes == mapped.count(1) * self.page_size, "the count of mapped bytes is wrong"
+        self._addresses.check()
+        self._occupancy.check()
         assert self._watermark <= self._ceiling, "the watermark is above its ceiling"
         above = set(self._addresses.mapped_pages(self._watermark))
-        assert above <= self._pinned_pages(), "an unpinned page is mapped above the watermark"
+        assert above <= self._occupancy.pinned_pages().keys(), "an unpinned page is mapped above the watermark"
         for region in self._regions:
             assert region._pins >= 0, f"{region.name} has a negative count of pins"
             if region._pins or region._resident:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from aimdo.addresses import AddressRange, OneAllocation
@@ -22,8 +23,8 @@ class Buffer:
     def __init__(self, pager: Pager, max_size: int, page_size: int) -> None:
         self.max_size = max_size
         self._pager = pager
-        self._addresses = pager._reserve(max_size, page_size, OneAllocation)
-        self._release = pager._lend(self._addresses, self)
+        self._addresses = pager._reserve(max_size, page_size, OneAllocation, pager._ledger.buffers)
+        self._release = pager._guard.after_death(self, partial(pager._unreserve, self._addresses))
         self._closed = False
 
     @property
@@ -56,10 +57,23 @@ class Buffer:
             if nbytes > self.size:
                 pages = addresses.pages(self.size, nbytes)
                 try:
-                    make_room(self._pager, addresses.absent_bytes(pages), lambda: addresses.map(pages), "a buffer")
+                    self._map(pages)
                 except NoRoom as error:
                     whole = "" if addresses.is_virtual else " Without virtual memory it takes its whole max_size."
                     raise NoRoom(f"{error}{whole}").for_user() from None
+
+    def _map(self, pages: range) -> None:
+        addresses = self._addresses
+        grow = partial(
+            make_room, self._pager, addresses.absent_bytes(pages), lambda: addresses.map(pages), "a buffer"
+        )
+        try:
+            grow()
+        except NoRoom:
+            if not any(vbar._limit for vbar in self._pager.vbars):
+                raise
+            self._pager._leftovers.collect()  # a dropped model may still protect its pages
+            grow()
 
     def close(self) -> None:
         """Give back the memory. Tensors from `get` must not be used afterwards."""
@@ -93,7 +107,7 @@ class Staging:
 
         def take() -> None:
             self._release()
-            self.addresses = pager._reserve(nbytes, nbytes, OneAllocation)
+            self.addresses = pager._reserve(nbytes, nbytes, OneAllocation, pager._ledger.staging)
             try:
                 self.addresses.map(range(1))
             except BaseException:

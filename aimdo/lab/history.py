@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -94,19 +94,25 @@ class History(Shown):
         for pages in mapped.values():
             yield from (Stay(page.model, page.offset, page.nbytes, page.at_us, end) for page in pages.values())
 
-    def _size(self, model: int) -> int:
-        return self.models[model].size or sum(weight.nbytes for weight in self.weights if weight.model == model)
+    def _sizes(self) -> list[int]:
+        """Of each model."""
+        totals = [0] * len(self.models)
+        for weight in self.weights:
+            totals[weight.model] += weight.nbytes
+        return [model.size or total for model, total in zip(self.models, totals, strict=True)]
 
     def _by_model(self) -> list[list[str | Bar]]:
         totals: Counter[tuple[int, str]] = Counter()
         for each in self.decisions:
             totals[each.model, each.kind] += each.nbytes
         end = self._end_us()
-        last = [stay for stay in self._stays() if stay.stop_us == end]
+        last: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+        for stay in self._stays():
+            if stay.stop_us == end:
+                last[stay.model].append((stay.offset, stay.nbytes))
         rows: list[list[str | Bar]] = [["model", "size", "resident at the end", "uploaded", "streamed", "evicted"]]
-        for number, model in enumerate(self.models):
-            size = self._size(number)
-            bar = Bar.of([(stay.offset, stay.nbytes) for stay in last if stay.model == number], size)
+        for number, (model, size) in enumerate(zip(self.models, self._sizes(), strict=True)):
+            bar = Bar.of(last[number], size)
             figures = (format_size(totals[number, kind]) for kind in ("upload", "stream", "evict"))
             rows.append([model.name, format_size(size), bar, *figures])
         return rows

@@ -87,4 +87,8 @@ class Journal(Listener, ABC):
     @staticmethod
     def offset_in_weight(region: Region) -> int:
         weight = region._weight()
-        return next((each.start for each in weight.slices if each.region is region), 0) if weight else 0
+        slices = weight.slices if weight else []
+        first = slices[0].region if slices else None
+        if not (weight and first and first._vbar is region._vbar):
+            return 0
+        return max(region._view.offset - first._view.offset - weight.skew, 0)

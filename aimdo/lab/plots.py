@@ -72,7 +72,7 @@ def _steps(changes: list[tuple[float, int]], times: Any, *, are_levels: bool) ->
 
 def residency(history: History) -> Figure:
     """For each model, which addresses are mapped when."""
-    sizes = {number: history._size(number) or 1 for number in range(len(history.models))}
+    sizes = {number: size or 1 for number, size in enumerate(history._sizes())}
     shown = sorted(sorted(sizes, key=lambda number: -sizes[number])[:_MOST_MODELS])
     if not shown:
         raise ValueError("no weight was used, so there is nothing to draw.")

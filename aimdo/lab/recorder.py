@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from aimdo import devices
@@ -186,6 +187,11 @@ class Recorder(Journal):
         if not region._vbar._model():
             self.resumed()
 
+    def unmapped(self, vbar: VBAR, page: int, losers: Sequence[Region], why: str) -> None:
+        with self._lock:
+            if (vbar._model() or vbar) in self._models:  # or it is on record as closed
+                super().unmapped(vbar, page, losers, why)
+
     def copied(self, use: Use, *, streamed: bool) -> None:
         entered = self._watch.now()
         super().copied(use, streamed=streamed)
@@ -255,7 +261,13 @@ class Recorder(Journal):
 
     def _update_weights(self, owner: PagedModel | VBAR, wanted: Weight | Region | None = None) -> None:
         model, table = self._models[owner], self._trace.weights
-        weights: list[Weight | Region] = [*(owner._regions if isinstance(owner, VBAR) else owner._weights)]
+        weights: Sequence[Weight | Region]
+        if wanted and wanted in self._weights:
+            weights = [wanted]
+        elif isinstance(owner, VBAR):  # the new ones are at the end
+            weights = [*takewhile(lambda region: region not in self._weights, reversed(owner._regions))][::-1]
+        else:
+            weights = [*owner._weights]
         with self._lock:
             for each in weights:
                 if each in self._dead and each is not wanted:

@@ -13,7 +13,7 @@ from aimdo.lab.trace import Trace
 from aimdo.lab.virtual import COMPUTE, NoMemory, VirtualBackend, VirtualStore, VirtualTorch
 from aimdo.models.model import PagedModel
 from aimdo.models.plan import Use
-from aimdo.models.slices import cut_if_sliced
+from aimdo.models.slices import cut_if_sliced, slices_under
 from aimdo.models.streamer import Streamer
 from aimdo.models.weight import Weight
 from aimdo.pager import Pager
@@ -58,7 +58,6 @@ class Replay(Journal):
         self._signatures: dict[Region, int] = {}
         self._all_events: Sequence[Event] = ()
         self._future: dict[tuple[int, int], list[int]] = {}
-        self._position = 0  # counts uses
         self._event = Event("")
         self._missed = False
         self._since = 0.0  # when the device could have begun the work of the current event
@@ -90,7 +89,7 @@ class Replay(Journal):
 
     def _play(self, events: Sequence[Event]) -> None:
         backend, streamer, uses, work = self._backend, self._streamer, self._uses, self._work
-        streams, stream_us = backend.streams, backend.hardware.stream_us
+        pager, streams, stream_us = self.pager, backend.streams, backend.hardware.stream_us
         for event in events:
             self._event, self._missed = event, False
             self._since = max(backend.host, streams[COMPUTE])
@@ -98,7 +97,8 @@ class Replay(Journal):
                 self._other(event)
                 continue
             use = uses.get(event[1:4]) or self._first_use(event)  # type: ignore[arg-type]
-            self._position += 1
+            if pager._next_use:
+                self._advance_future(use)
             if isinstance(use, Region):
                 self._use_by_hand(use)
             elif region := streamer.pin(use, event.kind == "use"):
@@ -224,6 +224,14 @@ class Replay(Journal):
         self._uses[event.subject, event.offset, event.nbytes] = use
         return use
 
+    def _advance_future(self, use: Use | Region) -> None:
+        """The regions under `use` have another next use now, even those that it never gets to fault."""
+        self.pager._uses_so_far += 1
+        if not isinstance(use, Region):
+            for place in slices_under(use) if use.weight.slices else [use.weight]:
+                if place.region:
+                    place.region._note()
+
     def _next_use(self, region: Region) -> float:
         """The positions of uses are listed only if a policy asks."""
         weights = self._trace.weights
@@ -235,8 +243,9 @@ class Replay(Journal):
         weight = region._weight()
         start = self.offset_in_weight(region) if weight and weight.slices else -1
         positions = self._future.get((self.weight_numbers(weight or region)[1], start), [])
-        index = bisect_right(positions, self._position)
-        return positions[index] - self._position - 1 if index < len(positions) else math.inf
+        now = self.pager._uses_so_far
+        index = bisect_right(positions, now)
+        return positions[index] - now - 1 if index < len(positions) else math.inf
 
     # As a journal
 

@@ -108,6 +108,7 @@ class NoMemory:
     """Stands for both a weight's host copy and its tensor, which is never edited or moved."""
 
     address = _version = 0
+    stored = is_staged = False
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes

@@ -6,7 +6,7 @@ put in the order of priority that they had, which is the order in which the trac
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from aimdo.lab.records import STEPS, USES, Event
 from aimdo.lab.trace import Trace
@@ -25,9 +25,8 @@ def warm_up(trace: Trace) -> list[Event]:
     resident = [number for number in sorted(warm) if not trace.models[number].absent]
     latest = {event.subject: position for position, event in enumerate(events) if event.kind == "end"}
     order = sorted(latest.keys() & set(resident), key=latest.__getitem__)
-    in_place = max(count for count in range(len(order) + 1) if order[len(order) - count :] == resident[:count])
-    for number in resident[in_place:]:
-        events += _visit(trace, number, work)
+    ending = order[order.index(resident[0]) :] if resident and resident[0] in latest else []
+    events += _visits(trace, resident[len(ending) if ending == resident[: len(ending)] else 0 :], work)
     return events + [Event("release", number) for number in sorted(warm) if trace.models[number].absent]
 
 
@@ -53,8 +52,17 @@ def _ending(events: list[Event]) -> list[Event]:
     return [event for event in events[:start] if event.kind == "memory"][-1:] + events[start:] * laps
 
 
-def _visit(trace: Trace, model: int, events: list[Event]) -> list[Event]:
-    """One step, with each use that the trace has of the model. If it has none, with each weight."""
-    uses = {event[1:4]: event for event in events if event.kind in USES and _model(trace, event) == model}
-    whole = [Event("use", n, 0, weight.nbytes) for n, weight in enumerate(trace.weights) if weight.model == model]
-    return [Event("prioritize", model), Event("begin", model), *(uses.values() or whole), Event("end", model)]
+def _visits(trace: Trace, models: list[int], events: list[Event]) -> list[Event]:
+    """A step of each, with each use that the trace has of the model. If it has none, with each weight."""
+    uses: defaultdict[int, dict[object, Event]] = defaultdict(dict)
+    for event in events if models else ():
+        if event.kind in USES:
+            uses[_model(trace, event)][event[1:4]] = event
+    whole = defaultdict(list)
+    for number, weight in enumerate(trace.weights):
+        whole[weight.model].append(Event("use", number, 0, weight.nbytes))
+    visits = []
+    for model in models:
+        step = uses[model].values() or whole[model]
+        visits += [Event("prioritize", model), Event("begin", model), *step, Event("end", model)]
+    return visits

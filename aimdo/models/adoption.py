@@ -16,22 +16,23 @@ from aimdo.storage.stored import Stored
 
 def adopt(model: PagedModel, name: str, tensors: Sequence[torch.Tensor]) -> tuple[Weight, list[torch.Tensor]]:
     """Make one weight of overlapping `tensors`."""
-    model.check_open()
+    model.prepare_to_adopt()
     hosts = on_host(tensors)
     whole = joint_span(hosts)
     copy = HostCopy(model.shelf, len(whole), memory=hosts[0].untyped_storage(), address=whole.start)
     # `.to(device)` aligns a tensor that it moves, and leaves one that is already there as it is.
     in_place = str(tensors[0].device) == model.pager.device
     weight = Weight(model, name, copy, hosts[0], skew=skew_of(tensors) if in_place else 0)
-    return model.add(weight), [outline(host) for host in hosts]
+    views = [outline(host) for host in hosts]
+    return model.add(weight, views), views
 
 
 def adopt_stored(model: PagedModel, name: str, stored: Stored) -> tuple[Weight, torch.Tensor]:
-    model.check_open()
+    model.prepare_to_adopt()
     with outside_inference_mode():
         counter = torch.empty(0, device="cpu")
         view = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
-    return model.add(Weight(model, name, HostCopy(model.shelf, stored.nbytes, stored), counter)), view
+    return model.add(Weight(model, name, HostCopy(model.shelf, stored.nbytes, stored), counter), [view]), view
 
 
 def replace(old: Weight, value: torch.Tensor | Stored) -> tuple[Weight, torch.Tensor]:

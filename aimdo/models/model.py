@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from aimdo.errors import DriverError
 from aimdo.interrupts import Uninterrupted
+from aimdo.models.holdings import Holdings
+from aimdo.models.layout import Layout
 from aimdo.models.plan import Plan
-from aimdo.models.slices import Pins, cut
+from aimdo.models.slices import Pins
 from aimdo.models.weight import Weight
 from aimdo.policy import WeightInfo
 from aimdo.referee import Referee
-from aimdo.sizes import round_up
 from aimdo.storage.shelves import Shelf
-from aimdo.vbar import ALIGNMENT, VBAR
+from aimdo.vbar import VBAR
 
 if TYPE_CHECKING:
     import torch
 
     from aimdo.models.streamer import Streamer
-
-_FEWEST_PAGES = 16
 
 
 class PagedModel:
@@ -33,7 +32,7 @@ class PagedModel:
         self.pager = streamer.pager
         self.name = name
         self.plan = Plan()
-        self.vbar: VBAR | None = None
+        self.layout: Layout | None = None
         self.closed = False
         self.is_learning = True  # until the first call is over
         self.has_streamed = False
@@ -41,11 +40,14 @@ class PagedModel:
         self.shelf = Shelf(name, self.callers)
         # Weights whose address has been given out, until the last call ends: its pins, or a copy.
         self.held: dict[Weight, tuple[int, Pins | torch.Tensor]] = {}
-        # Each weight, in order, with the function that frees its host copy. Tensors keep a weight alive.
-        self._weights: weakref.WeakKeyDictionary[Weight, Callable[[], None]] = weakref.WeakKeyDictionary()
-        self._layout: list[object] = []
+        self._holdings = Holdings(self)
+        # Each weight, in order, with weak references to its outlines. Tensors keep a weight alive.
+        self._weights: weakref.WeakKeyDictionary[Weight, list[object]] = weakref.WeakKeyDictionary()
+        self._uses_since_tidying = math.inf
+        self._is_makeshift = False  # the layout was made for a weight that had no region
         self._laid_out_for: tuple[Referee, bool] | None = None
         self._inner: weakref.WeakSet[PagedModel] = weakref.WeakSet()  # the models called within its steps
+        self._family_from = -1, math.inf  # at that count of moves, these were all the VBARs from that rank up
         self._lap: int | None = None  # the pager's step at the latest refusal outside a call
         streamer.models.add(self)
 
@@ -58,83 +60,98 @@ class PagedModel:
     def __reduce__(self) -> NoReturn:
         raise TypeError("an offloaded model cannot be pickled. Save its state_dict(), or aimdo.restore() it.")
 
-    def add(self, weight: Weight) -> Weight:
-        store, copy = self.streamer.store, weight.copy
-        self._weights[weight] = self.pager._guard.after_death(weight, lambda: store.ram.remove(copy))
-        store.add(copy)
+    @property
+    def vbar(self) -> VBAR | None:
+        return self.layout.vbar if self.layout else None
+
+    def prepare_to_adopt(self) -> None:
+        self.check_open()
+        if not self._weights:
+            self.pager._leftovers.collect_for_new_model()
+
+    def add(self, weight: Weight, outlines: Iterable[torch.Tensor] = ()) -> Weight:
+        """Its tensors have views of `outlines`. When those are gone, nothing else may keep the weight alive."""
+        model = weakref.ref(self)
+
+        def forget_plan(storage: object) -> None:
+            if alive := model():
+                alive._forget_plan()
+
+        self._weights[weight] = [weakref.ref(outline.untyped_storage(), forget_plan) for outline in outlines]
+        self._holdings.add(weight)
         return weight
 
-    def lay_out(self, why: str = "its model got a new layout") -> VBAR:
+    def _forget_plan(self) -> None:
+        """It keeps the weights in it alive."""
+        self._uses_since_tidying += len(self.plan.seen) + 1
+        self.plan = Plan()
+
+    def lay_out(self, why: str = "its model got a new layout", *, anew: bool = False, roomy: bool = False) -> VBAR:
         """Give every weight a region, in the policy's order. A new order means a new VBAR."""
         self.check_open()
-        pager = self.pager
+        pager, layout = self.pager, self.layout
         weights = {WeightInfo(w.name, w.nbytes, w.first_use, w.reuse): w for w in self._weights}
         with pager._guard.changing():
             occasion = self._occasion()
             order = [weights[info] for info in pager._referee.layout(list(weights))]
-        layout = [weight.identity for weight in order]
-        if self.vbar is None or self.vbar._closed or layout != self._layout:
+        if anew or layout is None or not layout.is_in(order):
             with Uninterrupted():
-                self.vbar, self._layout = self._move_to_new_vbar(order, why), layout
+                layout = self.layout = self._move_to_new_vbar(order, why, roomy)
+                self._is_makeshift = False
         self._laid_out_for = occasion
-        return self.vbar
+        return layout.vbar
 
-    def _move_to_new_vbar(self, order: list[Weight], why: str) -> VBAR:
+    def _move_to_new_vbar(self, order: list[Weight], why: str, roomy: bool) -> Layout:
         old = self.vbar if self.vbar and not self.vbar._closed else None
-        try:
-            vbar = self._new_vbar(order)
-        except DriverError as error:  # a driver may reserve a page for the self-test, and yet not a model
-            self.pager._do_without_virtual_memory(str(error.__cause__ or error))
-            vbar = self._new_vbar(order)
-        vbar._model = weakref.ref(self)
+        layout = Layout(self.pager, self.name, order, roomy=roomy)
+        layout.vbar._model, layout.vbar._owner = weakref.ref(self), self._holdings
         if old:
-            vbar._succeed(old)
+            layout.vbar._succeed(old)
         self._give_up_vbar(why)
-        vbar._least_budget = max((weight.nbytes for weight in order), default=0)
         for weight in order:
-            weight.settle_in(weight, vbar.alloc(self._footprint(weight), weight.name))
-            if weight.slices:
-                cut(weight, weight.slices[0].stop)
+            layout.add(weight)
         if old:
-            vbar._inherit_reasons(old)
-        return vbar
-
-    def _new_vbar(self, weights: list[Weight]) -> VBAR:
-        size = sum(round_up(self._footprint(weight), ALIGNMENT) for weight in weights) or ALIGNMENT
-        return self.pager.vbar(size, self.name, self._page_size(size))
-
-    def _footprint(self, weight: Weight) -> int:
-        """A driver rounds an ordinary allocation up, unless it is small."""
-        granularity = self.pager._backend.granularity
-        is_exact = self.pager._has_virtual_memory or 2 * weight.nbytes <= granularity
-        return weight.nbytes if is_exact else round_up(weight.nbytes, granularity)
+            layout.vbar._inherit_reasons(old)
+        return layout
 
     def _current_vbar(self) -> VBAR:
-        if self.vbar is None or self.vbar._closed or self._laid_out_for != self._occasion():
+        """To tidy a layout takes time for each weight, so it waits until about as many uses have paid for it."""
+        layout = self.layout
+        if layout is None or layout.vbar._closed or self._laid_out_for != self._occasion():
             return self.lay_out()
-        return self.vbar
+        if not layout.is_tidy and 2 * (self._uses_since_tidying + len(self.plan.seen)) >= layout.count:
+            self._uses_since_tidying = -len(self.plan.seen)
+            return self.lay_out()
+        return layout.vbar
 
     def place(self, weight: Weight) -> int:
-        """See that a weight has its regions, and return the address of the first."""
+        """See that a weight has its regions, and return the address of the first.
+
+        The first to lack them gets the model a new layout. The second gets it one with room for more.
+        """
         if weight.places[-1].region is None:
-            self._layout = []
-            self.lay_out()
+            if self.layout and self.layout.has_room_for(weight):
+                with Uninterrupted():
+                    self.layout.is_tidy = False
+                    self.layout.add(weight)
+            else:
+                self.lay_out(anew=True, roomy=self._is_makeshift)
+                self._is_makeshift = True
         region = weight.places[0].region
         assert region is not None
         return region.address
 
     def hand_over(self, old: Weight, new: Weight) -> None:
         """`new` takes the place of `old`. If it is the same size, it gets the region too."""
-        self.plan = Plan()  # these would keep `old` alive
+        self._forget_plan()
         old.traced.clear()
         new.is_packed = old.is_packed
         new.first_use, new.reuse = old.first_use, old.reuse
-        if old.region and not old.region._pins and new.nbytes == old.nbytes:
+        if self.layout and old.region and not old.region._pins and new.nbytes == old.nbytes:
             self.streamer.forget(old)
-            new.settle_in(new, old.region)
-            old.region = None
-            if self._layout:  # a new layout that has failed leaves it empty
-                self._layout[self._layout.index(old.identity)] = new.identity
+            with self.pager._guard.changing():
+                self.layout.hand_over(old, new)
+                self.streamer.ring.hand_over(old.identity, new.identity)
         if listener := self.pager._listener:
             listener.replaced(old, new)
 
@@ -144,8 +161,7 @@ class PagedModel:
             if not self.closed:
                 if listener := self.pager._listener:
                     listener.commanded(self, "release")
-                self._layout = []
-                vbar = self.lay_out("its model was released")
+                vbar = self.lay_out("its model was released", anew=True)
                 self.streamer.store.release(self.shelf)
                 with self.pager._guard.changing():
                     self.pager._rank(vbar, top=False)
@@ -157,15 +173,8 @@ class PagedModel:
         """When this changes, the policy is asked for a layout again."""
         return self.pager._referee, self.has_streamed and not self.is_learning
 
-    def _page_size(self, nbytes: int) -> int:
-        """A small model gets smaller pages, so that it can be partly resident."""
-        page_size, granularity = self.pager._settings.page_size, self.pager._backend.granularity
-        while page_size * _FEWEST_PAGES > nbytes and page_size % (2 * granularity) == 0:
-            page_size //= 2
-        return page_size
-
     def _give_up_vbar(self, why: str) -> None:
-        vbar, self.vbar = self.vbar, None
+        vbar, self.layout = self.vbar, None
         for weight in self._weights:
             weight.region, weight.streamed = None, False
             for place in weight.slices:
@@ -180,26 +189,39 @@ class PagedModel:
             self.check_not_captured()
             if listener := self.pager._listener:
                 listener.began(self, thread)
+            self.pager._leftovers.do_deferred()
+            moves = self.pager._ranking.moves
             vbar = self._current_vbar()
             outer = self.streamer.outermost.setdefault(thread, self)
             if outer is self:
                 self.streamer.ring.next_step()
                 self.pager._begin_step(vbar, thread)
             else:
-                self._join(outer, vbar)
+                self._join(outer, vbar, moves)
             self.callers.add(thread)
             self.streamer.store.begin_call(self.shelf)
-            self.plan.begin()
+            self._begin_plan()
             self._lap = None
             if listener:
                 listener.resumed()
 
-    def _join(self, outer: PagedModel, vbar: VBAR) -> None:
+    def _begin_plan(self) -> None:
+        self._uses_since_tidying += len(self.plan.seen)
+        self.plan.begin()
+
+    def _join(self, outer: PagedModel, vbar: VBAR, moves: int) -> None:
         """Within the step of `outer`, rise above idle models only. Rising above all would mean taking turns."""
         outer._inner.add(self)
-        family, vbars = [model.vbar for model in (outer, *outer._inner)], self.pager.vbars
-        if any(higher not in family for higher in vbars[: vbars.index(vbar)]):
-            vbar._prioritize()
+        ranking, (known_at, known_from) = self.pager._ranking, outer._family_from
+        with self.pager._lock:
+            idle = ranking.top(
+                below=known_from if known_at == moves else math.inf,
+                skip=lambda other: other._model() is outer or other._model() in outer._inner,
+            )
+            highest = ranking.rank(idle._view) if idle else -math.inf
+            if highest > ranking.rank(vbar._view):
+                vbar._prioritize()
+            outer._family_from = ranking.moves, highest + 1
         with self.pager._guard.changing():
             self.pager._regrow(vbar)
 
@@ -242,11 +264,11 @@ class PagedModel:
                 for weight in self._weights:
                     weight.reuse = 0
             self._lap = ledger.step
-            self.plan.begin()
+            self._begin_plan()
             self.streamer.ring.next_step()
             self.streamer.store.begin_call(self.shelf)
         vbar = self._current_vbar()
-        if self.pager.vbars[0] is not vbar:
+        if not self.pager._is_on_top(vbar):
             vbar._prioritize()
             return True
         return vbar is not before
@@ -266,8 +288,7 @@ class PagedModel:
             self.closed = True
             self._give_up_vbar("its model was closed")
             with self.pager._guard.changing():
-                for free_host_copy in list(self._weights.values()):
-                    self.pager._guard.now_or_later(free_host_copy)
+                self._holdings.close()
 
     def check_open(self) -> None:
         if self.pager._closed:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from aimdo.errors import NoRoom
 from aimdo.interrupts import Uninterrupted
+from aimdo.largest import Largest
 from aimdo.ledger import RECENT_STEPS
 from aimdo.models.plan import Use
 from aimdo.sizes import MiB, round_up
@@ -58,7 +59,10 @@ class Ring:
         self._in_use: list[Slot] = []
         self._events: list[int] = []
         self._spare_events: list[int] = []
-        self._largest = deque([0], maxlen=RECENT_STEPS + 1)  # the largest need in each step
+        # The pager's lock guards these three. A weight goes by its identity.
+        self._needs = deque([Largest()], maxlen=RECENT_STEPS + 1)  # those of each weight, in each step
+        self._sized_for: object = None
+        self._is_outdated = False  # the weight that it has its size from is gone
         self._asked = 0
         self._expected: object = None
         self._reached = 0  # the index in the plan of the last copy ahead
@@ -72,7 +76,7 @@ class Ring:
 
     def claim(self, uses: Sequence[Use], stream: int) -> list[int]:
         """Return the addresses at which work on `stream` will find `uses`. `finish` must follow."""
-        self._pin(sum(map(_footprint, uses)))
+        self._pin(uses[0].weight.identity, sum(map(_footprint, uses)))
         wanted = [_contents(use) for use in uses]
 
         # Copy further ahead while predictions come true, and soon not at all when they do not.
@@ -137,11 +141,30 @@ class Ring:
 
     def next_step(self) -> None:
         """Give the memory back if recent steps have needed far less."""
-        self._largest.append(0)
-        self._asked = 0
-        if self._staging.size and self._staging.size > 2 * self._best_size():
-            with self._pager._guard.changing():
-                self._staging.drop()
+        with self._pager._lock:
+            self._needs.append(Largest())
+            self._asked = 0
+            if self._staging.size and (self._is_outdated or self._staging.size > 2 * self._best_size()):
+                with self._pager._guard.changing():
+                    self._staging.drop()
+
+    def hand_over(self, old: object, new: object) -> None:
+        """One weight has replaced another of its size. The books are changing."""
+        for needs in self._needs:
+            needs.note(new, needs.forget(old))
+        if self._sized_for is old:
+            self._sized_for = new
+
+    def forget(self, weight: object) -> None:
+        """A weight is gone. If the memory is larger for its sake, give that back. The books are changing."""
+        need = max(needs.forget(weight) for needs in self._needs)
+        if self._staging.size and (self._sized_for is weight or need > self._largest()):
+            self._is_outdated = self._staging.size > self._best_size()
+        if self._is_outdated:
+            self._asked = 0
+            self._staging.drop()
+        if not any(self._needs):
+            self._expected, self._depth = None, _MOST_AHEAD
 
     def close(self) -> None:
         self.abandon()
@@ -163,24 +186,28 @@ class Ring:
         self._end = 0
         self._memory = self._staging.addresses
 
+    def _largest(self) -> int:
+        return max(needs.nbytes for needs in self._needs)
+
     def _best_size(self) -> int:
         """Four of the largest uses, where that is a small part of what weights can have; at least one."""
-        largest = max(self._largest)
+        largest = self._largest()
         share = self._pager._ledger.room_for_weights + self._pager._resident_bytes() + self._staging.size
         affordable = max(share // 8, min(2 * largest, share // 3))
         return round_up(max(largest, min(4 * largest, ENOUGH, affordable)), self._backend.granularity)
 
-    def _pin(self, need: int) -> None:
+    def _pin(self, weight: object, need: int) -> None:
         if self._is_abandoned:
             self._start_afresh()
         staging = self._staging
         with self._pager._lock:
             staging.pinned = True
-            if need > self._largest[-1] or need > staging.size:
-                self._largest[-1] = max(self._largest[-1], need)
+            is_largest = need > self._needs[-1].nbytes
+            self._needs[-1].note(weight, need)
+            if is_largest or need > staging.size:
                 best = self._best_size()
                 if need > staging.size or best > max(staging.size * 5 // 4, self._asked):
-                    self._asked = best
+                    self._asked, self._sized_for, self._is_outdated = best, weight, False
                     self._resize(best, at_least=need)
         if self._memory is not staging.addresses:
             self._clear()

@@ -11,10 +11,11 @@ It is "spread" with three changes.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 from aimdo.policy.base import Victim
+from aimdo.policy.indexed import evictable_models, top_model, unswept_models
 from aimdo.policy.layout import even_over_time
 from aimdo.policy.popular import Popularity
 from aimdo.policy.spread import SpreadPolicy
@@ -48,21 +49,26 @@ class AutoPolicy(SpreadPolicy):
     def on_step(self, view: View, model: ModelView) -> None:
         habits = self._habits.get(model) or self._habits.setdefault(model, _Habits())
         self._turns.count_call(habits)
-        if habits.popularity.step(model):
-            habits.popularity.choose(model, model.resident_bytes + self._room_for(view, model))
+        if habits.popularity.step(view, model):
+            room = self._room_for(view, model, enough=model.extent - model.resident_bytes)
+            habits.popularity.choose(model, model.resident_bytes + room)
 
     def victims(self, view: View, nbytes: int) -> Iterator[Victim]:  # type: ignore[override]
-        for model in reversed(self._ranked(view)):
-            popularity = self._popularity(model)
-            yield from popularity.victims(model) if popularity else sweep(model)
+        stays = self._stays(view)
+        for staying in False, True:
+            for model in unswept_models(view):
+                if stays(model) == staying:
+                    popularity = self._popularity(model)
+                    yield from popularity.victims(model) if popularity else sweep(model)
 
     def admit(self, view: View, region: RegionView) -> bool:
         if not (popularity := self._popularity(region.model)):
             return True
         if not popularity.wants(region):
             return False
-        lacking = region.absent_bytes - self._room_for(view, region.model)
-        return lacking <= 0 or lacking <= popularity.unwanted_bytes(region.model)
+        missing = region.absent_bytes
+        lacking = missing - self._room_for(view, region.model, enough=missing)
+        return lacking <= popularity.unwanted_bytes(region.model, enough=lacking)
 
     def room_wanted(self, view: View, region: RegionView) -> int:
         return region.absent_bytes if self._popularity(region.model) else super().room_wanted(view, region)
@@ -74,14 +80,22 @@ class AutoPolicy(SpreadPolicy):
         habits = self._habits.get(model)
         return habits.popularity if habits and habits.popularity.is_irregular else None
 
-    def _ranked(self, view: View) -> list[ModelView]:
-        models = view.models
-        top = self._habits.get(models[0]) if models else None
+    def _below(self, view: View, model: ModelView) -> Iterator[ModelView]:
+        stays = self._stays(view)
+        staying = stays(model)
+        if staying:
+            yield from (other for other in evictable_models(view) if not stays(other))
+        yield from (other for other in evictable_models(view, below=model) if stays(other) == staying)
+
+    def _stays(self, view: View) -> Callable[[ModelView], bool]:
+        """The test for the models that rank above all others, because the one on top only visits."""
+        first = top_model(view)
+        top = self._habits.get(first) if first else None
         if not (top and self._turns.has_turn(top) and top.calls <= top.previous_calls <= _LONGEST_VISIT):
-            return models
+            return lambda model: False
 
         def stays(model: ModelView) -> bool:
             habits = self._habits.get(model)
             return bool(habits and habits.turn > top.previous_turn and habits.calls >= 2 * top.previous_calls)
 
-        return sorted(models, key=lambda model: not stays(model))
+        return stays

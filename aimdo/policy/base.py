@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
+from aimdo.policy.indexed import add_up, evictable_models
 from aimdo.policy.view import ModelView, Page, RegionView, View, Watermark, WeightInfo
 
 Victim = RegionView | Page | Watermark
@@ -30,8 +31,8 @@ class Policy(ABC):
 
     def admit(self, view: View, region: RegionView) -> bool:
         """Whether a region with pages missing gets them. If not, its weight is streamed."""
-        missing = region.absent_bytes
-        return missing <= view.room or missing <= view.room + sum(m.evictable_bytes for m in view.models)
+        lacking = region.absent_bytes - view.room
+        return lacking <= 0 or lacking <= add_up((m.evictable_bytes for m in evictable_models(view)), lacking)
 
     def room_wanted(self, view: View, region: RegionView) -> int:
         """The room to make for an admitted region, in bytes. Asked again after each victim."""

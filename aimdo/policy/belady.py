@@ -8,22 +8,25 @@ only a good one. It is no bound on *time*: a policy with fewer hits can hide mor
 
 from __future__ import annotations
 
+from itertools import takewhile
+
 from aimdo.policy.base import Policy
+from aimdo.policy.indexed import add_up, next_use_at, queue, sorted_by
 from aimdo.policy.view import RegionView, View
+
+
+def _furthest_first(region: RegionView) -> float:
+    return -next_use_at(region)
 
 
 class Belady(Policy):
     name = "belady"
     needs_future = True
-
-    def victims(self, view: View, nbytes: int) -> list[RegionView]:
-        return sorted(view.evictable(), key=lambda region: -region.next_use)
+    victims = sorted_by(_furthest_first)
 
     def admit(self, view: View, region: RegionView) -> bool:
         lacking, needed_in = region.absent_bytes - view.room, region.next_use
-        for other in view.evictable() if lacking > 0 else ():
-            if other.next_use > needed_in:
-                lacking -= other.nbytes
-                if lacking <= 0:
-                    break
-        return lacking <= 0
+        if lacking <= 0:
+            return True
+        later = takewhile(lambda other: other.next_use > needed_in, queue(view, _furthest_first))
+        return lacking <= add_up((other.nbytes for other in later), enough=lacking)

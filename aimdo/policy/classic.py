@@ -2,41 +2,45 @@
 
 They are yardsticks. An eviction waits for the device, and a miss is copied only when it is needed, so with
 these policies nothing overlaps.
+
+`victims = sorted_by(key)` is `sorted(view.evictable(), key=key)`, which the pager keeps sorted between misses.
 """
 
 from __future__ import annotations
 
 import random
+from collections.abc import Iterator
 
 from aimdo.policy.base import Policy
+from aimdo.policy.indexed import queue, shortcut, sorted_by
 from aimdo.policy.view import RegionView, View
+
+_FEW = 64  # to find this many one by one is quicker than to sort them all
 
 
 class LRU(Policy):
     """The least recently used goes. In a loop that does not fit, that is always the next one needed."""
 
     name = "lru"
-
-    def victims(self, view: View, nbytes: int) -> list[RegionView]:
-        return sorted(view.evictable(), key=lambda region: region.last_used)
+    victims = sorted_by(lambda region: region.last_used)
 
 
 class MRU(Policy):
     """The most recently used goes. In a loop it is the last one needed, so the hit ratio is near the best."""
 
     name = "mru"
-
-    def victims(self, view: View, nbytes: int) -> list[RegionView]:
-        return sorted(view.evictable(), key=lambda region: -region.last_used)
+    victims = sorted_by(lambda region: -region.last_used)
 
 
 class LFU(Policy):
     """The least often used goes; among equals, the least recently. Counts outlast eviction, and never age."""
 
     name = "lfu"
+    victims = sorted_by(lambda region: (region.uses, region.last_used))
 
-    def victims(self, view: View, nbytes: int) -> list[RegionView]:
-        return sorted(view.evictable(), key=lambda region: (region.uses, region.last_used))
+
+def _as_listed(region: RegionView) -> int:
+    return 0
 
 
 class Random(Policy):
@@ -45,7 +49,23 @@ class Random(Policy):
     name = "random"
 
     def __init__(self, seed: int = 0) -> None:
-        self._random = random.Random(seed)
+        import numpy
 
+        *key, position = random.Random(seed).getstate()[1]
+        self._random = numpy.random.RandomState(0)  # it gives the same numbers, and many at a time
+        self._random.set_state({"bit_generator": "MT19937", "state": {"key": key, "pos": position}})
+
+    def _draw_at_once(self, view: View) -> Iterator[RegionView]:
+        if isinstance(self._random, random.Random):  # a subclass has made its own
+            yield from self.victims(view, 0)
+        elif regions := queue(view, _as_listed):
+            draws = self._random.random(len(regions))
+            for _ in range(min(len(regions), _FEW)):
+                index = int(draws.argmin())
+                draws[index] = 1.0  # more than any draw
+                yield regions[index]
+            yield from (regions[index] for index in draws.argsort(kind="stable")[:-_FEW])
+
+    @shortcut(lambda policy, view: (region for region in policy._draw_at_once(view) if region.is_open))
     def victims(self, view: View, nbytes: int) -> list[RegionView]:
         return sorted(view.evictable(), key=lambda region: self._random.random())

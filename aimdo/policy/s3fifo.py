@@ -14,46 +14,61 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from aimdo.policy.base import Policy
+from aimdo.policy.indexed import note_new_key, queue, roster
 from aimdo.policy.view import ModelView, RegionView, View
 
 _SMALL_SHARE = 0.1
 _MOST_CREDIT = 3
 
 
-class _Queue(OrderedDict[RegionView, int]):
-    """Regions, oldest first, each with its credit."""
+class _Fifo:
+    """Regions, oldest first, each with its credit. As a key for sorting, it gives a region's place in the line."""
 
-    nbytes = 0
+    def __init__(self) -> None:
+        self.credits: OrderedDict[RegionView, int] = OrderedDict()
+        self.nbytes = 0
+        self._places: dict[RegionView, int] = {}
+        self._pushes = 0
+
+    def __call__(self, region: RegionView) -> int | None:
+        return self._places.get(region)
 
     def push(self, region: RegionView, credit: int = 0) -> None:
-        self[region] = credit
+        note_new_key(region)
+        self.credits[region] = credit
         self.nbytes += region.nbytes
+        self._places[region] = self._pushes = self._pushes + 1
 
     def take(self, region: RegionView) -> int:
+        note_new_key(region)
         self.nbytes -= region.nbytes
-        return self.pop(region)
+        self._places.pop(region, None)
+        return self.credits.pop(region)
 
 
 class S3FIFO(Policy):
     name = "s3fifo"
 
     def __init__(self) -> None:
-        self._small, self._main, self._ghosts = _Queue(), _Queue(), _Queue()
+        self._small, self._main, self._ghosts = _Fifo(), _Fifo(), _Fifo()
         self._models: list[ModelView] = []
+        self._roster: object = None
 
     def on_step(self, view: View, model: ModelView) -> None:
+        if self._roster is roster(view):
+            return
         if not all(each.is_open for each in self._models):
-            for queue in self._small, self._main, self._ghosts:
-                for region in [region for region in queue if not region.is_open]:
-                    queue.take(region)
-        self._models = view.models
+            for fifo in self._small, self._main, self._ghosts:
+                for region in [region for region in fifo.credits if not region.is_open]:
+                    fifo.take(region)
+        self._models, self._roster = view.models, roster(view)
 
     def on_use(self, view: View, region: RegionView) -> None:
-        for queue in self._small, self._main:
-            if region in queue:
-                queue[region] = min(queue[region] + 1, _MOST_CREDIT)
+        for fifo in self._small, self._main:
+            if region in fifo.credits:
+                fifo.credits[region] = min(fifo.credits[region] + 1, _MOST_CREDIT)
                 return
-        if region in self._ghosts:
+        if region in self._ghosts.credits:
             self._ghosts.take(region)
             self._main.push(region)
         else:
@@ -63,17 +78,17 @@ class S3FIFO(Policy):
         small, main = self._small, self._main
         while True:
             is_over = small.nbytes > _SMALL_SHARE * (small.nbytes + main.nbytes)
-            queues = (small, main) if is_over else (main, small)
-            region = next((each for queue in queues for each in queue if each.evictable), None)
+            fifos = (small, main) if is_over else (main, small)
+            region = next((each for fifo in fifos for each in queue(view, fifo) if each.is_open), None)
             if region is None:
                 break
-            queue = small if region in small else main
-            if credit := queue.take(region):
-                main.push(region, credit - 1 if queue is main else 0)
+            fifo = small if region in small.credits else main
+            if credit := fifo.take(region):
+                main.push(region, credit - 1 if fifo is main else 0)
                 continue
-            if queue is small:
+            if fifo is small:
                 self._ghosts.push(region)
                 while self._ghosts.nbytes > small.nbytes + main.nbytes:
-                    self._ghosts.take(next(iter(self._ghosts)))
+                    self._ghosts.take(next(iter(self._ghosts.credits)))
             yield region
         yield from view.evictable()  # those from before this policy, and those that it let go which share a page

@@ -10,8 +10,9 @@ Residency grows back when room returns: before each step, the watermark rises as
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from aimdo.policy.indexed import add_up, evictable_models
 from aimdo.policy.view import ModelView, RegionView, View, WeightInfo
 from aimdo.policy.watermark import WatermarkPolicy, holes_below
 
@@ -25,8 +26,9 @@ class SpreadPolicy(WatermarkPolicy):
         return [weights[i] for i in sorted(range(len(weights)), key=lambda i: i * _GOLDEN % 1)]
 
     def regrow(self, view: View, model: ModelView) -> int:
-        room = self._room_for(view, model)
-        if model.absent_bytes(0, model.extent) <= room + view.staging_bytes:
+        absent = model.absent_bytes(0, model.extent)
+        room = self._room_for(view, model, enough=absent)
+        if absent <= room + view.staging_bytes:
             return model.size  # with nothing left to stream, the ring's memory can hold weights
         stops = range(model.page_size, model.extent + 1, model.page_size)
         return bisect_right(stops, room, key=lambda stop: model.absent_bytes(0, stop)) * model.page_size
@@ -35,9 +37,11 @@ class SpreadPolicy(WatermarkPolicy):
         """Count the request once. The plain rule counts it twice, which would undo each regrowth."""
         return holes_below(region)
 
-    def _ranked(self, view: View) -> list[ModelView]:
-        return view.models
+    def _below(self, view: View, model: ModelView) -> Iterator[ModelView]:
+        """The models that give way to `model`."""
+        return evictable_models(view, below=model)
 
-    def _room_for(self, view: View, model: ModelView) -> int:
-        models = self._ranked(view)
-        return view.room + sum(lower.evictable_bytes for lower in models[models.index(model) + 1 :])
+    def _room_for(self, view: View, model: ModelView, enough: int) -> int:
+        """The room that `model` can have. The count stops when it is `enough`."""
+        room = view.room
+        return room + add_up((lower.evictable_bytes for lower in self._below(view, model)), enough - room)

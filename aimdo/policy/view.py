@@ -57,7 +57,7 @@ class View:
     @property
     def models(self) -> list[ModelView]:
         """Every VBAR, from the highest priority to the lowest."""
-        return [vbar._view for vbar in self._pager.vbars]
+        return [self._show(vbar) for vbar in self._pager.vbars]
 
     @property
     def room(self) -> int:
@@ -71,8 +71,13 @@ class View:
 
     def evictable(self) -> Iterator[RegionView]:
         """The regions that may be named as victims, lowest priority first."""
-        for vbar in reversed(self._pager.vbars):
-            yield from [region._view for region in vbar._evictable_regions()]
+        for model in map(self._show, self._pager._ranking.evictable()):
+            yield from [region._view for region in model._vbar._evictable_regions()]
+
+    @staticmethod
+    def _show(vbar: VBAR) -> ModelView:
+        vbar._pager._ranking.hold(vbar)
+        return vbar._view
 
 
 def _gone() -> None:
@@ -112,7 +117,10 @@ class ModelView:
     def is_open(self) -> bool:
         """False once the model is gone, or has a new layout and with it a new view."""
         vbar = self._reference()
-        return vbar is not None and not vbar._closed
+        if vbar is None or vbar._closed:
+            return False
+        vbar._pager._ranking.hold(vbar)
+        return True
 
     @property
     def resident_bytes(self) -> int:
@@ -217,7 +225,7 @@ class RegionView:
     def is_open(self) -> bool:
         """False once its model's view is closed, or it has been cut into slices with views of their own."""
         region = self._reference()
-        return region is not None and not (region._vbar._closed or region._is_cut)
+        return region is not None and not region._is_cut and self._model.is_open
 
     @property
     def evictable(self) -> bool:

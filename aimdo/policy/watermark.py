@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from aimdo.policy.base import Policy
+from aimdo.policy.indexed import unswept_models
 from aimdo.policy.view import ModelView, RegionView, View, Watermark
 from aimdo.sizes import round_up
 
@@ -19,7 +20,7 @@ class WatermarkPolicy(Policy):
 
     def victims(self, view: View, nbytes: int) -> Iterator[Watermark]:
         """The sweep: from the lowest model up, lower each watermark a page at a time, down to its limit."""
-        for model in reversed(view.models):
+        for model in unswept_models(view):
             yield from sweep(model)
 
     def admit(self, view: View, region: RegionView) -> bool:

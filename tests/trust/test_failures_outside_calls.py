@@ -182,8 +182,7 @@ def dropping(rig, source):
         gc.collect()
 
     def when_done():
-        stats = rig.pager.stats()
-        return stats.used_bytes == stats.staging_bytes and len(rig.driver.reservations) == 1
+        return not (rig.pager.stats().used_bytes or rig.driver.reservations)
 
     return Scene(action, when_done=when_done)
 
