@@ -216,6 +216,8 @@ THREADS = """
     expected = torch.autograd.grad(reference(x).sum(), x)[0]
     del reference
     allow(pager, 320 * MiB)
+    if sys.argv[1] == "native":  # torch has no history under a pluggable allocator
+        torch.cuda.memory._record_memory_history(max_entries=2000, stacks="python")
     end, laps = time.monotonic() + 4, [0] * 5
 
     def allocate(lap):
@@ -228,7 +230,7 @@ THREADS = """
             torch.cuda.empty_cache()
 
     def poll(lap):
-        torch.cuda.memory_stats(), pager.stats(), pager.check()
+        torch.cuda.memory_stats(), torch.cuda.memory._snapshot(), pager.stats(), pager.check()
 
     def backward(lap):
         assert torch.equal(torch.autograd.grad(model(x).sum(), x)[0], expected)
@@ -250,6 +252,9 @@ THREADS = """
     threads = [threading.Thread(target=loop, args=each) for each in enumerate(works)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert all(laps), laps
+    if sys.argv[1] == "native":
+        assert any(entry["frames"] for entry in torch.cuda.memory._snapshot()["device_traces"][0])
+        torch.cuda.memory._record_memory_history(None)
 
     torch.set_grad_enabled(False)
     for lap in range(300):  # Ctrl-C at any moment
@@ -269,7 +274,7 @@ THREADS = """
 """
 
 
-def test_threads_a_backward_pass_collections_and_ctrl_c_under_pressure(allocator):
+def test_threads_memory_history_a_backward_pass_collections_and_ctrl_c_under_pressure(allocator):
     child = run_child(THREADS, allocator, timeout=60, PYTHONWARNINGS="ignore")
     assert_clean(child)
 
@@ -309,6 +314,109 @@ def test_60_then_70_percent_of_the_card_under_each_of_torchs_backends(
     child = run_child(SETTINGS, allocator, when, PYTORCH_CUDA_ALLOC_CONF=setting)
     assert (child.returncode, child.stdout.strip()) == (0, output), child.stderr
     assert log in child.stderr and len(child.stderr.splitlines()) == bool(log)
+
+
+POOL = """
+    import gc, sys, torch, aimdo
+    from tests.support import *
+    total = torch.cuda.mem_get_info()[1]
+    if sys.argv[1] == "with aimdo":
+        pager = aimdo.init("cuda")
+        model, reference = offloaded(pager, Chain(2))
+        vbar, x = pager.vbar(total, page_size="1GiB"), inputs(pager)
+        assert touch(vbar.alloc(total * 3 // 5)) == [True]
+
+    def fits(share):
+        try:
+            return torch.empty(int(share * total), dtype=torch.uint8, device="cuda")[-1].fill_(1).item() == 1
+        except torch.OutOfMemoryError:
+            return False
+
+    for shares in [0.6, 0.7], [0.7]:
+        pool = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(pool):
+            print(*map(fits, shares))
+        assert sys.argv[1] == "alone" or torch.equal(model(x), reference(x))
+        del pool
+        gc.collect()
+"""
+
+
+@pytest.mark.parametrize("setting", ["expandable_segments:False", "expandable_segments:True"])
+def test_60_then_70_percent_of_the_card_in_a_mempool(allocator, setting):
+    """Weights give way to a pool. Whether a pool gives back its own idle blocks while it lives is up to torch."""
+    if allocator != "native":
+        pytest.skip("torch has pools under its own allocator only")
+    ours = run_child(POOL, "with aimdo", PYTORCH_CUDA_ALLOC_CONF=setting)
+    first, second, in_a_new_pool = run_child(POOL, "alone").stdout.split()
+    assert (ours.returncode, ours.stdout.split()) == (0, [first, second, in_a_new_pool]), ours.stderr
+    assert first == in_a_new_pool == "True"
+
+
+OUTLIVED_POOL = """
+    import ctypes, gc, sys, torch, aimdo
+    from cuda.bindings import driver
+    from aimdo.allocator.trampoline import forever
+    from tests.support import *
+    pager, freed = aimdo.init("cuda", page_size=PAGE), []
+    model, reference = offloaded(pager, Chain(), share=0.5)
+    x, allocator = inputs(pager), None
+    expected = reference(x)
+    model(x)
+    if sys.argv[1] == "callbacks":
+        @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
+        def allocate(nbytes, device, stream):
+            return int(driver.cuMemAlloc(nbytes)[1])
+
+        @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
+        def free(address, nbytes, device, stream):
+            freed.append(driver.cuMemFree(address))
+
+        addresses = [ctypes.cast(forever(each), ctypes.c_void_p).value for each in (allocate, free)]
+        allocator = forever(torch._C._cuda_customAllocator(*addresses))
+    pool = torch.cuda.MemPool(allocator)
+    with torch.cuda.use_mem_pool(pool):
+        survivor = model(x)
+    del pool
+    pager.close(), gc.collect(), torch.cuda.empty_cache()
+    assert torch.equal(survivor, expected)
+    del survivor
+    gc.collect(), torch.cuda.empty_cache()
+    assert bool(freed) == (sys.argv[1] == "callbacks")
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        alive_at_exit = aimdo.offload(model)(x)
+    if sys.argv[2] == "raise":
+        sys.excepthook = lambda *_: None
+        model(x, between=lambda index: 1 / (5 - index))
+"""
+
+
+@pytest.mark.parametrize(("pool", "ending"), [("torch's own", "raise"), ("callbacks", "return")])
+def test_a_tensor_may_outlive_its_mempool_and_the_pager(allocator, pool, ending):
+    if allocator != "native":
+        pytest.skip("torch has pools under its own allocator only")
+    assert_clean(run_child(OUTLIVED_POOL, pool, ending, timeout=60), code=int(ending == "raise"))
+
+
+def test_a_forked_child_is_told_that_it_cannot_use_the_gpu(allocator):
+    child = run_child(
+        """
+        import os, sys, pytest, torch, aimdo
+        model = aimdo.offload(torch.nn.Linear(1024, 1024), allocator=sys.argv[1])
+        x = torch.ones(1024, device="cuda")
+        expected = model(x)
+        if not os.fork():
+            with pytest.raises(RuntimeError, match="forked|initialization error"):
+                model(x)
+            os._exit(0)
+        print(os.wait()[1], torch.equal(model(x), expected))
+        """,
+        allocator,
+        timeout=60,
+        PYTHONWARNINGS="ignore",
+    )
+    assert_clean(child, "0 True")
 
 
 @pytest.mark.parametrize("before", ["", "import torch", "import torch; torch.ones(1, device='cuda')"])

@@ -1,6 +1,7 @@
 """Any module, with no hints, bit for bit."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.nn import functional
 
 import aimdo
 from aimdo.models.tensor import WeightTensor
-from tests.support import counting, offloaded
+from tests.support import counting, keep_resident, offloaded
 
 D = 128
 
@@ -172,6 +173,28 @@ def test_a_thousand_tiny_resident_layers_never_wait_or_dispatch(pager, monkeypat
     assert not calls  # nothing is mapped, and so nothing touched, until it is used
     model(x)
     monkeypatch.setattr(WeightTensor, "__torch_dispatch__", None)
-    with counting(pager._backend, "synchronize", "wait", "upload", "map") as calls:
+    transfers = "synchronize", "finish", "download", "wait", "upload", "map"
+    with counting(pager._backend, *transfers) as calls, torch.profiler.profile() as profile:
         output = model(x)
+    layers = [event.time_range.start for event in profile.events() if event.name == "aten::linear"]
+    names = {event.name for event in profile.events() if event.time_range.start < max(layers)}
+    assert len(layers) == 1000 and not re.search("Synchronize|HtoD|DtoH|item", " ".join(names))  # torch's waits
     assert not calls and torch.equal(output, reference(x))
+
+
+def test_no_tensor_is_built_over_addresses_that_have_no_memory(fake, driver, monkeypatch):
+    """On Windows the driver rejects that."""
+    wrap = torch._C._construct_storage_from_data_pointer
+
+    def checked(address, device, nbytes):
+        driver._check_mapped(address, nbytes)
+        return wrap(address, device, nbytes)
+
+    monkeypatch.setattr(torch._C, "_construct_storage_from_data_pointer", checked)
+    with pytest.raises(AssertionError, match="unmapped"):
+        fake.vbar(1).alloc(1).tensor(torch.uint8, [1])
+    model, reference = offloaded(fake, Reaching())
+    x = torch.randn(3, 16, D)
+    for share in 0, 1, 0:
+        keep_resident(fake, share)
+        assert torch.equal(model(x), reference(x)) and model.state_dict()

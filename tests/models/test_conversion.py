@@ -70,25 +70,6 @@ def test_inputs_can_be_built_from_the_device_that_the_model_reports(pager, pair)
         assert torch.equal(model.cuda()(x), reference(x))
 
 
-def test_saving_with_half_evicted_takes_no_device_memory(pager, pair, tmp_path):
-    model, reference = pair
-    model.register_buffer("scratch", torch.ones(3, device=pager.device), persistent=False)
-    x = inputs(pager)
-    model(x)
-    before = pager.stats()
-    state, twin = model.state_dict(), copy.deepcopy(model)
-    keep_resident(pager, 0)
-    save_file(state, tmp_path / "saved.safetensors")
-    torch.save(state, tmp_path / "saved.pt")
-    after = pager.stats()
-    assert after.uploaded_bytes == before.uploaded_bytes and after.used_bytes <= before.used_bytes
-    for loaded in load_file(tmp_path / "saved.safetensors"), torch.load(tmp_path / "saved.pt", weights_only=True):
-        plain = Chain(4)
-        plain.load_state_dict(loaded)
-        assert torch.equal(plain.to(pager.device)(x), reference(x))
-    assert torch.equal(twin(x), reference(x)) and twin.scratch.sum() == 3
-
-
 @pytest.mark.parametrize("share", [0, 1])
 def test_every_kind_of_edit_survives_eviction(pager, pair, share):
     model, reference = pair
@@ -108,24 +89,63 @@ def test_every_kind_of_edit_survives_eviction(pager, pair, share):
         assert torch.equal(model(x), reference(x))
 
 
-def test_a_patch_that_enlarges_a_weight_is_applied_once_and_can_be_undone(pager, pair):
-    model, reference = pair
-    x, extra = inputs(pager), torch.randn(1024, 64, device=pager.device)
-    wide = torch.cat([x, x[:, :64]], 1)
+@pytest.mark.parametrize("by", ["assigning data", "a new parameter"])
+def test_patches_that_change_shapes_are_applied_once_and_can_be_undone(pager, pair, by):
+    """Base, patched, patched, base, as a client does it: it keeps the old weights, and puts them back."""
+    (model, base), x = pair, inputs(pager)
+    wide, low_rank = torch.cat([x, x[:, :64]], 1), (x.T @ inputs(pager)) / 100
+    patches = {0: lambda w: torch.cat([w, low_rank[:, :64]], 1), 2: lambda w: w + low_rank}
+    patched = copy.deepcopy(base)
+    for index, patch in patches.items():
+        patched.layers[index].weight = nn.Parameter(patch(base.layers[index].weight))
 
-    def run(each, patched):
-        layer = each.layers[0]
-        if patched != (layer.weight.shape[1] > 1024):
-            layer.weight.data = (
-                torch.cat([layer.weight, extra], 1) if patched else layer.weight[:, :1024].contiguous()
-            )
-        return each(layer(wide if patched else x), order=[1, 2, 3])
+    def run(each, x):
+        return each(each.layers[0](x), order=[1, 2, 3])
 
-    for number, patched in enumerate([False, True, True, False]):
-        assert torch.equal(run(model, patched), run(reference, patched))
-        if number % 2:
-            aimdo.release(model)
-    assert isinstance(model.layers[0].weight, WeightTensor)
+    def put(index, value):
+        if by == "assigning data":
+            model.layers[index].weight.data = value
+        else:
+            model.layers[index].weight = value if isinstance(value, nn.Parameter) else nn.Parameter(value)
+            aimdo.offload(model)
+
+    expected = {False: run(base, x), True: run(patched, wide)}
+    for is_patched, evicts in (False, True), (True, False), (True, True), (False, True), (False, False):
+        kept = {index: model.layers[index].weight for index in patches if is_patched}
+        kept = {index: each.data if by == "assigning data" else each for index, each in kept.items()}
+        for index, weight in kept.items():
+            put(index, patches[index](weight))
+        assert torch.equal(run(model, wide if is_patched else x), expected[is_patched])
+        assert all(isinstance(layer.weight, WeightTensor) for layer in model.layers)
+        for index, weight in kept.items():
+            put(index, weight)
+        if evicts:
+            pager.vbars[0].evict("1GiB")
+
+
+def test_a_half_evicted_model_is_saved_whole_without_device_memory(pager, pair, tmp_path):
+    (model, reference), x = pair, inputs(pager)
+    for each in pair:
+        each.register_buffer("saved", x[0].clone())
+        each.register_buffer("unsaved", x[1].clone(), persistent=False)
+    model(x)
+    assert 0 < pager.stats().resident_bytes < 4 * LAYER
+    before, state, twin = pager.stats(), model.state_dict(), copy.deepcopy(model)
+    assert pager.stats().resident_bytes == before.resident_bytes
+    for vbar in pager.vbars:
+        vbar.evict(vbar.size)
+    torch.save(state, tmp_path / "model.pt")
+    save_file(twin.state_dict(), tmp_path / "twin.safetensors")
+    after = pager.stats()
+    assert (after.resident_bytes, after.uploaded_bytes) == (0, before.uploaded_bytes)
+    assert after.peak_bytes == before.peak_bytes
+    pickled = torch.load(tmp_path / "model.pt", weights_only=True, mmap=True)
+    for loaded in pickled, load_file(tmp_path / "twin.safetensors"):
+        plain = Chain(4)
+        plain.register_buffer("saved", torch.empty(1024))
+        plain.load_state_dict(loaded)  # which refuses a key too many
+        assert torch.equal(plain.to(pager.device)(x), reference(x)) and torch.equal(plain.saved, x[0])
+    assert torch.equal(twin.unsaved, x[1]) and torch.equal(twin(x), reference(x))
 
 
 def test_modules_added_or_replaced_later(pager, pair):

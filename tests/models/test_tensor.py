@@ -171,6 +171,7 @@ def test_what_cannot_be_right_is_refused_without_damage(pager, pair):
         (lambda: weight.const_data_ptr() + 4, "has an address only during a call"),
         (lambda: setattr(inputs(pager), "data", weight.data), "cannot become the `.data` of an ordinary tensor"),
         (lambda: pickle.dumps(model.layers[0]), "layer cannot be pickled"),
+        (lambda: torch.utils.dlpack.to_dlpack(weight.data), "bypasses torch's dispatcher|data pointer"),
         (weight.untyped_storage, "has no storage"),
         (weight.share_memory_, "has no storage"),
         (weight.t_, "Assign to its .data instead"),
