@@ -13,6 +13,7 @@ from aimdo.backends.base import Memory
 from aimdo.backends.card import Card
 from aimdo.errors import DriverError, NoRoom
 
+_NOT_INITIALIZED = 3
 _INVALID_CONTEXT = 201
 _LAST_DEFAULT_STREAM = 2  # these handles mean another stream in each context
 _HOST_REGISTER_READ_ONLY = 8
@@ -79,7 +80,8 @@ class CudaBackend(gpu.GpuBackend):
         status = result[0]
         if status:
             kind = NoRoom if status == gpu.OUT_OF_MEMORY else DriverError
-            raise kind(f"{function.__name__} failed on {self.name}: {status.name}")
+            hint = ". A forked process cannot use its parent's GPU" if status == _NOT_INITIALIZED else ""
+            raise kind(f"{function.__name__} failed on {self.name}: {status.name}{hint}")
         return result[1] if len(result) == 2 else result[1:]
 
     def _in_context(self, function: Callable[..., Any], *args: Any) -> Any:

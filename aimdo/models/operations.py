@@ -127,10 +127,13 @@ class Operation:
     def _dispatch_state(self) -> AbstractContextManager[object]:
         if not self._is_kernel:
             return nullcontext()
-        # Then a view of a weight inherits `requires_grad`, which matmul looks at, and edits are counted.
-        traits = _traits(self._func)
-        tracks_views = traits.is_foreign or (traits.is_composite and not self.written())
+        # With that, a view of a weight inherits `requires_grad`, which matmul looks at.
+        tracks_views = self._edits_inside() or (_traits(self._func).is_composite and not self.written())
         return kernel_state.for_kernel(self._func, self._weights[0].device.type, tracks_views=tracks_views)
+
+    def _edits_inside(self) -> bool:
+        """Whether torch learns of its edits only from the operators that its kernel calls."""
+        return _traits(self._func).is_foreign or type(self._kwargs.get("out")) is list
 
     def run(self) -> Any:
         """Another thread may convert or restore the model. It does so under the streamer's lock."""
@@ -229,7 +232,7 @@ class Operation:
             }
             reals = {id(each): each._at(origins[each._use.weight] + each._use.start) for each in tensors}
             args, kwargs = map_arguments(lambda value: reals.get(id(value), value), self._args, self._kwargs)
-            versions = [reals[id(each)]._version for each in tensors] if traits.is_foreign else ()
+            versions = [reals[id(each)]._version for each in tensors] if self._edits_inside() else ()
             try:
                 with self._dispatch_state():
                     result = self._func(*args, **kwargs)
@@ -240,15 +243,14 @@ class Operation:
             if self._func.namespace == "c10d" and result is not None:  # a collective goes on by itself
                 torch.distributed.Work.unbox(result[-1] if type(result) is tuple else result).wait()
             for tensor, version in zip(tensors, versions, strict=False):
-                if reals[id(tensor)]._version != version and tensor._use.weight not in written:
+                if reals[id(tensor)]._version != version:
+                    torch.autograd.graph.increment_version(tensor)
                     streamer.before_edit(tensor._use.weight)
                     written.add(tensor._use.weight)
             return _map(lambda output: self._without_aliases(output, reals), result)
 
         is_backward = torch._C._current_graph_task_id() >= 0  # no new call, but the tail of the one before
         result = streamer.run(list(uses.values()), work, written, traits.channels is not None and not is_backward)
-        if type(outs := self._kwargs.get("out")) is list:
-            torch.autograd.graph.increment_version(outs)  # torch leaves that to the kernel's own copies
         for weight in uses:
             if weight.model.is_learning and traits.channels is not None:
                 weight.note_product(result, traits.channels)

@@ -1,4 +1,4 @@
-"""Two ways in which a program could get an address for a weight that has none."""
+"""The ways in which a program could get an address for a weight that has none."""
 
 from __future__ import annotations
 
@@ -27,6 +27,17 @@ class OffloadedAddress:
         )
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mod__ = __and__ = __index__
+
+
+def refuse_pointer(tensor: torch.Tensor, name: str) -> None:
+    """C++ that takes a tensor without the dispatcher, as an extension may, would read from a null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):  # for read-only pointers too, in GPU builds
+        torch._C._set_storage_data_ptr_access_error_msg(
+            torch._C._storage_address(tensor),  # type: ignore[attr-defined]
+            f"{name!r} is offloaded, and code that bypasses torch's dispatcher cannot read it. Pass a clone of "
+            "it, or register that code with torch.library.",
+        )
 
 
 def refuse_as_data(kind: type[torch.Tensor]) -> None:

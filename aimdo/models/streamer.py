@@ -170,7 +170,7 @@ class Streamer:
     ) -> T:
         """Call `work` with the device address of each use, and copy the `written` weights back to the host.
 
-        No weight may be in `uses` twice.
+        No weight may be in `uses` twice. `work` may add to `written`, after a `before_edit`.
         """
         import torch
 
@@ -205,6 +205,8 @@ class Streamer:
                 return result
             except BaseException:
                 self.recover(uses)
+                for weight in written:  # a kernel that writes it may be queued, and must not overtake its upload
+                    self.forget(weight, is_edit=False)
                 raise
 
     def recover(self, uses: Sequence[Use]) -> None:

@@ -22,7 +22,7 @@ from aimdo.models import entry
 from aimdo.models.adoption import adopt, adopt_stored, replace
 from aimdo.models.operations import Operation
 from aimdo.models.plan import Use
-from aimdo.models.pointers import OffloadedAddress, refuse_as_data
+from aimdo.models.pointers import OffloadedAddress, refuse_as_data, refuse_pointer
 from aimdo.models.weight import Weight
 from aimdo.sizes import KiB
 from aimdo.storage.stored import Stored
@@ -82,7 +82,7 @@ class WeightTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: type[WeightTensor], weight: Weight, view: torch.Tensor) -> WeightTensor:
+    def __new__(cls: type[WeightTensor], weight: Weight, view: torch.Tensor, base: Any = None) -> WeightTensor:
         use = weight.use_by(view)
         with outside_inference_mode():
             tensor: WeightTensor = torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
@@ -95,7 +95,10 @@ class WeightTensor(torch.Tensor):
                 _extra_dispatch_keys=entry.KEYS,
             )
         copy_flags(view, tensor)
-        torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+        if base is None:
+            refuse_pointer(tensor, weight.name)
+        else:  # they share their empty storage, which is how torch finds aliases
+            torch._functionalize_unsafe_set(tensor, base)  # type: ignore[attr-defined]
         tensor._use, tensor._view, tensor._reals = use, view, {}
         return tensor
 
@@ -106,10 +109,7 @@ class WeightTensor(torch.Tensor):
         return tensor
 
     def _with_view(self, view: torch.Tensor) -> WeightTensor:
-        """Another view of its weight. They share their empty storage, which is how torch finds aliases."""
-        tensor = WeightTensor(self._use.weight, view)
-        torch._functionalize_unsafe_set(tensor, self)  # type: ignore[attr-defined]
-        return tensor
+        return WeightTensor(self._use.weight, view, self)
 
     def _at(self, address: int) -> torch.Tensor:
         """The real tensor, if the bytes of this one are at `address`."""

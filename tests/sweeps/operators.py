@@ -23,6 +23,7 @@ OUTCOMES = ("identical", "wrong", "crashed", "refused", "skipped")
 REFUSALS = {
     "would change the shape or the memory of a tensor in place": "a weight keeps its shape and its memory",
     "reaches outside the offloaded weight": "only the weight's own bytes are paged, not all of its storage",
+    "code that bypasses torch's dispatcher": "a weight gets its memory in the dispatcher, which they bypass",
 }
 
 
