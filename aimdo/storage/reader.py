@@ -18,7 +18,6 @@ from aimdo.backends.platforms.base import bytes_at
 from aimdo.interrupts import Uninterrupted
 from aimdo.sizes import KiB, MiB
 from aimdo.storage import aio
-from aimdo.storage.stored import Stored
 
 THREADS = min(14, max(4, (os.cpu_count() or 1) - 2))  # the model needs a core too
 CHUNK = 8 * MiB  # each costs a few changes of thread
@@ -42,7 +41,7 @@ def _chunks(piece: Piece, size: int) -> Iterator[Piece]:
 
 def _is_first_read(piece: Piece) -> bool:
     """Its bytes will be hashed, which is work for the thread that reads them."""
-    extent = piece.source.verbatim if isinstance(piece.source, Stored) else None
+    extent = getattr(piece.source, "verbatim", None)  # only a `Stored` has it, and importing that imports torch
     return extent is not None and not extent.file.was_used(extent.key, extent.offset + piece.start, piece.nbytes)
 
 
