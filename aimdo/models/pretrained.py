@@ -134,7 +134,10 @@ def _load_adapter(model: Any, folder: Path, device: str) -> None:
 
 def _refuse_quantized(settings: object, folder: Path) -> None:
     if settings:
-        raise ValueError(f"{str(folder)!r} is quantized. Load it with its own library, then call aimdo.offload().")
+        raise ValueError(
+            f"{str(folder / 'config.json')!r} has a 'quantization_config', so the model is quantized. Load it "
+            "with its own library, then call aimdo.offload()."
+        )
 
 
 def _transformers_model(
