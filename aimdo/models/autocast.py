@@ -13,7 +13,7 @@ from aimdo.backends.dynamo import passed_through
 
 T = TypeVar("T")
 
-KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
+_KEYS = _ON_CPU, _ON_GPU = torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA
 
 
 class _State(threading.local):
@@ -23,10 +23,14 @@ class _State(threading.local):
 _state = _State()
 
 
+def key_for(tensor: torch.Tensor) -> torch._C.DispatchKey:
+    return _ON_CPU if tensor.is_cpu else _ON_GPU
+
+
 def operators() -> set[str]:
     """The names of the operators whose arguments autocast converts, on any device."""
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
-    return {name for key in KEYS.values() for name in registered(key.name)}
+    return {name for key in _KEYS for name in registered(key.name)}
 
 
 @functools.cache
@@ -38,19 +42,20 @@ def around(func: Any, keys: torch._C.DispatchKeySet, call: Callable[[], T]) -> T
     """Make the `call` of `func`, which has just entered the dispatcher with `keys`."""
     was_cast = _state.is_cast
     try:
-        _state.is_cast = was_cast or any(keys.has(key) and _casts(func, key) for key in KEYS.values())
+        _state.is_cast = was_cast or any(keys.has(key) and _casts(func, key) for key in _KEYS)
         return call() if torch.is_grad_enabled() else without_cast_cache(call)
     finally:
         _state.is_cast = was_cast
 
 
-def reaches_inside(func: Any, device_type: str) -> bool:
+def reaches_inside(func: Any, weight: torch.Tensor) -> bool:
     """Called within `__torch_dispatch__`: whether autocast would be on in a plain tensor's kernel for `func`.
 
     torch has switched it off by now, but remembers its state at the program's call.
     """
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
-        return torch.is_autocast_enabled(device_type) and not (_state.is_cast or _casts(func, KEYS[device_type]))
+        is_on = torch.is_autocast_enabled("cpu" if weight.is_cpu else "cuda")
+    return is_on and not (_state.is_cast or _casts(func, key_for(weight)))
 
 
 @passed_through

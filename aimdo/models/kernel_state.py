@@ -29,20 +29,20 @@ def is_nested() -> bool:
     return depth > 1
 
 
-def for_kernel(func: Any, device_type: str, *, tracks_views: bool) -> AbstractContextManager[object]:
+def for_kernel(func: Any, weight: torch.Tensor, *, tracks_views: bool) -> AbstractContextManager[object]:
     excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_FLAGS
-    if autocast.reaches_inside(func, device_type) and not is_nested():
-        excluded = excluded.remove(autocast.KEYS[device_type])
+    if autocast.reaches_inside(func, weight) and not is_nested():
+        excluded = excluded.remove(autocast.key_for(weight))
     if tracks_views:
         excluded = excluded.remove(_Key.ADInplaceOrView)
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)  # type: ignore
 
 
-def decompose(func: Any, device_type: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def decompose(func: Any, weight: torch.Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run a composite operator as its parts. Outside inference mode, autograd has done that already."""
-    is_off = not autocast.reaches_inside(func, device_type)
+    is_off = not autocast.reaches_inside(func, weight)
     with (
         torch._C._RestorePythonTLSSnapshot(),  # type: ignore[attr-defined]
-        torch._C._SetExcludeDispatchKeyGuard(autocast.KEYS[device_type], is_off),
+        torch._C._SetExcludeDispatchKeyGuard(autocast.key_for(weight), is_off),
     ):
         return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)

@@ -27,6 +27,13 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _Key = torch._C.DispatchKey
 _OWN_KERNELS = (_Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd, _Key.ADInplaceOrView)
+_SPECIAL = {
+    *PICKERS,
+    aten.record_stream.default,
+    aten.is_set_to.default,
+    aten.copy_.default,
+    aten._to_copy.default,
+}
 
 PRODUCTS = {
     **dict.fromkeys([aten.mm, aten.addmm, aten.bmm, aten.matmul, aten.linear], -1),
@@ -41,6 +48,8 @@ class _Traits(NamedTuple):
     is_only_composite: bool  # it has no kernel of its own for dense tensors
     is_foreign: bool  # it is not one of torch's core, so its schema may leave things out
     reshapes_in_place: bool
+    is_collective: bool
+    is_special: bool  # `_run_specially` may have a way for it
     channels: int | None  # as in `PRODUCTS`
 
 
@@ -48,24 +57,29 @@ class _Traits(NamedTuple):
 def _traits(func: Any) -> _Traits:
     has_kernel, is_foreign = func.has_kernel_for_dispatch_key, func.namespace != "aten"
     is_composite = has_kernel(_Key.CompositeImplicitAutograd)
+    reshapes_in_place, is_collective = torch.Tag.inplace_view in func.tags, func.namespace == "c10d"
     return _Traits(
         is_view=func.is_view and not is_foreign,
         is_composite=is_composite,
         is_only_composite=is_composite and not (is_foreign or any(map(has_kernel, _OWN_KERNELS))),
         is_foreign=is_foreign,
-        reshapes_in_place=torch.Tag.inplace_view in func.tags,
+        reshapes_in_place=reshapes_in_place,
+        is_collective=is_collective,
+        is_special=func.is_view or reshapes_in_place or is_collective or func in _SPECIAL,
         channels=PRODUCTS.get(func.overloadpacket),
     )
 
 
 def _map(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)([_map(function, item) for item in value])
+        return type(value)(
+            [_map(function, item) if type(item) in (list, tuple) else function(item) for item in value]
+        )
     return function(value)
 
 
 def map_arguments(function: Callable[[Any], Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    return _map(function, args), {name: _map(function, value) for name, value in kwargs.items()}
+    return _map(function, args), {name: _map(function, value) for name, value in kwargs.items()} if kwargs else {}
 
 
 def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
@@ -96,26 +110,29 @@ class Operation:
 
     def __init__(self, kind: type[WeightTensor], func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._kind, self._func, self._args, self._kwargs = kind, func, args, kwargs
-        self.tensors = _tensors_in([*args, *kwargs.values()])
-        self._weights: list[WeightTensor] = []
+        self._traits = _traits(func)
+        self.tensors = _tensors_in([*args, *kwargs.values()] if kwargs else args)
+        self._weights = [tensor for tensor in self.tensors if type(tensor) is kind]
         self._is_kernel = False
+        # torch learns of such an operator's edits only from the operators that its kernel calls.
+        self._edits_inside = self._traits.is_foreign or type(kwargs.get("out")) is list
 
     def _is_weight(self, value: object) -> TypeGuard[WeightTensor]:
         return type(value) is self._kind
 
     def written(self) -> list[WeightTensor]:
         targets = written_arguments(self._func, self._args, self._kwargs)
-        return [tensor for tensor in _tensors_in(targets) if self._is_weight(tensor)]
+        return targets and [tensor for tensor in _tensors_in(targets) if self._is_weight(tensor)]
 
     def run_as_kernel(self) -> Any:
         """For a call that has come through autocast and autograd, to `__torch_dispatch__`."""
-        weights = [tensor for tensor in self.tensors if self._is_weight(tensor)]
-        if weights and weights[0]._traced:
+        weights = self._weights
+        if weights and getattr(weights[0], "_traced", None):
             from aimdo.models.tracing import trace
 
             return trace(self._func, self._args, self._kwargs, weights)
-        if weights and _traits(self._func).is_only_composite and self._can_decompose():
-            return kernel_state.decompose(self._func, weights[0].device.type, self._args, self._kwargs)
+        if self._traits.is_only_composite and self._can_decompose():
+            return kernel_state.decompose(self._func, (weights or self.tensors)[0], self._args, self._kwargs)
         self._is_kernel = True
         return self.run()
 
@@ -128,25 +145,21 @@ class Operation:
         if not self._is_kernel:
             return nullcontext()
         # With that, a view of a weight inherits `requires_grad`, which matmul looks at.
-        tracks_views = self._edits_inside() or (_traits(self._func).is_composite and not self.written())
-        return kernel_state.for_kernel(self._func, self._weights[0].device.type, tracks_views=tracks_views)
-
-    def _edits_inside(self) -> bool:
-        """Whether torch learns of its edits only from the operators that its kernel calls."""
-        return _traits(self._func).is_foreign or type(self._kwargs.get("out")) is list
+        tracks_views = self._edits_inside or (self._traits.is_composite and not self.written())
+        return kernel_state.for_kernel(self._func, self._weights[0], tracks_views=tracks_views)
 
     def run(self) -> Any:
         """Another thread may convert or restore the model. It does so under the streamer's lock."""
-        for tensor in self.tensors:
-            if self._is_weight(tensor) and (use := vars(tensor).get("_use")):
+        for tensor in self._weights:
+            if use := getattr(tensor, "_use", None):
                 with use.weight.model.streamer.lock:
-                    self._weights = [each for each in self.tensors if self._is_weight(each)]
+                    self._weights = [each for each in self.tensors if type(each) is self._kind]
                     if self._weights:
-                        return self._run()
+                        return self._run_specially() if self._traits.is_special else self._run_plainly()
         return self._func(*self._args, **self._kwargs)
 
-    def _run(self) -> Any:
-        func, args, kwargs, traits = self._func, self._args, self._kwargs, _traits(self._func)
+    def _run_specially(self) -> Any:
+        func, args, kwargs, traits = self._func, self._args, self._kwargs, self._traits
         if traits.is_view:
             if traits.is_composite:  # such as `reshape` or `to`, which may view or copy: let torch decide
                 return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
@@ -166,15 +179,18 @@ class Operation:
             return func(args[0]._read(), **kwargs)
         if func in PICKERS and (picked := PICKERS[func](*args, **kwargs)) is not None:
             return picked
-        if traits.is_foreign and func._schema.name == "c10d::send":  # it reads until the peer has received
+        if traits.is_collective and func._schema.name == "c10d::send":  # it reads until the peer has received
             return func([each.clone() for each in args[0]], *args[1:], **kwargs)
-        if traits.is_foreign and func._schema.name.startswith("c10d::recv"):
+        if traits.is_collective and func._schema.name.startswith("c10d::recv"):
             raise RuntimeError(
                 f"{self._weights[0]._use.weight.name!r} is offloaded, and has memory for one operation only. "
                 "Receive into an ordinary tensor, and copy_() that."
             )
+        return self._run_plainly()
+
+    def _run_plainly(self) -> Any:
         try:
-            return self._run_on_device(traits)
+            return self._run_on_device()
         except _Resized as resized:
             (target,) = resized.args
         return self._run_resizing(target)
@@ -208,52 +224,62 @@ class Operation:
             host.copy_(source._read() if self._is_weight(source) else source)
         return target
 
-    def _run_on_device(self, traits: _Traits) -> Any:
-        tensors = self._weights
-        streamer = tensors[0]._use.weight.model.streamer
-        uses: dict[Weight, Use] = {}  # one for each weight, which covers all of its views here
-        for tensor in tensors:
+    def _uses(self) -> list[Use]:
+        """One for each weight, which covers all of its views here."""
+        first, *others = self._weights
+        if not others:
+            return [first._use]
+        uses = {first._use.weight: first._use}
+        for tensor in others:
             weight, start, stop = tensor._use
-            if weight.model.streamer is not streamer:
-                for each in tensors:
+            if weight.model.streamer is not first._use.weight.model.streamer:
+                for each in self._weights:
                     each._use.weight.model.check_open()
                 raise RuntimeError(f"{self._func} got offloaded weights from two devices. Move one with .to().")
-            _, first, last = uses.get(weight, tensor._use)
-            uses[weight] = Use(weight, min(start, first), max(stop, last))
-        for tensor in tensors:
-            if tensor.ndim > 1 and (traits.channels is not None or tensor._use.weight.model.callers):
-                cut_if_sliced(uses[tensor._use.weight])
-        targets = self.written()
+            _, lowest, highest = uses.get(weight, tensor._use)
+            uses[weight] = Use(weight, min(start, lowest), max(stop, highest))
+        return list(uses.values())
+
+    def _run_on_device(self) -> Any:
+        tensors, uses, targets, channels = self._weights, self._uses(), self.written(), self._traits.channels
         written = {tensor._use.weight for tensor in targets}
+        for use in uses:
+            weight, start, stop = use
+            may_be_slice = stop - start < weight.stop and (channels is not None or weight.model.callers)
+            if may_be_slice and any(tensor._use.weight is weight and tensor.ndim > 1 for tensor in tensors):
+                cut_if_sliced(use)
 
         def work(addresses: list[int]) -> Any:
-            origins = {
-                use.weight: address - use.start for use, address in zip(uses.values(), addresses, strict=True)
-            }
+            origins = {use.weight: address - use.start for use, address in zip(uses, addresses, strict=True)}
             reals = {id(each): each._at(origins[each._use.weight] + each._use.start) for each in tensors}
-            args, kwargs = map_arguments(lambda value: reals.get(id(value), value), self._args, self._kwargs)
-            versions = [reals[id(each)]._version for each in tensors] if self._edits_inside() else ()
-            try:
-                with self._dispatch_state():
-                    result = self._func(*args, **kwargs)
-            except RuntimeError as error:
-                _check_shapes(targets, reals, "not resizable" in str(error))
-                raise
-            _check_shapes(targets, reals)
-            if self._func.namespace == "c10d" and result is not None:  # a collective goes on by itself
-                torch.distributed.Work.unbox(result[-1] if type(result) is tuple else result).wait()
-            for tensor, version in zip(tensors, versions, strict=False):
-                if reals[id(tensor)]._version != version:
-                    torch.autograd.graph.increment_version(tensor)
-                    streamer.before_edit(tensor._use.weight)
-                    written.add(tensor._use.weight)
-            return _map(lambda output: self._without_aliases(output, reals), result)
+            return _map(lambda output: self._without_aliases(output, reals), self._call(reals, targets, written))
 
         is_backward = torch._C._current_graph_task_id() >= 0  # no new call, but the tail of the one before
-        result = streamer.run(list(uses.values()), work, written, traits.channels is not None and not is_backward)
-        for weight in uses:
-            if weight.model.is_learning and traits.channels is not None:
-                weight.note_product(result, traits.channels)
+        result = uses[0].weight.model.streamer.run(uses, work, written, channels is not None and not is_backward)
+        for weight, _, _ in uses:
+            if channels is not None and weight.model.is_learning:
+                weight.note_product(result, channels)
+        return result
+
+    def _call(self, reals: dict[int, torch.Tensor], targets: list[WeightTensor], written: set[Weight]) -> Any:
+        """The operation itself, on real tensors. Edits that it has not declared join `written`."""
+        args, kwargs = map_arguments(lambda value: reals.get(id(value), value), self._args, self._kwargs)
+        versions = [(each, reals[id(each)]._version) for each in self._weights] if self._edits_inside else ()
+        try:
+            with self._dispatch_state():
+                result = self._func(*args, **kwargs)
+        except RuntimeError as error:
+            _check_shapes(targets, reals, "not resizable" in str(error))
+            raise
+        if targets:
+            _check_shapes(targets, reals)
+        if self._traits.is_collective and result is not None:  # it would go on by itself
+            torch.distributed.Work.unbox(result[-1] if type(result) is tuple else result).wait()
+        for tensor, version in versions:
+            if reals[id(tensor)]._version != version:
+                torch.autograd.graph.increment_version(tensor)
+                tensor._use.weight.model.streamer.before_edit(tensor._use.weight)
+                written.add(tensor._use.weight)
         return result
 
     def _without_aliases(self, output: Any, reals: dict[int, torch.Tensor]) -> Any:

@@ -172,36 +172,44 @@ class Streamer:
 
         No weight may be in `uses` twice. `work` may add to `written`, after a `before_edit`.
         """
-        import torch
-
-        addresses: dict[Use, int] = {}
+        has_begun = False
 
         def work_and_write_back(streamed: list[int]) -> T:
-            addresses.update(zip([use for use in uses if use not in addresses], streamed, strict=True))
+            nonlocal has_begun
+            has_begun = True
+            addresses = [
+                pins.address + use.weight.skew + use.start if pins else streamed.pop(0)
+                for use, pins in zip(uses, granted, strict=True)
+            ]
             for weight in written:
                 self.before_edit(weight)
-            result = work([addresses[use] for use in uses])
-            for (weight, start, stop), address in addresses.items():
+            result = work(addresses)
+            for (weight, start, stop), address in zip(uses, addresses, strict=True) if written else ():
                 if weight in written:
                     self.store.download(weight.host_copy(), start, stop - start, address)
             return result
 
         with self.lock:
             try:
-                pinned = {use: region for use in uses if (region := self.pin(use, as_layer))}
-                addresses.update((use, at.address + use.weight.skew + use.start) for use, at in pinned.items())
-                refused = [use for use in uses if use not in pinned]
-                try:
-                    result = self.stream(refused, work_and_write_back) if refused else work_and_write_back([])
-                except torch.OutOfMemoryError:
-                    if not pinned or len(addresses) == len(uses):
-                        raise
-                    # The pinned pages left no room for the ring. Packed in it, all the weights may still fit.
-                    self.recover(uses)
-                    addresses.clear()
-                    return self.stream(uses, work_and_write_back)
-                for region in pinned.values():
-                    region.unpin()
+                granted = [self.pin(use, as_layer) for use in uses]
+                if all(granted):
+                    result = work_and_write_back([])
+                else:
+                    import torch
+
+                    refused = [use for use, pins in zip(uses, granted, strict=True) if not pins]
+                    try:
+                        result = self.stream(refused, work_and_write_back)
+                    except torch.OutOfMemoryError:
+                        if has_begun or not any(granted):
+                            raise
+                        # The pinned pages left no room for the ring. Packed in it, all the weights may still fit.
+                        self.recover(uses)
+                        granted = [None] * len(uses)
+                        return self.stream(uses, work_and_write_back)
+                for pins in granted:
+                    if pins:
+                        pins.unpin()
                 return result
             except BaseException:
                 self.recover(uses)

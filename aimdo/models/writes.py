@@ -29,10 +29,11 @@ def _positions(func: Any) -> tuple[dict[str, int], dict[str, int], dict[str, int
 
 
 def written_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    def values(positions: dict[str, int]) -> list[Any]:
-        return [args[index] if index < len(args) else kwargs.get(name) for name, index in positions.items()]
-
     always, statistics, flags = _positions(func)
-    if statistics and all(values(flags)):
-        return values(always | statistics)
-    return values(always) if always else []
+    if statistics and all(_values(flags, args, kwargs)):
+        return _values(always | statistics, args, kwargs)
+    return _values(always, args, kwargs) if always else []
+
+
+def _values(positions: dict[str, int], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    return [args[index] if index < len(args) else kwargs.get(name) for name, index in positions.items()]
