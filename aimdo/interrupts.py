@@ -115,6 +115,11 @@ def is_from_handler(error: BaseException) -> bool:
     return False
 
 
+def raise_if_from_handler(error: BaseException) -> None:
+    if is_from_handler(error):
+        raise error
+
+
 def _after_fork() -> None:
     """The child has only the thread that forked. What the others have switched off, nobody would switch on."""
     global _postponing

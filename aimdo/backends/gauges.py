@@ -10,7 +10,7 @@ from aimdo.backends.card import Card
 from aimdo.backends.system import SystemMemory
 from aimdo.backends.workarounds import AVAILABLE_RAM, DXGI_BUDGET, GRAPHICS_CLIENTS, Workaround
 from aimdo.errors import DriverError
-from aimdo.interrupts import is_from_handler
+from aimdo.interrupts import raise_if_from_handler
 from aimdo.sizes import MiB
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -36,8 +36,7 @@ def least(free: int, others: Collection[Gauge]) -> int:
         try:
             free = min(free, gauge())
         except (OSError, ValueError, DriverError) as error:
-            if is_from_handler(error):
-                raise
+            raise_if_from_handler(error)
             continue
     return free
 

@@ -11,7 +11,7 @@ import psutil
 
 from aimdo.backends import platforms
 from aimdo.backends.base import Memory
-from aimdo.interrupts import is_from_handler
+from aimdo.interrupts import raise_if_from_handler
 
 
 class _Names(NamedTuple):
@@ -44,8 +44,7 @@ def _lines(path: Path) -> list[str]:
     try:
         return path.read_text(errors="replace").splitlines()
     except OSError as error:
-        if is_from_handler(error):
-            raise
+        raise_if_from_handler(error)
         return []
 
 

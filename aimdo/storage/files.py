@@ -21,6 +21,7 @@ from aimdo.backends import platforms
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.base import Stamp
 from aimdo.errors import DriverError
+from aimdo.interrupts import raise_if_from_handler
 from aimdo.sizes import KiB, MiB
 from aimdo.storage.checksums import Checksums, Span, checksum
 from aimdo.storage.descriptors import Descriptor, Descriptors, ProcessLock
@@ -80,6 +81,7 @@ class File:
             if self._path.is_file():  # opening a pipe would block
                 descriptor = descriptors.open(self._path)
         except OSError as error:
+            raise_if_from_handler(error)
             raise self._error(key, offset, error.strerror or str(error), error.errno) from error
         if not descriptor or _identity(os.fstat(descriptor.number)) != self._identity:
             cause = "it was renamed, replaced or deleted, and `ulimit -n` is too low to keep all files open"
@@ -182,6 +184,7 @@ class File:
                     raise OSError(errno.EIO, "unexpected end of file")
                 done += count
             except OSError as error:
+                raise_if_from_handler(error)
                 self._check_size(key, offset + done, self._platform.stamp(descriptor.number))
                 pause = next(pauses, None) if error.errno in _TRANSIENT else None
                 if pause is None:

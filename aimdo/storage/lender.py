@@ -14,11 +14,11 @@ from __future__ import annotations
 import shutil
 import tempfile
 import weakref
-from contextlib import suppress
 
 import numpy
 
 from aimdo.backends.mappings import Mapping
+from aimdo.interrupts import raise_if_from_handler
 from aimdo.sizes import GiB, MiB
 from aimdo.storage.copies import Loan
 from aimdo.storage.files import File
@@ -68,8 +68,10 @@ class Lender:
 
     def _new_window(self, extent: Extent, start: int, nbytes: int) -> _Window:
         if self._fits_scratch:
-            with suppress(OSError):  # the disk is full. If it is the file that fails, its loan says so
+            try:
                 return _Window(_scratch_copy(extent, start, nbytes), start, shows_file=False)
+            except OSError as error:  # the disk is full. If it is the file that fails, its loan says so
+                raise_if_from_handler(error)
             self._fits_scratch = False
         return _Window(extent.file.map(extent.key, start, nbytes, writable=True), start, shows_file=True)
 
@@ -77,7 +79,8 @@ class Lender:
 def _scratch_room() -> int:
     try:
         return min(_MOST_IN_SCRATCH, shutil.disk_usage(tempfile.gettempdir()).free // 2)
-    except OSError:
+    except OSError as error:
+        raise_if_from_handler(error)
         return 0
 
 

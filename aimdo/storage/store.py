@@ -12,7 +12,6 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,6 +19,7 @@ import torch
 from aimdo.backends.libraries import MappedFiles
 from aimdo.backends.mappings import Mapping, can_map_more_files
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
+from aimdo.interrupts import is_from_handler, raise_if_from_handler
 from aimdo.sizes import KiB, MiB, round_up
 from aimdo.storage.copies import HostCopy, InMemory, Loan
 from aimdo.storage.lender import Lender
@@ -332,15 +332,17 @@ class Store:
             self._lenders.clear()
         for copy in list(self._lent):
             if (loan := copy.loan) and loan.borrower() is None:
-                with suppress(OSError):  # the loan stays. This may be another model's call, which must not fail
+                try:
                     self._end_loan(copy, loan)
+                except OSError as error:  # the loan stays. This may be another model's call, which must not fail
+                    raise_if_from_handler(error)
                 self._lent.discard(copy)
 
     def _end_loan(self, copy: HostCopy, loan: Loan) -> None:
         try:
             is_in_file = all(self.threads.spread(loan.is_unchanged, copy.nbytes))
-        except OSError:  # it may have been saved over its file, and is then the only copy
-            if loan.memory.is_file:
+        except OSError as error:  # it may have been saved over its file, and is then the only copy
+            if loan.memory.is_file or is_from_handler(error):
                 raise
             is_in_file = False
         if not is_in_file:

@@ -16,6 +16,7 @@ from tests.trust.rig import PAGE, WIDTH, rigged
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX's signals")
 
 PACKAGE = str(ROOT / "aimdo")
+STRIDE = 23  # between the moments that are tried
 
 
 class Listening(aimdo.policy.LRU):
@@ -38,7 +39,7 @@ def handlers():
 
 def raises_with_a_signal_at(moment, action):
     """Whether the signal came. It comes at one of the points where Python looks for one, in aimdo's own code."""
-    left = moment
+    left, dropped, hook = moment, [], sys.unraisablehook
 
     def profile(frame, event, argument):
         nonlocal left
@@ -47,6 +48,7 @@ def raises_with_a_signal_at(moment, action):
             if left == -1:
                 signal.raise_signal(signal.SIGUSR1)
 
+    sys.unraisablehook = lambda details: dropped.append(details.exc_type)  # as Python does in a finaliser
     sys.setprofile(profile)
     try:
         action()
@@ -55,8 +57,9 @@ def raises_with_a_signal_at(moment, action):
         return True
     finally:
         sys.setprofile(None)
-    assert left >= 0, "the handler's exception was lost"
-    return False
+        sys.unraisablehook = hook
+    assert dropped == [TimeoutError] * (left < 0), "the handler's exception was lost"
+    return left < 0
 
 
 def assert_all_is_switched_on():
@@ -64,20 +67,42 @@ def assert_all_is_switched_on():
     assert found == [signal.default_int_handler, time_is_up, time_is_up] and gc.isenabled()
 
 
-@pytest.mark.parametrize(("source", "policy"), [("RAM", "auto"), ("uncached file", "auto"), ("RAM", Listening)])
-def test_a_handler_may_raise_at_any_moment_of_a_call(tmp_path, handlers, source, policy):
+def call(model, other, x):
+    model(x), other(x)
+
+
+def save(model, other, x):
+    model.state_dict(), model(x)
+
+
+def edit(model, other, x):
+    model.layers[0].weight.mul_(1), model.to("cpu"), aimdo.release(model)
+
+
+@pytest.mark.parametrize(
+    ("source", "policy", "action"),
+    [
+        ("RAM", "auto", call),
+        ("RAM", Listening, call),
+        ("uncached file", "auto", call),
+        ("uncached file", "auto", save),
+        ("cached file", "auto", save),
+        ("mapped file", "auto", edit),
+    ],
+)
+def test_a_handler_may_raise_at_any_moment(tmp_path, handlers, source, policy, action):
     x = torch.ones(WIDTH)
     with rigged(tmp_path) as rig:
         aimdo.init("cpu", budget=3 * PAGE, policy=policy)
         (model, reference), (other, _) = rig.model(3, source), rig.model(1)
-        for moment in itertools.count(0, 7):
-            if not raises_with_a_signal_at(moment, lambda: (model(x), other(x))):
+        for moment in itertools.count(0, STRIDE):
+            if not raises_with_a_signal_at(moment, lambda: action(model, other, x)):
                 break
             assert_all_is_switched_on()
             rig.assert_at_rest()
-            assert torch.equal(model(x), reference(x))
+            assert torch.equal(model(x), reference(x)) and torch.is_autocast_cache_enabled()
             other(x)
-        assert moment > 500
+        assert moment > 300
         rig.assert_all_comes_back()
 
 
