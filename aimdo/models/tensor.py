@@ -82,7 +82,7 @@ class WeightTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: type[WeightTensor], weight: Weight, view: torch.Tensor, base: Any = None) -> WeightTensor:
+    def __new__(cls: type[WeightTensor], weight: Weight, view: torch.Tensor) -> WeightTensor:
         use = weight.use_by(view)
         with outside_inference_mode():
             tensor: WeightTensor = torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
@@ -95,10 +95,7 @@ class WeightTensor(torch.Tensor):
                 _extra_dispatch_keys=entry.KEYS,
             )
         copy_flags(view, tensor)
-        if base is None:
-            refuse_pointer(tensor, weight.name)
-        else:  # they share their empty storage, which is how torch finds aliases
-            torch._functionalize_unsafe_set(tensor, base)  # type: ignore[attr-defined]
+        refuse_pointer(tensor, weight.name)
         tensor._use, tensor._view, tensor._reals = use, view, {}
         return tensor
 
@@ -109,7 +106,7 @@ class WeightTensor(torch.Tensor):
         return tensor
 
     def _with_view(self, view: torch.Tensor) -> WeightTensor:
-        return WeightTensor(self._use.weight, view, self)
+        return WeightTensor(self._use.weight, view)
 
     def _at(self, address: int) -> torch.Tensor:
         """The real tensor, if the bytes of this one are at `address`."""
