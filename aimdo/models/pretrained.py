@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from aimdo.devices import on_trial
 from aimdo.models import skeleton
@@ -155,7 +155,8 @@ def _transformers_model(
     patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
     table = translate(model, dict(checkpoint.tensors))
     _untie(model, table)
-    _make_room(model, table, lambda name: torch.float32 if any(re.search(x, name) for x in patterns) else None)
+    kept = {name for name in model.state_dict() if any(re.search(each, name) for each in patterns)}
+    _make_room(model, table, lambda name, tensor: torch.float32 if name in kept else tensor.dtype)
     for parameter in model.parameters():  # as transformers does, even with one that the model froze
         parameter.requires_grad_(parameter.is_floating_point())
     edits = skeleton.initialize(model, _left_out(model, table), dtype)
@@ -215,17 +216,22 @@ def _diffusers_model(kind: Any, folder: Path, dtype: torch.dtype | None, variant
     model = skeleton.of_diffusers(kind, config, dtype or torch.get_default_dtype())
     kept = set(model._keep_in_fp32_modules or ())
     table = translate(model, dict(checkpoint.tensors))
-    _make_room(model, table, lambda name: torch.float32 if dtype and kept & set(name.split(".")) else dtype)
+
+    def dtype_of(name: str, tensor: Tensor) -> torch.dtype:
+        if not (dtype and tensor.is_floating_point()):
+            return tensor.dtype
+        return torch.float32 if kept & set(name.split(".")) else dtype
+
+    _make_room(model, table, dtype_of)
     install(model.eval(), checkpoint, None, {"device": device})
     return model
 
 
-def _make_room(model: nn.Module, table: Collection[str], dtype_of: Callable[[str], torch.dtype | None]) -> None:
+def _make_room(model: nn.Module, table: Collection[str], dtype_of: Callable[[str, Tensor], torch.dtype]) -> None:
     """Give the tensors that the checkpoint fills the dtype and the strides that the library loads them with."""
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, torch.Tensor) and (name in table or isinstance(tensor, nn.Parameter)):
-            dtype = dtype_of(name) if tensor.is_floating_point() else None
-            tensor.data = tensor.data.to(dtype or tensor.dtype).contiguous()
+        if isinstance(tensor, Tensor) and (name in table or isinstance(tensor, nn.Parameter)):
+            tensor.data = tensor.data.to(dtype_of(name, tensor)).contiguous()
 
 
 def _untie(model: Any, table: dict[str, Stored]) -> None:

@@ -260,6 +260,11 @@ def mamba():
     return transformers.MambaModel(transformers.MambaConfig(vocab_size=99, **sizes))
 
 
+def granite_speech():
+    """It keeps a norm in float32, and with it a count of batches."""
+    return next(small_transformers.builders("granite_speech5_encoder"))()
+
+
 def qwen_image():
     """Its rotary tables are plain attributes."""
     sizes = {"num_layers": 1, "num_attention_heads": 1, "joint_attention_dim": 32}
@@ -273,7 +278,7 @@ def dit_under_its_old_name():
 
 
 MODELS = [deepseek, marian, tied_in_name_only, qwen_vl, gptj, xglm, xlnet, wav2vec2, t5gemma2]
-MODELS += [chinese_clip, mamba, sd3, qwen_image, dit_under_its_old_name]
+MODELS += [chinese_clip, mamba, granite_speech, sd3, qwen_image, dit_under_its_old_name]
 
 
 @pytest.mark.parametrize("make", MODELS)
