@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 
-from aimdo.backends.tensors import copy_flags
+from aimdo.backends.tensors import copy_flags, tensor_at
 from aimdo.models import kernel_state
 from aimdo.models.picks import PICKERS
 from aimdo.models.plan import Use
@@ -28,11 +28,8 @@ aten = torch.ops.aten
 _Key = torch._C.DispatchKey
 _OWN_KERNELS = (_Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd, _Key.ADInplaceOrView)
 _SPECIAL = {
-    *PICKERS,
-    aten.record_stream.default,
-    aten.is_set_to.default,
-    aten.copy_.default,
-    aten._to_copy.default,
+    *(*PICKERS, aten.record_stream.default, aten.is_set_to.default, aten.copy_.default, aten._to_copy.default),
+    *(aten.as_strided_copy.default, aten.as_strided_copy.out, aten.as_strided_scatter.default),
 }
 
 PRODUCTS = {
@@ -177,6 +174,11 @@ class Operation:
             return self._copy_into(args[0], args[1])
         if func is aten._to_copy.default and str(kwargs.get("device")) == "cpu" and not args[0].is_cpu:
             return func(args[0]._read(), **kwargs)
+        # These two count from the start of the storage, and a real tensor's begins at its first element.
+        if func.overloadpacket is aten.as_strided_copy and self._is_weight(args[0]):
+            return aten.alias_copy(aten.as_strided(*args).clone(memory_format=torch.contiguous_format), **kwargs)
+        if func is aten.as_strided_scatter.default and self._is_weight(args[0]) and len(args) > 4:
+            self._args = (*args[:4], args[4] - args[0].storage_offset())
         if func in PICKERS and (picked := PICKERS[func](*args, **kwargs)) is not None:
             return picked
         if traits.is_collective and func._schema.name == "c10d::send":  # it reads until the peer has received
@@ -250,8 +252,7 @@ class Operation:
                 cut_if_sliced(use)
 
         def work(addresses: list[int]) -> Any:
-            origins = {use.weight: address - use.start for use, address in zip(uses, addresses, strict=True)}
-            reals = {id(each): each._at(origins[each._use.weight] + each._use.start) for each in tensors}
+            reals = self._reals(uses, addresses, written)
             return _map(lambda output: self._without_aliases(output, reals), self._call(reals, targets, written))
 
         is_backward = torch._C._current_graph_task_id() >= 0  # no new call, but the tail of the one before
@@ -260,6 +261,17 @@ class Operation:
             if channels is not None and weight.model.is_learning:
                 weight.note_product(result, channels)
         return result
+
+    def _reals(self, uses: list[Use], addresses: list[int], written: set[Weight]) -> dict[int, torch.Tensor]:
+        """By the id of each stand-in. torch sees that an edit overlaps its source only within one storage."""
+        origins = {use.weight: address - use.start for use, address in zip(uses, addresses, strict=True)}
+        reals = {id(each): each._at(origins[each._use.weight] + each._use.start) for each in self._weights}
+        for weight, start, stop in uses if written and len(reals) > len(uses) else ():
+            start -= start % 16  # aligned for every dtype
+            whole = tensor_at(self._weights[0].device, origins[weight] + start, stop - start, torch.uint8, [0])
+            views = [each for each in self._weights if each._use.weight is weight]
+            reals.update({id(each): each._within(whole.untyped_storage(), start) for each in views})
+        return reals
 
     def _call(self, reals: dict[int, torch.Tensor], targets: list[WeightTensor], written: set[Weight]) -> Any:
         """The operation itself, on real tensors. Edits that it has not declared join `written`."""
@@ -295,7 +307,7 @@ class Operation:
             if torch._C._is_alias_of(output, real):  # type: ignore[attr-defined]
                 if output.dtype != real.dtype or output.is_nested:
                     return output.clone()
-                offset = view.storage_offset() + output.storage_offset()
+                offset = view.storage_offset() + output.storage_offset() - real.storage_offset()
                 view = copy_flags(output, view.as_strided(output.shape, output.stride(), offset))
                 return tensor._with_view(view)
         return output

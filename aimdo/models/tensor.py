@@ -44,26 +44,36 @@ def worth_paging(tensor: torch.Tensor) -> bool:
     )
 
 
+def _users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name not in WeightTensor._ATTRIBUTES}
+
+
 def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
     """Turn `parameter` into `other`, in place, so that ties and references to it survive.
 
     `torch.utils.swap_tensors` does this too, but refuses while any view, graph or weak reference to the
     parameter exists. Those are common, and go on using the old tensor.
     """
-    grad = parameter.grad
+    grad, grad_dtype = parameter.grad, getattr(parameter, "grad_dtype", parameter.dtype)  # from torch 2.10 on
+    has_own_grad_dtype = grad_dtype != parameter.dtype
     hooks = {name: getattr(parameter, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
-    users = {name: value for name, value in vars(parameter).items() if name not in WeightTensor._ATTRIBUTES}
     if other.is_floating_point() or other.is_complex():
         other.requires_grad_(parameter.requires_grad)
     steps = [
         partial(torch._C._swap_tensor_impl, parameter, other),  # type: ignore[attr-defined]
         partial(setattr, parameter, "__class__", type(other)),
         partial(setattr, other, "__class__", type(parameter)),
-        partial(setattr, parameter, "__dict__", users | vars(other)),
+        partial(setattr, parameter, "__dict__", _users_attributes(parameter) | vars(other)),
         partial(setattr, other, "__dict__", vars(parameter)),
     ]
     list(map(partial.__call__, steps))  # with no bytecode between them, no thread or signal sees half of it
-    if grad is not None and (grad.shape, grad.dtype) == (parameter.shape, parameter.dtype):
+    if has_own_grad_dtype:
+        parameter.grad_dtype = grad_dtype
+    if (
+        grad is not None
+        and grad.shape == parameter.shape
+        and (has_own_grad_dtype or grad.dtype == parameter.dtype)
+    ):
         parameter.grad = grad.to(parameter.device)
     for name, registered in hooks.items():
         if registered:
@@ -119,6 +129,14 @@ class WeightTensor(torch.Tensor):
                 self._reals.clear()
             self._reals[address] = real
         return real
+
+    def _within(self, storage: torch.UntypedStorage, start: int) -> torch.Tensor:
+        """The real tensor, if `storage` has the bytes of its weight from `start` on."""
+        offset = max(self._use.start - start, 0) // self.itemsize
+        with outside_inference_mode():
+            real = torch.empty(0, dtype=self.dtype, device=self.device)
+            real.set_(storage, offset, self.shape, self.stride())  # type: ignore[call-overload]
+        return copy_flags(self, real).requires_grad_(self.requires_grad)
 
     def _read(self) -> torch.Tensor:
         return copy_flags(self, self._use.weight.read(self._view))
@@ -240,6 +258,17 @@ class WeightTensor(torch.Tensor):
             "state_dict(), or aimdo.restore() it."
         )
 
+    def is_shared(self) -> bool:
+        return self.is_cuda  # as for any tensor on a GPU
+
+    # These two take a tensor's highest dispatch key for its device, and that is the one of `entry.py`.
+
+    def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.empty(0, dtype=self.dtype, device=self.device).new(*args, **kwargs)
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self.new().new_tensor(*args, **kwargs)
+
     def __format__(self, spec: str) -> str:
         return format(self._read(), spec) if spec else repr(self)
 
@@ -274,9 +303,10 @@ class WeightTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved, it is an ordinary CPU tensor."""
-        if isinstance(self, torch.nn.Parameter):
-            return torch.nn.Parameter(self._read(), self.requires_grad).__reduce_ex__(protocol)
-        return self._read().__reduce_ex__(protocol)
+        plain = self._read().requires_grad_(self.requires_grad)
+        plain = torch.nn.Parameter(plain, self.requires_grad) if isinstance(self, torch.nn.Parameter) else plain
+        vars(plain).update(_users_attributes(self))
+        return plain.__reduce_ex__(protocol)
 
 
 refuse_as_data(WeightTensor)

@@ -1,6 +1,7 @@
 """An operation on a weight gives the bits, the flags and the edits that it gives on a plain tensor."""
 
 import copy
+import pickle
 import sys
 import weakref
 
@@ -130,6 +131,41 @@ def test_a_conjugated_or_negated_view_is_a_view(pager):
     assert_same(*(torch.compile(lambda w: w.conj() * 2j, backend="aot_eager")(model[0]) for model in pair))
     for ours, plain in zip(aimdo.restore(pair[0]), pair[1], strict=True):
         assert torch.equal(ours, plain.cpu())
+
+
+CARRIED = {
+    "an absolute offset": lambda w: torch.as_strided_copy(w[1:], [3], [2], 5),
+    "an absolute offset to write at": lambda w: torch.as_strided_scatter(w[1:], w[0, :3] * 2, [3], [1], D + 2),
+    "new": lambda w: w.data.new(2, 3).zero_(),
+    "new_tensor": lambda w: w.new_tensor([1, 2]),
+    "is_shared": lambda w: torch.tensor(w.is_shared()),
+    "an attribute, pickled": lambda w: pickle.loads(pickle.dumps(w)).note,
+}
+
+
+def test_a_weight_carries_what_a_plain_parameter_does(pager):
+    pair = [nn.Linear(D, D, dtype=torch.bfloat16, device=pager.device) for _ in "12"]
+    pair[1].load_state_dict(pair[0].state_dict())
+    for layer in pair:
+        layer.weight.note, layer.weight.grad_dtype = torch.ones(2), torch.float32
+    aimdo.offload(pair[0], device=pager.device)
+    for name, read in CARRIED.items():
+        ours, plain = (read(layer.weight) for layer in pair)
+        assert (ours.dtype, ours.device) == (plain.dtype, plain.device) and torch.equal(ours, plain), name
+    with torch.enable_grad():
+        for layer in pair:
+            layer(layer.bias.detach()).sum().backward()
+    assert_same(*(layer.weight.grad for layer in pair))
+
+
+def test_an_edit_from_an_overlapping_view_is_refused_as_it_is_for_a_plain_tensor(pager):
+    pair = weights(pager, torch.randn(D, D))
+    for (weight,) in pair:
+        with pytest.raises(RuntimeError, match="single memory location"):
+            weight[1:].add_(weight[:-1])
+        weight[5:7, 1:].add_(weight[9, 1:])
+    aimdo.release(pair[0])
+    assert all(map(torch.equal, *pair))
 
 
 def test_a_weight_knows_its_own_aliases(pager):
