@@ -6,6 +6,7 @@ place for common layers. `plan.py` learns the order of uses, so that the `Ring` 
 
 Below the tensors nothing imports torch, so that the simulator can run the same code.
 
+`entry`, `kernel_state` and `writes` see to it that an operation does to a stand-in what it does to a plain tensor.
 `loading` matches a model with files, and `pretrained` builds one for them. The other modules each keep one
 of torch's habits working: `conversion`, `packed`, `picks`, `autocast` and `tracing`.
 """

@@ -263,7 +263,7 @@ class WeightTensor(torch.Tensor):
 
     # These two take a tensor's highest dispatch key for its device, and that is the one of `entry.py`.
 
-    def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
         return torch.empty(0, dtype=self.dtype, device=self.device).new(*args, **kwargs)
 
     def new_tensor(self, *args: Any, **kwargs: Any) -> torch.Tensor:
