@@ -6,6 +6,7 @@ operations under way. The child then ends the calls that the other threads were 
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 import threading
@@ -40,4 +41,7 @@ def keep_usable(pagers: Mapping[str, Pager]) -> None:
             host._streamer.end_other_threads_calls()
 
     if sys.platform != "win32":
+        # An operation needs the locks that these take at a fork. Hooks that are registered later run first.
+        for name in "logging", "concurrent.futures.thread":
+            importlib.import_module(name)
         os.register_at_fork(before=take_locks, after_in_parent=release_locks, after_in_child=in_child)

@@ -118,7 +118,7 @@ def test_close_beside_offload_happens_before_or_after_it(stopped):
 def test_a_child_that_is_forked_beside_a_call_can_use_every_model(tmp_path, source):
     child = run_child(
         """
-        import copy, gc, os, signal, sys, threading, torch, aimdo
+        import copy, gc, os, signal, sys, threading, aimdo, torch
         from tests.support import Chain, on_meta, saved
         torch.set_num_threads(1), torch.set_grad_enabled(False), sys.setswitchinterval(1e-4)
         reference, x, stop = Chain(8, 128), torch.randn(128), threading.Event()
