@@ -10,6 +10,7 @@ import copy
 import threading
 from collections import UserDict
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -26,6 +27,9 @@ from aimdo.settings import validate
 from aimdo.storage.stored import is_lossless
 
 Conversion = Callable[[Tensor], Tensor]
+
+_under_way: ContextVar[Conversion | None] = ContextVar("conversion", default=None)
+"""The conversion of an enclosing module, which has checked it for all the weights within."""
 
 
 class Placement(NamedTuple):
@@ -96,13 +100,18 @@ class GuardedApply:
 
     @never_compiled
     def __call__(self, fn: Conversion, *args: Any, **kwargs: Any) -> Any:
-        with locked(self._module, recurse=False):
-            return self._apply(fn, args, kwargs)
+        enclosing = _under_way.get()
+        try:
+            _under_way.set(fn)
+            with locked(self._module, recurse=False):
+                return self._apply(fn, args, kwargs, is_outermost=fn is not enclosing)
+        finally:
+            _under_way.set(enclosing)
 
-    def _apply(self, fn: Conversion, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _apply(self, fn: Conversion, args: tuple[Any, ...], kwargs: dict[str, Any], is_outermost: bool) -> Any:
         module = self._module
         parameters = getattr(module._parameters, "data", module._parameters)  # another thread may be here too
-        effects = {} if isinstance(fn, Placement) else self._check(fn)
+        effects = {} if isinstance(fn, Placement) else self._check(fn, recurse=is_outermost)
         done = set()
         for name, parameter in list(parameters.items()):
             if isinstance(parameter, WeightTensor):
@@ -119,10 +128,10 @@ class GuardedApply:
         finally:
             module.__dict__["_parameters"] = parameters
 
-    def _check(self, fn: Conversion) -> dict[object, _Effect | None]:
+    def _check(self, fn: Conversion, recurse: bool) -> dict[object, _Effect | None]:
         effects: dict[object, _Effect | None] = {}
         largest: dict[Any, int] = {}
-        for parameter in self._module.parameters():
+        for parameter in self._module.parameters(recurse):
             for weight in weights_in(parameter):
                 if _kind(parameter) not in effects:
                     effects[_kind(parameter)] = _effect(fn, parameter, type(self._module).__name__)
