@@ -49,10 +49,10 @@ class Occupancy:
     """The caller of a `note` method holds the pager's lock."""
 
     def __init__(self, vbar: VBAR) -> None:
-        self.news: set[Region] = set()  # all that have been noted, until the plan of the model takes them out
         self._vbar: VBAR = weakref.proxy(vbar)  # so that an empty one needs no collection
         self._stale_regions: set[Region] = set()
         self._stale_pages: set[int] = set()
+        self._news: set[Region] = set()
         self._held, self._pinned = _Cover(), _Cover()  # a region is held while it is resident or pinned
         self._regions: set[Region] = set()  # the evictable ones
         self._pages: set[int] = set()  # the same
@@ -66,13 +66,23 @@ class Occupancy:
             if not self._stale_regions:
                 self._vbar._pager._ranking.note(self._vbar)
             self._stale_regions.add(region)
-            self.news.add(region)
+            self._news.add(region)
             region._is_quick = region._resident
 
     def note_pages(self, pages: Iterable[int]) -> None:
         """They have been mapped or unmapped, or the limit has passed them."""
         self._vbar._pager._ranking.note(self._vbar)
         self._stale_pages.update(pages)
+
+    def note_passed(self, regions: Iterable[Region]) -> None:
+        """The watermark has fallen past them."""
+        self._news.update(regions)
+
+    def take_news(self) -> set[Region]:
+        """The regions that have been noted since the last call. The plan of the model asks."""
+        with self._vbar._pager._lock:
+            news, self._news = self._news, set()
+            return news
 
     def regions(self) -> set[Region]:
         """The evictable ones."""

@@ -49,6 +49,7 @@ class Queue(Generic[T]):
         if self._stale:
             with Uninterrupted():
                 keys = {item: key_of(item) for item in list(self._stale)}
+                self._stale = set()  # an emptied one would take as long to go through as at its fullest
                 for item in keys:
                     self.discard(item)
                 for item, key in keys.items():

@@ -282,7 +282,7 @@ class VBAR(Shown):
                 if not self._is_pinned(page):
                     self._unmap(page)
         self._watermark = min(self._watermark, to)
-        self._occupancy.news.update(self._regions_over(passed))
+        self._occupancy.note_passed(self._regions_over(passed))
 
     def _discard(self, span: range, why: str) -> None:
         """The regions at these offsets have no more use. A finaliser calls this, so it asks no `Occupancy`."""

@@ -61,9 +61,8 @@ class _Index:
 
     def _take_news(self) -> None:
         """A weight can only come to be streamed by a change to one of its regions."""
-        news = self.vbar._occupancy.news if self.vbar else set()
-        while news:
-            weight = news.pop()._weight()
+        for region in self.vbar._occupancy.take_news() if self.vbar else ():
+            weight = region._weight()
             if weight and (cleared := self._cleared.get(weight)):
                 whole = Use(weight, 0, weight.stop)
                 if weight.will_be_streamed(whole):
