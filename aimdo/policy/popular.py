@@ -16,7 +16,7 @@ from aimdo.policy.view import ModelView, Page, RegionView, View
 from aimdo.sizes import touched
 
 _WINDOW = 8  # steps
-_SPARSEST = 32  # regions for each fault in a window. It lasts longer if it must, for it costs a look at each
+_SPARSEST = 8  # regions for each fault in a window. It lasts longer if it must, for it costs a look at each
 _FADE = 0.93  # in each window
 _HEAD_START, _HEAD_START_SHARE = 2.0, 0.25  # in uses, and of the score
 _IRREGULAR = 0.1  # the share of the bytes that some steps of a window use, and others do not
