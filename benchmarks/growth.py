@@ -173,6 +173,21 @@ def whole_model(count, action):
     return partial(action, warm(count))
 
 
+def nested(count):
+    """Each tenth layer begins a module within the one before."""
+    return nn.Sequential(*layers(10), nested(count - 10)) if count > 10 else layers(count)
+
+
+def converting_nested(count):
+    return offload(nested(count), count * LAYER).double
+
+
+def loading_plainly(count):
+    """torch looks through all the keys for each child of a module."""
+    model = layers(count)
+    return partial(model.load_state_dict, model.state_dict())
+
+
 def offloading(count):
     return partial(offload, layers(count), count * LAYER)
 
@@ -228,7 +243,9 @@ OTHERS = {
     "`deepcopy`": partial(whole_model, action=copy.deepcopy),
     "`release`": partial(whole_model, action=aimdo.release),
     "`restore`": partial(whole_model, action=aimdo.restore),
+    "`double()` of nested modules": converting_nested,
     "`offload`": offloading,
+    "`offload` of nested modules": lambda count: partial(offload, nested(count), count * LAYER),
     "`offload` of models": offloading_models,
     "`record`": recording,
 }
@@ -240,4 +257,5 @@ KINDS = {
     },
     "Weights in a simulation, belady": partial(simulation, policy="belady"),
     **OTHERS,
+    "`load_state_dict` without aimdo": loading_plainly,
 }
