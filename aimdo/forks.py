@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import importlib
 import os
-import sys
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -40,7 +39,7 @@ def keep_usable(pagers: Mapping[str, Pager]) -> None:
         if (host := pagers.get("cpu")) and host._streamer:  # torch refuses to use a GPU in a forked child
             host._streamer.end_other_threads_calls()
 
-    if sys.platform != "win32":
+    if hasattr(os, "register_at_fork"):
         # An operation needs the locks that these take at a fork. Hooks that are registered later run first.
         for name in "logging", "concurrent.futures.thread":
             importlib.import_module(name)

@@ -131,5 +131,5 @@ def _after_fork() -> None:
         _restore_handlers()
 
 
-if sys.platform != "win32":
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 import torch
 
 from aimdo.backends.tensors import copy_flags, tensor_at
-from aimdo.models import kernel_state
+from aimdo.models import collectives, kernel_state
 from aimdo.models.picks import PICKERS
 from aimdo.models.plan import Use
 from aimdo.models.slices import cut_if_sliced
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 _Key = torch._C.DispatchKey
+_storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 _OWN_KERNELS = (_Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd, _Key.ADInplaceOrView)
 _SPECIAL = {
     *(*PICKERS, aten.record_stream.default, aten.is_set_to.default, aten.copy_.default, aten._to_copy.default),
@@ -181,13 +182,8 @@ class Operation:
             self._args = (*args[:4], args[4] - args[0].storage_offset())
         if func in PICKERS and (picked := PICKERS[func](*args, **kwargs)) is not None:
             return picked
-        if traits.is_collective and func._schema.name == "c10d::send":  # it reads until the peer has received
-            return func([each.clone() for each in args[0]], *args[1:], **kwargs)
-        if traits.is_collective and func._schema.name.startswith("c10d::recv"):
-            raise RuntimeError(
-                f"{self._weights[0]._use.weight.name!r} is offloaded, and has memory for one operation only. "
-                "Receive into an ordinary tensor, and copy_() that."
-            )
+        if traits.is_collective and collectives.is_point_to_point(func):
+            return collectives.point_to_point(func, args, kwargs, self._weights[0]._use.weight.name)
         return self._run_plainly()
 
     def _run_plainly(self) -> Any:
@@ -253,7 +249,9 @@ class Operation:
 
         def work(addresses: list[int]) -> Any:
             reals = self._reals(uses, addresses, written)
-            return _map(lambda output: self._without_aliases(output, reals), self._call(reals, targets, written))
+            owners = {_storage_address(reals[id(tensor)]): tensor for tensor in tensors}
+            owners |= {id(reals[id(tensor)]): tensor for tensor in tensors}
+            return _map(lambda out: _without_aliases(out, reals, owners), self._call(reals, targets, written))
 
         is_backward = torch._C._current_graph_task_id() >= 0  # no new call, but the tail of the one before
         result = uses[0].weight.model.streamer.run(uses, work, written, channels is not None and not is_backward)
@@ -266,11 +264,13 @@ class Operation:
         """By the id of each stand-in. torch sees that an edit overlaps its source only within one storage."""
         origins = {use.weight: address - use.start for use, address in zip(uses, addresses, strict=True)}
         reals = {id(each): each._at(origins[each._use.weight] + each._use.start) for each in self._weights}
-        for weight, start, stop in uses if written and len(reals) > len(uses) else ():
-            start -= start % 16  # aligned for every dtype
-            whole = tensor_at(self._weights[0].device, origins[weight] + start, stop - start, torch.uint8, [0])
-            views = [each for each in self._weights if each._use.weight is weight]
-            reals.update({id(each): each._within(whole.untyped_storage(), start) for each in views})
+        if written and len(reals) > len(uses):
+            device, storages = self._weights[0].device, {}
+            for weight, start, stop in uses:
+                start -= start % 16  # aligned for every dtype
+                whole = tensor_at(device, origins[weight] + start, stop - start, torch.uint8, [0])
+                storages[weight] = whole.untyped_storage(), start
+            return {id(each): each._within(*storages[each._use.weight]) for each in self._weights}
         return reals
 
     def _call(self, reals: dict[int, torch.Tensor], targets: list[WeightTensor], written: set[Weight]) -> Any:
@@ -285,8 +285,8 @@ class Operation:
             raise
         if targets:
             _check_shapes(targets, reals)
-        if self._traits.is_collective and result is not None:  # it would go on by itself
-            torch.distributed.Work.unbox(result[-1] if type(result) is tuple else result).wait()
+        if self._traits.is_collective:
+            collectives.complete(result)
         for tensor, version in versions:
             if reals[id(tensor)]._version != version:
                 torch.autograd.graph.increment_version(tensor)
@@ -294,20 +294,23 @@ class Operation:
                 written.add(tensor._use.weight)
         return result
 
-    def _without_aliases(self, output: Any, reals: dict[int, torch.Tensor]) -> Any:
-        """Some operations return their argument, or a view of it, though their schema does not say so."""
-        if not isinstance(output, torch.Tensor):
-            return output
-        if type(output) is not torch.Tensor or output.layout is not torch.strided:
-            return output.clone()  # such as a sparse tensor, whose values may be the weight
-        for tensor in self._weights:
-            real, view = reals[id(tensor)], tensor._view
-            if output is real:
-                return tensor
-            if torch._C._is_alias_of(output, real):  # type: ignore[attr-defined]
-                if output.dtype != real.dtype or output.is_nested:
-                    return output.clone()
-                offset = view.storage_offset() + output.storage_offset() - real.storage_offset()
-                view = copy_flags(output, view.as_strided(output.shape, output.stride(), offset))
-                return tensor._with_view(view)
+
+def _without_aliases(output: Any, reals: dict[int, torch.Tensor], owners: dict[int, WeightTensor]) -> Any:
+    """Some operations return their argument, or a view of it, though their schema does not say so.
+
+    `owners` has the stand-in of each real tensor, by that tensor's id and by the address of its storage.
+    """
+    if not isinstance(output, torch.Tensor):
         return output
+    if type(output) is not torch.Tensor or output.layout is not torch.strided:
+        return output.clone()  # such as a sparse tensor, whose values may be the weight
+    if id(output) in owners:
+        return owners[id(output)]
+    tensor = owners.get(_storage_address(output)) if torch._C._has_storage(output) else None  # type: ignore
+    if tensor is None:
+        return output
+    real, view = reals[id(tensor)], tensor._view
+    if output.dtype != real.dtype or output.is_nested:
+        return output.clone()
+    offset = view.storage_offset() + output.storage_offset() - real.storage_offset()
+    return tensor._with_view(copy_flags(output, view.as_strided(output.shape, output.stride(), offset)))

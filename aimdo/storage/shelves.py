@@ -33,7 +33,7 @@ class Shelf(Player):
 
     def __init__(self, name: str, callers: set[int]) -> None:
         self.callers = callers
-        self.copies: weakref.WeakSet[HostCopy] = weakref.WeakSet()  # those that began in files
+        self.copies: weakref.WeakSet[HostCopy] = weakref.WeakSet()
         # What is cached, by how it was last uploaded, and the longest ago first.
         self._kept: OrderedDict[HostCopy, None] = OrderedDict()
         self._streamed: OrderedDict[HostCopy, None] = OrderedDict()

@@ -51,11 +51,11 @@ class Store:
     def add(self, copy: HostCopy) -> None:
         with self._changing():
             self.ram.add(copy)
+            copy.shelf.copies.add(copy)
             self._mapped_files = None
         if copy.stored:
             self._has_files = True
             self._shelves.add(copy.shelf)
-            copy.shelf.copies.add(copy)
             copy.shelf.progress.total += copy.nbytes
 
     def begin_call(self, shelf: Shelf) -> None:
@@ -89,10 +89,10 @@ class Store:
         self._close_ring()
         with self._changing():
             shelf.unchecked.clear()
-            for copy in list(self.ram.copies):
-                if copy.shelf is shelf and copy.is_cached:
+            for copy in list(shelf.copies):
+                if copy.is_cached:
                     self.ram.put(copy, None)
-                elif copy.shelf is shelf:
+                else:
                     self.ram.unlock(copy)
 
     def close(self) -> None:

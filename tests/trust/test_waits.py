@@ -31,8 +31,8 @@ from tests.trust.rig import LATE, OTHER_LATE, PAGE, READ_RING, WIDTH, rigged
 DATA = bytes(range(128)) * (PAGE // 128)
 SCENARIOS = {}
 
-# These end a routine of machine code, and a recording.
-NO_WAITS = ("aarch64.", "x86_64.", "recorder.record: finish")
+# These end a routine of machine code and a recording, or wait for other processes and not for the device.
+NO_WAITS = ("aarch64.", "x86_64.", "recorder.record: finish", "collectives.")
 
 
 def needs(*sites):
