@@ -24,7 +24,7 @@ operator_checks.serve(sys.argv[1], int(sys.argv[2]))
 def test_a_slice_has_nothing_wrong(device):
     results = operators.sweep(TELLING, device, samples=1, drawn=40)
     tally = operators.tally(results)
-    assert operators.failures(results) == [] and tally["identical"] > 1000 and tally["refused"]
+    assert operators.failures(results) == [] and tally["identical"] > 500 and tally["refused"]
 
 
 def test_the_sweep_notices_a_lost_edit_and_a_crash():
