@@ -74,7 +74,7 @@ def _name(index: int | None) -> str:
 
 
 def open_pager(keywords: dict[str, Any]) -> Pager:
-    with on_trial(keywords) as pager:
+    with setting_up, on_trial(keywords) as pager:
         return pager
 
 
@@ -82,15 +82,15 @@ def open_pager(keywords: dict[str, Any]) -> Pager:
 def on_trial(keywords: dict[str, Any], weight_bytes: int = 0) -> Iterator[Pager]:
     """`init`, for a weight of `weight_bytes`. Everything is checked before anything changes.
 
-    After an exception the pager has its earlier settings again, or the defaults if it is new. No other
-    thread closes it meanwhile.
+    After an exception the pager has its earlier settings again, or the defaults if it is new. The caller
+    holds `setting_up`.
     """
     for name in keywords:
         if name not in _KEYWORDS:
             raise TypeError(f"unknown keyword {name!r}. The keywords are {', '.join(_KEYWORDS)}.")
     given = dict(keywords)
     device, kind = given.pop("device", None), given.pop("allocator", None)
-    with setting_up, ExitStack() as undo:
+    with ExitStack() as undo:
         if str(device) != "cpu":
             attachment.before_torch(kind)
         index = _gpu_index(device)

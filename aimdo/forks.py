@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from aimdo.guard import setting_up
+from aimdo.interrupts import Uninterrupted
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager
@@ -24,6 +25,7 @@ def keep_usable(pagers: Mapping[str, Pager]) -> None:
 
     def take_locks() -> None:
         locks = held[threading.get_ident()] = ExitStack()
+        locks.enter_context(Uninterrupted())  # after an exception here, Python would fork all the same
         locks.enter_context(setting_up)
         for pager in pagers.values():
             if pager._streamer:

@@ -125,9 +125,9 @@ def _after_fork() -> None:
     global _postponing
     if _collector_stopped_by not in (None, threading.get_ident()):
         gc.enable()
+    _postponed.clear()
     if _postponing != threading.get_ident():
         _postponing = None
-        _postponed.clear()
         _restore_handlers()
 
 

@@ -14,6 +14,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from aimdo.errors import DriverError
+from aimdo.interrupts import Uninterrupted
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager
@@ -30,7 +31,8 @@ class Leftovers:
 
     def collect(self) -> None:
         """Free the dropped models. It takes as long as a full garbage collection."""
-        gc.collect()
+        with Uninterrupted():  # what a handler raises within a finaliser is lost
+            gc.collect()
         with self._pager._guard.changing():  # which does what their finalisers have queued
             pass
 

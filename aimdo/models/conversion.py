@@ -20,7 +20,7 @@ from aimdo.backends.dynamo import never_compiled
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.interrupts import Uninterrupted
 from aimdo.models.adoption import replace
-from aimdo.models.packed import as_parameter, locked, weights_in
+from aimdo.models.packed import as_parameter, offloaded_weights, weights_in, while_locked
 from aimdo.models.tensor import WeightTensor, become
 from aimdo.pager import Pager
 from aimdo.settings import validate
@@ -103,8 +103,8 @@ class GuardedApply:
         enclosing = _under_way.get()
         try:
             _under_way.set(fn)
-            with locked(self._module, recurse=False):
-                return self._apply(fn, args, kwargs, is_outermost=fn is not enclosing)
+            own = offloaded_weights(self._module, recurse=False)
+            return while_locked(own, lambda: self._apply(fn, args, kwargs, is_outermost=fn is not enclosing))
         finally:
             _under_way.set(enclosing)
 

@@ -77,7 +77,8 @@ def _route(kind: type[Any], func: Any, keys: Any, args: Any, kwargs: dict[str, A
             if written:
                 torch.autograd.graph.increment_version(written)
             return result
-        if not torch._C._len_torch_dispatch_stack():  # under a mode, torch takes every tensor for a subclass
+        # Under a mode, torch takes every tensor for a subclass. A trace would record the copy.
+        if not (torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()):
             noticed = [each for each in _noticed(name, args, operation) if all(each is not w for w in written)]
             copies = {id(tensor): _plain_copy(tensor) for tensor in noticed if type(tensor) is kind}
             if copies and not any(type(copy) is kind for copy in copies.values()):

@@ -18,7 +18,7 @@ from aimdo.models import choice, loading, patches
 from aimdo.models.adoption import adopt
 from aimdo.models.conversion import Placement
 from aimdo.models.model import PagedModel
-from aimdo.models.packed import as_parameter, leaves, locked, offloaded_weights, rebuilt, weights_in
+from aimdo.models.packed import as_parameter, leaves, offloaded_weights, rebuilt, weights_in, while_locked
 from aimdo.models.plan import Plan
 from aimdo.models.spans import joint_span, skew_of
 from aimdo.models.streamer import Streamer
@@ -150,7 +150,8 @@ def _page_parts(model: PagedModel, name: str, parameter: Tensor) -> None:
 def _models(module: nn.Module) -> set[PagedModel]:
     """Those that it is a part of, and those within it."""
     within = {step.model for each in module.modules() if (step := patches.step_forward(each))}
-    return within | {weight._use.weight.model for weight in offloaded_weights(module)}
+    uses = [vars(weight).get("_use") for weight in offloaded_weights(module)]  # none, if it was just restored
+    return within | {use.weight.model for use in uses if use}
 
 
 def release(target: object) -> None:
@@ -168,9 +169,9 @@ def uninstall(target: object) -> None:
 
 def _give_back(module: nn.Module, moving: loading.Load | None = None) -> None:
     """Weights in files are read first, which may fail or be interrupted. With `moving`, they are left to it."""
-    with setting_up, locked(module):
+    with setting_up:
         if _models(module):
-            _make_ordinary(module, moving)
+            while_locked(offloaded_weights(module), lambda: _make_ordinary(module, moving))
 
 
 def _make_ordinary(module: nn.Module, moving: loading.Load | None) -> None:

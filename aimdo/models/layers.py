@@ -12,9 +12,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
-from torch._C import _get_tracing_state, _is_any_autocast_enabled
+from torch._C import (
+    _get_tracing_state,
+    _is_any_autocast_enabled,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from aimdo.backends.dynamo import never_compiled
 from aimdo.models.autocast import without_cast_cache
@@ -79,6 +87,9 @@ def forward(layer: Any, input: Tensor) -> Any:
         or is_grad_enabled()
         or type(input) is not Tensor
         or _get_tracing_state()
+        or _len_torch_dispatch_stack()
+        or (_len_torch_function_stack() and _has_function_mode())
+        or forward_ad._current_level >= 0
         # This one edits the weight.
         or (kind is nn.Embedding and layer.max_norm is not None)
     ):
@@ -106,6 +117,11 @@ def forward(layer: Any, input: Tensor) -> Any:
     if weight.model.is_learning and channels is not None:
         weight.note_product(output, channels)
     return output
+
+
+def _has_function_mode() -> bool:
+    """Other than that of `torch.set_default_device`, which looks at no tensor."""
+    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
 def _streamed(function: _Function, layer: nn.Module, input: Tensor, tensor: WeightTensor) -> Tensor:

@@ -264,6 +264,8 @@ class Operation:
         """By the id of each stand-in. torch sees that an edit overlaps its source only within one storage."""
         origins = {use.weight: address - use.start for use, address in zip(uses, addresses, strict=True)}
         reals = {id(each): each._at(origins[each._use.weight] + each._use.start) for each in self._weights}
+        for each in self._weights:  # C++ can change this flag, and autograd must never keep a real tensor
+            reals[id(each)].requires_grad = each.requires_grad
         if written and len(reals) > len(uses):
             device, storages = self._weights[0].device, {}
             for weight, start, stop in uses:

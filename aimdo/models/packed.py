@@ -6,14 +6,16 @@ and it costs what they weigh.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from aimdo.models.streamer import Streamer
 from aimdo.models.tensor import WeightTensor
+
+T = TypeVar("T")
 
 
 def _parts(tensor: Any) -> dict[str, Tensor]:
@@ -62,14 +64,17 @@ def offloaded_weights(module: nn.Module, recurse: bool = True) -> list[WeightTen
     return [weight for parameter in module.parameters(recurse) for weight in weights_in(parameter)]
 
 
-@contextmanager
-def locked(module: nn.Module, recurse: bool = True) -> Iterator[None]:
-    """No other thread works on its offloaded weights in this context, so they can be exchanged."""
-    streamers = {weight._use.weight.model.streamer for weight in offloaded_weights(module, recurse)}
-    with ExitStack() as locks:
-        for streamer in sorted(streamers, key=id):
-            locks.enter_context(streamer.lock)
-        yield
+def while_locked(weights: Iterable[WeightTensor], action: Callable[[], T]) -> T:
+    """No other thread works on `weights` during `action`, so they can be exchanged."""
+
+    def take(streamers: list[Streamer]) -> T:
+        if not streamers:
+            return action()
+        with streamers[0].lock:  # a signal can get between a lock and an `ExitStack`, but not a `with`
+            return take(streamers[1:])
+
+    uses = [vars(weight).get("_use") for weight in weights]  # none, if another thread has just restored it
+    return take(sorted({use.weight.model.streamer for use in uses if use}, key=id))
 
 
 def as_parameter(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from aimdo.devices import on_trial
+from aimdo.guard import setting_up
 from aimdo.models import skeleton
 from aimdo.models.huggingface import is_from, translate
 from aimdo.models.install import install
@@ -43,7 +44,7 @@ def load(
         raise NotADirectoryError(f"{str(name)!r} is a file. Name its folder, or use aimdo.offload(weights=...).")
     if not folder.is_dir():
         folder = _download(kind, name, is_pipeline, subfolder, variant)
-    with on_trial(keywords) as pager:
+    with setting_up, on_trial(keywords) as pager:
         if is_pipeline:
             return _pipeline(kind, folder / subfolder, dtype, variant, pager.device)
         model = _model(kind, folder / subfolder, dtype, variant, pager.device)

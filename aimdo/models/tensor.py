@@ -204,6 +204,10 @@ class WeightTensor(torch.Tensor):
         self._reals = {}
         return super().requires_grad_(requires_grad)
 
+    def detach_(self) -> torch.Tensor:
+        self._reals = {}
+        return super().detach_()
+
     @property
     def data(self) -> torch.Tensor:
         data: torch.Tensor = torch.Tensor.data.__get__(self)  # type: ignore[attr-defined]
@@ -212,7 +216,10 @@ class WeightTensor(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         with self._use.weight.model.streamer.lock:
-            self._assign(value)
+            if isinstance(self, WeightTensor):
+                self._assign(value)
+            else:  # another thread has restored the model
+                self.data = value
 
     def _assign(self, value: torch.Tensor) -> None:
         if isinstance(value, WeightTensor):
@@ -292,6 +299,7 @@ class WeightTensor(torch.Tensor):
             return self.detach().clone()
         model = copy.deepcopy(weight.model, memo)
         with model.streamer.lock:
+            weight.model.check_open()  # another thread may have restored it
             if stored := self._stored():
                 new, view = adopt_stored(model, weight.name, stored)
             else:

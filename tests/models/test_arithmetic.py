@@ -8,7 +8,9 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import aimdo
@@ -106,6 +108,46 @@ def test_transforms_give_the_plain_bits(pager):
     ):
         for scale in lambda layer: 1, lambda layer: torch.linalg.svdvals(layer.weight):
             assert_same(*(transform(lambda x, f=layer, s=scale: f(x) * s(f)) for layer in pair))
+
+
+@pytest.mark.parametrize("base", [TorchFunctionMode, TorchDispatchMode])
+def test_a_mode_gets_the_weight_and_not_its_memory(pager, base):
+    def handle(mode, func, types, args=(), kwargs=None):
+        seen.extend(each for each in args if isinstance(each, torch.Tensor) and each.shape == (D, D))
+        return func(*args, **kwargs or {})
+
+    (layer, _), x, seen = offloaded(pager, nn.Linear(D, D)), torch.ones(D, device=pager.device), []
+    with type("Keeping", (base,), {"__torch_function__": handle, "__torch_dispatch__": handle})():
+        layer(x)
+    assert seen and all(type(each) is WeightTensor for each in seen)
+
+
+def test_a_weights_tangent_counts_without_grad(pager):
+    pair, x = offloaded(pager, nn.Linear(D, D)), torch.randn(D, device=pager.device)
+
+    def tangent(layer):
+        with forward_ad.dual_level():
+            dual = {"weight": forward_ad.make_dual(layer.weight, torch.ones_like(layer.weight))}
+            return forward_ad.unpack_dual(torch.func.functional_call(layer, dual, x)).tangent
+
+    assert_same(*map(tangent, pair))
+
+
+@pytest.mark.parametrize("detach", [torch.detach_, lambda weight: weight.detach_()])
+def test_a_weight_that_is_detached_in_place_takes_no_gradient(pager, detach):
+    (weight,), _ = weights(pager, torch.randn(D, D), trainable=True)
+    x = torch.ones(D, D, device=pager.device)
+    x @ weight
+    detach(weight)
+    with torch.enable_grad():
+        assert not (x @ weight).requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_trace_holds_the_programs_own_operations(pager):
+    (ours,), (plain,) = weights(pager, torch.randn(D, D))
+    traced = torch.jit.trace(lambda weight: weight.max(0)[0], ours, check_trace=False)
+    assert_same(traced(plain.T), plain.T.max(0)[0])
 
 
 def test_an_operation_keeps_no_argument_alive(pager):

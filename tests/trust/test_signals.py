@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import aimdo
+from aimdo.guard import setting_up
 from aimdo.interrupts import Uninterrupted
 from tests.support import ROOT, assert_clean, run_child
 from tests.trust.rig import PAGE, WIDTH, rigged
@@ -99,6 +100,7 @@ def test_a_handler_may_raise_at_any_moment(tmp_path, handlers, source, policy, a
             if not raises_with_a_signal_at(moment, lambda: action(model, other, x)):
                 break
             assert_all_is_switched_on()
+            assert not any(lock._is_owned() for lock in (setting_up, rig.pager._streamer.lock, rig.pager._lock))
             rig.assert_at_rest()
             assert torch.equal(model(x), reference(x)) and torch.is_autocast_cache_enabled()
             other(x)
@@ -125,6 +127,18 @@ def test_every_signal_that_has_waited_is_handled_even_if_the_first_raises(handle
         signal.raise_signal(signal.SIGUSR1), signal.raise_signal(signal.SIGUSR2)
         seen.append("the end")
     assert seen == ["the end", signal.SIGUSR2]
+
+
+def test_a_signal_during_aimdos_own_collection_is_not_lost(handlers, host):
+    class Cycle:
+        def __del__(self):
+            signal.raise_signal(signal.SIGUSR1)
+
+    cycle = Cycle()
+    cycle.itself = cycle
+    with pytest.raises(TimeoutError):
+        del cycle
+        host._leftovers.collect()
 
 
 def test_a_handler_in_c_stays_in_place():
