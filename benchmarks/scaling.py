@@ -48,12 +48,12 @@ def costs(layers):
 
 
 @torch.no_grad()
-def tiny_layers(layers=1000, device="cpu"):
+def tiny_layers(layers=1000):
     """Microseconds for each layer, offloaded and plain: the best of several turns."""
-    plain = torch.nn.Sequential(*(torch.nn.Linear(64, 64, device=device) for _ in range(layers)))
-    models, x = (aimdo.offload(copy.deepcopy(plain), device=device), plain), torch.ones(1, 64, device=device)
+    plain = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(layers)))
+    models, x = (aimdo.offload(copy.deepcopy(plain), device="cpu"), plain), torch.ones(1, 64)
     turns = [
-        [timeit.timeit(lambda m=model: m(x).cpu(), timer=time.process_time, number=1) for model in models]
+        [timeit.timeit(lambda m=model: m(x), timer=time.process_time, number=1) for model in models]
         for _ in range(50)
     ]
     return [1e6 * min(times) / layers for times in zip(*turns, strict=True)]
