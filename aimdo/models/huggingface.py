@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves
 from aimdo.models import skeleton
 from aimdo.storage.stored import Stored
 
+_MODULES_OWN = frozenset(vars(nn.Module()))
+
 
 def is_from(library: str, kind: type) -> bool:
     return any(base.__module__.startswith(library + ".") for base in kind.__mro__)
@@ -45,7 +47,7 @@ def fill_attributes(module: nn.Module) -> None:
             (path, name): each
             for path, each in part.named_modules()
             for name, value in vars(each).items()
-            if _holds_meta(value) and name not in ("_parameters", "_buffers")
+            if name not in _MODULES_OWN and _holds_meta(value)
         }
         twins = dict(_twin(part, ()).named_modules()) if unset else {}
         for (path, name), each in unset.items():

@@ -220,7 +220,7 @@ class Store:
 
         if file.was_used(key, offset, nbytes):
             return lock()
-        chunk = min(CHUNK, round_up(nbytes // THREADS + 1, 2 * MiB))
+        chunk = min(CHUNK, round_up(nbytes // THREADS + 1, 4 * MiB))
         try:
             self.threads.spread(lambda at, count: file.note_use(key, offset + at, count), nbytes, chunk, lock)
         except BaseException:

@@ -20,6 +20,8 @@ import time
 import traceback
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -121,6 +123,10 @@ def examine(library, name):
             child.join()
 
 
+def results_of(module, name):
+    return list(examine(sys.modules[module], name))
+
+
 def prepare():
     """Make the libraries quiet, and do once what each child would otherwise import for itself."""
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
@@ -170,6 +176,7 @@ def main(argv):
     parser.add_argument("names", nargs="*", help="model types of transformers, or model classes of diffusers")
     parser.add_argument("--sample", type=int, metavar="N", help="also N others, chosen by --seed")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=1, help="how many at once")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the tally there")
     parser.add_argument("--verbose", action="store_true", help="print every result, and not only the failures")
     options = parser.parse_args(argv)
@@ -181,8 +188,8 @@ def main(argv):
 
     prepare()
     results = []
-    for name in names:
-        for result in examine(libraries[name], name):
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+        for result in chain.from_iterable(pool.map(results_of, [libraries[n].__name__ for n in names], names)):
             results.append(result)
             if result.fails or options.verbose:
                 print(f"{result.name} {result.check}: {result.outcome}. {result.detail[:400]}", flush=True)
