@@ -91,16 +91,24 @@ def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
 
 
 class _Resized(Exception):
-    """The operation has resized the real tensor of this weight, or has tried to. Nothing is written back."""
+    """The operation has changed how the real tensor of this weight is read, or has tried to resize it.
+
+    Nothing is written back.
+    """
+
+
+def _reading(tensor: torch.Tensor) -> object:
+    strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return tensor.shape, strides, tensor.is_conj(), tensor.is_neg()
 
 
 def _check_shapes(targets: list[WeightTensor], reals: dict[int, torch.Tensor], has_tried: bool = False) -> None:
-    resized = [tensor for tensor in targets if reals[id(tensor)].shape != tensor.shape]
+    resized = [tensor for tensor in targets if _reading(reals[id(tensor)]) != _reading(tensor)]
     for tensor in targets:
         if resized or reals[id(tensor)].stride() != tensor.stride():
             tensor._reals = {}
     if resized or (has_tried and targets):
-        raise _Resized((resized or targets)[0])
+        raise _Resized(resized or targets)
 
 
 class Operation:
@@ -190,8 +198,8 @@ class Operation:
         try:
             return self._run_on_device()
         except _Resized as resized:
-            (target,) = resized.args
-        return self._run_resizing(target)
+            (targets,) = resized.args
+        return self._run_resizing(targets)
 
     def _cannot_reshape(self, tensor: WeightTensor) -> RuntimeError:
         return RuntimeError(
@@ -199,18 +207,23 @@ class Operation:
             f"{tensor._use.weight.name!r} is offloaded. Assign to its .data instead."
         )
 
-    def _run_resizing(self, target: WeightTensor) -> Any:
-        """The operation gives its output another shape, as `addbmm_` and `out=` may. It gets new memory."""
-        if not isinstance(target, torch.nn.Parameter):  # a view, whose base would miss the edit
-            raise self._cannot_reshape(target)
-        copy = target.clone()
-        args, kwargs = map_arguments(lambda value: copy if value is target else value, self._args, self._kwargs)
-        with self._dispatch_state():
-            result = self._func(*args, **kwargs)
-        if not copy.numel():
-            raise self._cannot_reshape(target)
-        target._resize_to(copy)
-        return _map(lambda output: target if output is copy else output, result)
+    def _run_resizing(self, resized: list[WeightTensor]) -> Any:
+        """`addbmm_` and `out=` may give an output another shape, strides or flags. It gets new memory."""
+        for tensor in resized:
+            if not isinstance(tensor, torch.nn.Parameter):  # a view, whose base would miss the edit
+                raise self._cannot_reshape(tensor)
+        copies = {id(tensor): tensor.clone() for tensor in resized}
+        args, kwargs = map_arguments(lambda value: copies.get(id(value), value), self._args, self._kwargs)
+        rest = Operation(self._kind, self._func, args, kwargs)  # it may have other weights to read or write
+        rest._is_kernel = self._is_kernel
+        with nullcontext() if rest._weights else self._dispatch_state():
+            result = rest.run()
+        for tensor in resized:
+            if not copies[id(tensor)].numel():
+                raise self._cannot_reshape(tensor)
+            tensor._resize_to(copies[id(tensor)])
+        originals = {id(copies[id(tensor)]): tensor for tensor in resized}
+        return _map(lambda output: originals.get(id(output), output), result)
 
     def _copy_into(self, target: WeightTensor, source: Any) -> WeightTensor:
         """`load_state_dict` comes this way, and needs no device memory."""

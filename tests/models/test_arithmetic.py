@@ -269,6 +269,21 @@ def test_an_operation_may_resize_the_parameter_that_it_writes(pager, resize):
     assert all(map(torch.equal, *pair))
 
 
+@torch.library.custom_op("tests::conjugates_lazily", mutates_args=["target"])
+def conjugates_lazily(source: torch.Tensor, target: torch.Tensor) -> None:
+    """As CUDA's `svd` does with its `out`."""
+    target.copy_(source)
+    torch._C._set_conj(target, True)
+
+
+def test_an_operation_may_set_the_flags_of_the_parameter_that_it_writes(pager):
+    pair = weights(pager, *torch.randn(2, D, D, dtype=torch.complex64).clone())
+    for model in pair:
+        conjugates_lazily(*model)
+    aimdo.release(pair[0])
+    assert pair[0][1].is_conj() and torch.equal(pair[0][1], pair[1][0].conj())
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and names the loopback interface")
 def test_a_collective_edits_a_weight(tmp_path):
     child = run_child(
