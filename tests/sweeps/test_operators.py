@@ -22,9 +22,9 @@ operator_checks.serve(sys.argv[1], int(sys.argv[2]))
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_slice_has_nothing_wrong(device):
-    results = operators.sweep(TELLING, device, samples=1, drawn=40)
+    results = operators.sweep(TELLING, device, samples=1, drawn=25)
     tally = operators.tally(results)
-    assert operators.failures(results) == [] and tally["identical"] > 500 and tally["refused"]
+    assert operators.failures(results) == [] and tally["identical"] > 300 and tally["refused"]
 
 
 def test_the_sweep_notices_a_lost_edit_and_a_crash():

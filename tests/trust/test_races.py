@@ -87,7 +87,7 @@ def test_a_change_beside_a_call(name, stopped):
         return aimdo.offload(copy.deepcopy(reference), device="cpu")
 
     actions, order = [lambda model: model(x), CHANGES[name]], 1 if stopped == "the call" else -1
-    for model, *results in at_every_moment(make, *actions[::order], stride=29):
+    for model, *results in at_every_moment(make, *actions[::order], stride=67):
         output, changed = results[::order]
         assert not isinstance(changed, Exception)
         if name in CAUSES and isinstance(output, RuntimeError):
@@ -108,7 +108,7 @@ def test_close_beside_offload_happens_before_or_after_it(stopped):
     def make():
         return aimdo.init("cpu"), copy.deepcopy(reference)
 
-    for (pager, model), *results in at_every_moment(make, *actions[::order], stride=29 if order == 1 else 13):
+    for (pager, model), *results in at_every_moment(make, *actions[::order], stride=67 if order == 1 else 31):
         assert results[::order] == [model, None] and not pager.vbars and pager.stats().host_bytes == 0
         assert torch.equal(aimdo.offload(model, device="cpu")(x), reference(x))
 

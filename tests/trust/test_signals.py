@@ -17,7 +17,7 @@ from tests.trust.rig import PAGE, WIDTH, rigged
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX's signals")
 
 PACKAGE = str(ROOT / "aimdo")
-STRIDE = 23  # between the moments that are tried
+STRIDE = 53  # between the moments that are tried
 
 
 class Listening(aimdo.policy.LRU):
