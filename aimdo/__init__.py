@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from aimdo import compat
-from aimdo.devices import init
 from aimdo.errors import DriverError, PolicyError
 from aimdo.lab.comparison import Comparison, compare
 from aimdo.lab.conformance import check_policy
@@ -16,6 +15,7 @@ from aimdo.lab.watch import watch
 from aimdo.pager import Pager
 from aimdo.policy import Policy
 from aimdo.region import Region
+from aimdo.registry import init
 from aimdo.stats import Stats
 from aimdo.vbar import VBAR, Residency
 from aimdo.vrambuf import Buffer
@@ -73,7 +73,7 @@ def offload(
         prefix: What the keys of `weights` have before the module's own names. `None` finds it.
         keywords: Those of `init`. They apply to the whole device.
     """
-    from aimdo.models.install import install
+    from aimdo.loading.install import install
     from aimdo.storage.checkpoint import Checkpoint
 
     install(model, None if weights is None else Checkpoint(weights), prefix, keywords)
@@ -97,14 +97,14 @@ def from_pretrained(
         dtype, subfolder, variant: As in those libraries.
         keywords: Those of `init`.
     """
-    from aimdo.models.pretrained import load
+    from aimdo.loading.pretrained import load
 
     return load(cls, name, dtype, subfolder or "", variant, keywords)
 
 
 def release(model: _Model) -> _Model:
     """Give back an offloaded model's device memory, and the RAM that its files can replace. It stays callable."""
-    from aimdo.models import install
+    from aimdo.loading import install
 
     install.release(model)
     return model
@@ -112,7 +112,7 @@ def release(model: _Model) -> _Model:
 
 def restore(model: _Model) -> _Model:
     """Make an offloaded model an ordinary one again, on the CPU. This works in place, and returns `model`."""
-    from aimdo.models.install import uninstall
+    from aimdo.loading.install import uninstall
 
     uninstall(model)
     return model

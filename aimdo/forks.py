@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from aimdo.guard import setting_up
-from aimdo.interrupts import Uninterrupted
+from aimdo.core.lock import setting_up
+from aimdo.util.interrupts import Uninterrupted
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager

@@ -18,32 +18,32 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from aimdo import residency
-from aimdo.addresses import AddressRange, Allocations, Tally
+from aimdo import report
 from aimdo.backends.base import Backend
-from aimdo.display import Shown, Table, name_or
+from aimdo.core.addresses import AddressRange, Allocations, Tally
+from aimdo.core.budget import Ledger
+from aimdo.core.events import Listener
+from aimdo.core.eviction import settle
+from aimdo.core.garbage import Leftovers
+from aimdo.core.lock import Guard, setting_up
+from aimdo.core.queues import RegionQueues
+from aimdo.core.ranking import Ranking
 from aimdo.errors import DriverError, NoRoom
-from aimdo.guard import Guard, setting_up
-from aimdo.largest import Largest
-from aimdo.ledger import Ledger
-from aimdo.leftovers import Leftovers
-from aimdo.listener import Listener
 from aimdo.policy import ModelView, Policy
+from aimdo.policy.checked import Referee
 from aimdo.policy.indexed import add_up
 from aimdo.policy.naming import Named
-from aimdo.pressure import settle
-from aimdo.queues import RegionQueues
-from aimdo.ranking import Ranking
-from aimdo.referee import Referee
 from aimdo.region import Region
 from aimdo.settings import Settings, check_page_size, validate
-from aimdo.sizes import Size, format_size, parse_size
 from aimdo.stats import Counters, Stats
+from aimdo.util.display import Shown, Table, name_or
+from aimdo.util.largest import Largest
+from aimdo.util.sizes import Size, format_size, parse_size
 from aimdo.vbar import VBAR
 from aimdo.vrambuf import Buffer, Staging
 
 if TYPE_CHECKING:
-    from aimdo.models.streamer import Streamer
+    from aimdo.streaming.streamer import Streamer
 
 log = logging.getLogger("aimdo")
 
@@ -152,7 +152,7 @@ class Pager(Shown):
 
     def why(self, name: str) -> str:
         """Why a weight is resident or not. `name` is as in its model, or "model/name"."""
-        return residency.why(self, name)
+        return report.why(self, name)
 
     def check(self) -> None:
         """Raise `AssertionError` if the books contradict themselves."""
@@ -202,7 +202,7 @@ class Pager(Shown):
         return f"<Pager of {self.device}: {format_size(self._ledger.used)} used>"
 
     def _table(self) -> Table:
-        return residency.of_pager(self)
+        return report.of_pager(self)
 
     # Faults
 

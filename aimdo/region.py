@@ -18,7 +18,7 @@ from aimdo.policy import RegionView
 if TYPE_CHECKING:
     import torch
 
-    from aimdo.models.weight import Weight
+    from aimdo.streaming.weight import Weight
     from aimdo.vbar import VBAR
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from aimdo.backends.base import Backend
 from aimdo.policy import Policy
 from aimdo.policy.naming import resolve
-from aimdo.sizes import MiB, Size, format_size, parse_size, round_up
+from aimdo.util.sizes import MiB, Size, format_size, parse_size, round_up
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager

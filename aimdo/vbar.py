@@ -15,18 +15,18 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from aimdo import residency
-from aimdo.addresses import Allocations
-from aimdo.display import Shown, Table, name_or
+from aimdo import report
+from aimdo.core.addresses import Allocations
+from aimdo.core.occupancy import Occupancy
 from aimdo.errors import DriverError
-from aimdo.occupancy import Occupancy
 from aimdo.policy import ModelView
 from aimdo.region import Region
-from aimdo.sizes import Size, format_size, parse_size, round_up
+from aimdo.util.display import Shown, Table, name_or
+from aimdo.util.sizes import Size, format_size, parse_size, round_up
 
 if TYPE_CHECKING:
-    from aimdo.models.model import PagedModel
     from aimdo.pager import Pager
+    from aimdo.streaming.model import PagedModel
 
 ALIGNMENT = 512
 
@@ -157,7 +157,7 @@ class VBAR(Shown):
         self.close()
 
     def _table(self) -> Table:
-        return residency.of_vbar(self)
+        return report.of_vbar(self)
 
     def _check_open(self) -> None:
         if self._closed:

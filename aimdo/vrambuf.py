@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from aimdo.addresses import AddressRange, OneAllocation
 from aimdo.backends.tensors import tensor_at
+from aimdo.core.addresses import AddressRange, OneAllocation
+from aimdo.core.eviction import make_room
 from aimdo.errors import NoRoom
-from aimdo.pressure import make_room
-from aimdo.sizes import Size, format_size, parse_size, round_up
+from aimdo.util.sizes import Size, format_size, parse_size, round_up
 
 if TYPE_CHECKING:
     import torch

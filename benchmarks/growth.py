@@ -1,4 +1,4 @@
-"""Work whose cost must grow no faster than its size. `scaling.py` times it, and tests/test_scaling.py counts it.
+"""Work whose cost must grow no faster than its size. `scaling.py` times it, and a test counts its lines.
 
 Each kind takes a size, prepares, and returns the work. It runs on the pager of "cpu", which the caller closes.
 """

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import aimdo
-from aimdo import devices
+from aimdo import registry
 from aimdo.backends import workarounds
-from tests.fake_cuda import FakeBackend, FakeDriver
-from tests.hip import standin
+from tests.backends.fake_cuda import FakeBackend, FakeDriver
+from tests.backends.hip import standin
 from tests.support import PAGE
 
 
@@ -72,19 +72,19 @@ def sound_books():
 
 
 def close_pagers():
-    for pager in list(devices._pagers.values()):
+    for pager in list(registry._pagers.values()):
         try:
             pager.check()
         finally:
             pager.close()
-    devices._pagers.clear()
+    registry._pagers.clear()
 
 
 @pytest.fixture
 def driver(monkeypatch):
     """Puts the CUDA back end, over a fake driver, in the place of the device "cpu"."""
     fake = FakeDriver()
-    monkeypatch.setattr(devices, "HostBackend", lambda: FakeBackend(fake))
+    monkeypatch.setattr(registry, "HostBackend", lambda: FakeBackend(fake))
     return fake
 
 
@@ -116,7 +116,7 @@ def rocm(monkeypatch, tmp_path):
     library = standin.StandIn()
     before = bytes(library.state)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(devices, "HostBackend", standin.StandInBackend)
+    monkeypatch.setattr(registry, "HostBackend", standin.StandInBackend)
     monkeypatch.setattr(
         workarounds, "ALL", tuple(each for each in workarounds.ALL if each is not workarounds.PROBE)
     )

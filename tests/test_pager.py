@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import aimdo
-from aimdo import ledger
+from aimdo.core import budget as ledger
 from aimdo.errors import DriverError
 from tests.support import PAGE, allow, counting, paged, picture, reraise, touch
 

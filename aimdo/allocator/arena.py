@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_left
 
-from aimdo.addresses import AddressRange
 from aimdo.backends.base import Backend
+from aimdo.core.addresses import AddressRange
 
 
 class Arena:

@@ -21,11 +21,11 @@ from typing import TYPE_CHECKING
 from aimdo.allocator.arena import Arena
 from aimdo.allocator.trampoline import Recorder
 from aimdo.backends.base import Backend
+from aimdo.core.budget import TorchUsage
+from aimdo.core.eviction import make_room
 from aimdo.errors import DriverError, NoRoom
-from aimdo.interrupts import Uninterrupted
-from aimdo.ledger import TorchUsage
-from aimdo.pressure import make_room
-from aimdo.sizes import MiB, format_size
+from aimdo.util.interrupts import Uninterrupted
+from aimdo.util.sizes import MiB, format_size
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager

@@ -13,10 +13,10 @@ import torch
 from aimdo.allocator import cxx, imports, options, trampoline
 from aimdo.backends.gpu import OUT_OF_MEMORY
 from aimdo.backends.runtime import Runtime, library_name, malloc_name
+from aimdo.core.budget import TorchUsage
+from aimdo.core.eviction import make_room
 from aimdo.errors import DriverError, NoRoom
-from aimdo.ledger import TorchUsage
-from aimdo.pressure import make_room
-from aimdo.sizes import format_size
+from aimdo.util.sizes import format_size
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from aimdo.errors import DriverError
-from aimdo.interrupts import Uninterrupted
+from aimdo.util.interrupts import Uninterrupted
 
 
 class Memory(NamedTuple):

@@ -9,12 +9,12 @@ from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 
-from aimdo.backends import gauges, workarounds
+from aimdo.backends import free_memory, workarounds
 from aimdo.backends.base import Backend, Memory
 from aimdo.backends.card import Card
 from aimdo.errors import DriverError
-from aimdo.interrupts import Uninterrupted
-from aimdo.sizes import MiB
+from aimdo.util.interrupts import Uninterrupted
+from aimdo.util.sizes import MiB
 
 # These have the same values in both drivers.
 OUT_OF_MEMORY = 2
@@ -42,7 +42,7 @@ class GpuBackend(Backend):
         self.card, self.workarounds = card, workarounds.needed_by(card)
         self.shares_ram = workarounds.AVAILABLE_RAM in self.workarounds
         self.copies_files = workarounds.STAGE_FILES not in self.workarounds
-        self._gauges = list(gauges.gauges(card, self.workarounds))
+        self._gauges = list(free_memory.gauges(card, self.workarounds))
 
     def _set_granularity(self, ask: Callable[[], int]) -> None:
         self.granularity = 2 * MiB
@@ -71,7 +71,7 @@ class GpuBackend(Backend):
 
     def memory(self) -> Memory:
         free, total = self._reported_memory()
-        return Memory(gauges.least(free, self._gauges), total)
+        return Memory(free_memory.least(free, self._gauges), total)
 
     def product(self) -> str:
         return self.card.product

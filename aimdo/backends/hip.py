@@ -25,7 +25,7 @@ from aimdo.backends.workarounds import (
     SETTLE,
 )
 from aimdo.errors import DriverError, NoRoom
-from aimdo.sizes import GiB
+from aimdo.util.sizes import GiB
 
 log = logging.getLogger("aimdo")
 

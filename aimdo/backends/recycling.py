@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 from aimdo.errors import DriverError
-from aimdo.sizes import format_size, round_up
+from aimdo.util.sizes import format_size, round_up
 
 
 class Recycler:

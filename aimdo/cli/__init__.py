@@ -11,7 +11,7 @@ import aimdo
 from aimdo.cli import simulate
 from aimdo.cli.doctor import run as run_doctor
 from aimdo.cli.run import run as run_script
-from aimdo.display import printable
+from aimdo.util.display import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

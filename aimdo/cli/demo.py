@@ -12,8 +12,8 @@ from rich.text import Text
 from torch import nn
 
 import aimdo
-from aimdo.display import print_any_letter
-from aimdo.sizes import MiB, format_size, parse_size
+from aimdo.util.display import print_any_letter
+from aimdo.util.sizes import MiB, format_size, parse_size
 
 _WIDTH = 1024
 _LAYER_BYTES = 4 * _WIDTH**2

@@ -6,9 +6,9 @@ import json
 import shutil
 import textwrap
 
-from aimdo.display import printable
 from aimdo.doctor import UNFINISHED, examine
 from aimdo.doctor.finding import PROBLEM, Finding
+from aimdo.util.display import printable
 
 _INDENT = 22
 

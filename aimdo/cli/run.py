@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from aimdo import compat
-from aimdo.display import printable
+from aimdo.util.display import printable
 
 
 def run(command_line: Sequence[str]) -> int:

@@ -9,11 +9,11 @@ from contextlib import nullcontext
 
 import aimdo
 from aimdo.backends import platforms
-from aimdo.display import print_any_letter
 from aimdo.lab.comparison import BUDGETS
 from aimdo.lab.simulation import LINKS
 from aimdo.lab.trace import shipped
 from aimdo.policy.naming import BUILT_IN
+from aimdo.util.display import print_any_letter
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

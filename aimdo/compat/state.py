@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from aimdo.sizes import MiB
+from aimdo.util.sizes import MiB
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager

@@ -11,8 +11,8 @@ from aimdo.backends import platforms
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.base import address_of
 from aimdo.errors import DriverError
-from aimdo.sizes import MiB, round_up
 from aimdo.storage.reader import THREADS, Piece, ReadRing, Threads
+from aimdo.util.sizes import MiB, round_up
 
 if TYPE_CHECKING:
     from aimdo.backends.base import Backend

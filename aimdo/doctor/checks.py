@@ -22,7 +22,7 @@ from aimdo.doctor.finding import OK, PROBLEM, WARNING, Finding
 from aimdo.errors import DriverError
 from aimdo.lab import calibration
 from aimdo.settings import Settings
-from aimdo.sizes import MiB, format_size
+from aimdo.util.sizes import MiB, format_size
 
 Steps = Iterator[Finding | str]
 

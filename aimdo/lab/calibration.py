@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from aimdo.addresses import AddressRange, OneAllocation
 from aimdo.backends.mappings import Mapping
+from aimdo.core.addresses import AddressRange, OneAllocation
 from aimdo.errors import DriverError
 from aimdo.lab.records import Hardware
-from aimdo.sizes import MiB
+from aimdo.util.sizes import MiB
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager

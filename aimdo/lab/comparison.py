@@ -12,11 +12,11 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from aimdo.display import Bar, Shown, Table, printable
 from aimdo.lab.simulation import budget_bytes, simulate
 from aimdo.lab.trace import Trace, finished
 from aimdo.policy.naming import BUILT_IN, Named, name_of, resolve
-from aimdo.sizes import Size, format_size, parse_size
+from aimdo.util.display import Bar, Shown, Table, printable
+from aimdo.util.sizes import Size, format_size, parse_size
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

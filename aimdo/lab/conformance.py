@@ -11,7 +11,7 @@ from aimdo.lab.replay import Replay
 from aimdo.lab.trace import Trace
 from aimdo.policy.naming import Named, name_of, private_copy, resolve
 from aimdo.settings import Settings
-from aimdo.sizes import MiB
+from aimdo.util.sizes import MiB
 
 _PAGE = 2 * MiB
 _BUDGET = 24 * _PAGE

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from aimdo.lab.records import USES, Decision
-from aimdo.sizes import touched
+from aimdo.util.sizes import touched
 
 if TYPE_CHECKING:
     from aimdo.lab.history import History

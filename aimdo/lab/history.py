@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from aimdo.display import Bar, Shown, no_such_weight, printable
 from aimdo.lab.records import Decision, Model, Weight
-from aimdo.sizes import format_size
+from aimdo.util.display import Bar, Shown, no_such_weight, printable
+from aimdo.util.sizes import format_size
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

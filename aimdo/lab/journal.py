@@ -6,15 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from aimdo.core.events import Listener
 from aimdo.lab.records import Decision
-from aimdo.listener import Listener
 
 if TYPE_CHECKING:
-    from aimdo.models.model import PagedModel
-    from aimdo.models.plan import Use
-    from aimdo.models.weight import Weight
     from aimdo.pager import Pager
     from aimdo.region import Region
+    from aimdo.streaming.model import PagedModel
+    from aimdo.streaming.plan import Use
+    from aimdo.streaming.weight import Weight
     from aimdo.vbar import VBAR
 
 

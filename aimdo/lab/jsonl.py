@@ -14,8 +14,8 @@ from typing import IO, TYPE_CHECKING, Any, get_type_hints
 
 from aimdo.lab.exports import replacing
 from aimdo.lab.records import COMMANDS, DECISIONS, STEPS, USES, Decision, Event, Hardware, Model, Weight
-from aimdo.models.slices import MOST_SLICES
-from aimdo.sizes import round_up
+from aimdo.streaming.slices import MOST_SLICES
+from aimdo.util.sizes import round_up
 from aimdo.vbar import ALIGNMENT
 
 if TYPE_CHECKING:

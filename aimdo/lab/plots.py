@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from aimdo.display import printable
-from aimdo.sizes import GiB, MiB, format_size
+from aimdo.util.display import printable
+from aimdo.util.sizes import GiB, MiB, format_size
 
 try:
     from matplotlib.collections import PolyCollection

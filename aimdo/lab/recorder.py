@@ -10,16 +10,16 @@ from contextlib import contextmanager, nullcontext
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from aimdo import devices
+from aimdo import registry
 from aimdo.lab import calibration, records
 from aimdo.lab.journal import Journal
 from aimdo.lab.records import USES, Decision, Event
 from aimdo.lab.stopwatch import Mark, Stopwatch, intervals
 from aimdo.lab.trace import Trace
-from aimdo.models.model import PagedModel
-from aimdo.models.plan import Use
-from aimdo.models.weight import Weight
 from aimdo.region import Region
+from aimdo.streaming.model import PagedModel
+from aimdo.streaming.plan import Use
+from aimdo.streaming.weight import Weight
 from aimdo.vbar import VBAR
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def record(device: Any = None, *, note: str = "") -> Iterator[Trace]:
         device: As in `init`. `None` is the one that is in use.
         note: Text to keep in the trace.
     """
-    pager, trace = devices.in_use(device), Trace(note=str(note))
+    pager, trace = registry.in_use(device), Trace(note=str(note))
     recorder = Recorder(pager, trace)
     try:
         with _between_uses(pager):

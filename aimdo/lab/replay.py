@@ -7,19 +7,19 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from aimdo.core.eviction import make_room
 from aimdo.lab.journal import Journal
 from aimdo.lab.records import USES, Decision, Event, Hardware
 from aimdo.lab.trace import Trace
 from aimdo.lab.virtual import COMPUTE, NoMemory, VirtualBackend, VirtualStore, VirtualTorch
-from aimdo.models.model import PagedModel
-from aimdo.models.plan import Use
-from aimdo.models.slices import cut_if_sliced, slices_under
-from aimdo.models.streamer import Streamer
-from aimdo.models.weight import Weight
 from aimdo.pager import Pager
-from aimdo.pressure import make_room
 from aimdo.region import Region
 from aimdo.settings import Settings
+from aimdo.streaming.model import PagedModel
+from aimdo.streaming.plan import Use
+from aimdo.streaming.slices import cut_if_sliced, slices_under
+from aimdo.streaming.streamer import Streamer
+from aimdo.streaming.weight import Weight
 from aimdo.vbar import VBAR
 
 _SHORTEST_STALL_US = 1.0

@@ -12,7 +12,6 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aimdo.display import Table
 from aimdo.errors import NoRoom
 from aimdo.lab import exports
 from aimdo.lab.floor import floor_us
@@ -24,7 +23,8 @@ from aimdo.lab.virtual import granularity
 from aimdo.lab.warmup import warm_up
 from aimdo.policy.naming import Named, name_of, private_copy
 from aimdo.settings import Settings
-from aimdo.sizes import KiB, Size, format_size, parse_size, round_up
+from aimdo.util.display import Table
+from aimdo.util.sizes import KiB, Size, format_size, parse_size, round_up
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,10 +8,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from aimdo.display import Table
 from aimdo.lab import exports, jsonl
 from aimdo.lab.history import History
 from aimdo.lab.records import USES, Event, Hardware
+from aimdo.util.display import Table
 
 _SHIPPED = Path(__file__).with_name("traces")
 _ENDING = ".jsonl.gz"

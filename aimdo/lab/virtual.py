@@ -7,9 +7,9 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from aimdo.backends.base import Backend, Memory
+from aimdo.core.budget import TorchUsage
 from aimdo.lab.records import Hardware
-from aimdo.ledger import TorchUsage
-from aimdo.sizes import MiB
+from aimdo.util.sizes import MiB
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from aimdo import devices
+from aimdo import registry
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def watch(device: Any = None, *, seconds: float = 0.5) -> Iterator[None]:
     # Text that is printed meanwhile goes above the table, unless it is not for the terminal at all.
     shares_terminal = Console().is_terminal
     with Live(
-        devices.in_use(device),
+        registry.in_use(device),
         console=console,
         refresh_per_second=1 / seconds,
         redirect_stdout=shares_terminal,

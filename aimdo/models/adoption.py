@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import torch
 
 from aimdo.backends.tensors import outside_inference_mode
-from aimdo.models.model import PagedModel
 from aimdo.models.spans import joint_span, on_host, outline, skew_of
-from aimdo.models.weight import Weight
 from aimdo.storage.copies import HostCopy
 from aimdo.storage.stored import Stored
+from aimdo.streaming.model import PagedModel
+from aimdo.streaming.weight import Weight
 
 
 def adopt(model: PagedModel, name: str, tensors: Sequence[torch.Tensor]) -> tuple[Weight, list[torch.Tensor]]:

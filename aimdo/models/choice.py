@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from aimdo.models.packed import is_packed, leaves, weights_in
 from aimdo.models.spans import span
+from aimdo.models.subclasses import is_packed, leaves, weights_in
 from aimdo.models.tensor import worth_paging
 
 Group = dict[str, nn.Parameter]

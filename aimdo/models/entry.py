@@ -19,8 +19,8 @@ from torch.autograd import forward_ad
 from aimdo.backends.dynamo import never_compiled
 from aimdo.backends.tensors import copy_flags
 from aimdo.models import autocast
-from aimdo.models.operations import PRODUCTS, Operation, map_arguments
-from aimdo.models.weight import extent
+from aimdo.models.dispatch import PRODUCTS, Operation, map_arguments
+from aimdo.streaming.weight import extent
 
 _KEY_NAME = "TESTING_ONLY_GenericWrapper"  # torch has no key for libraries. It registers nothing for this one
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)  # type: ignore[attr-defined]

@@ -13,10 +13,10 @@ from torch import nn
 
 from aimdo.backends.dynamo import never_compiled, passed_through
 from aimdo.models.conversion import GuardedApply
-from aimdo.models.layers import is_fast, speed_up
-from aimdo.models.model import PagedModel
-from aimdo.models.packed import offloaded_weights, rebuilt, weights_in
+from aimdo.models.fast_path import is_fast, speed_up
+from aimdo.models.subclasses import offloaded_weights, rebuilt, weights_in
 from aimdo.models.tensor import WeightTensor
+from aimdo.streaming.model import PagedModel
 
 
 def _compilable(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from aimdo.backends.tensors import copy_flags, outside_inference_mode
-from aimdo.models.weight import extent
+from aimdo.streaming.weight import extent
 from aimdo.vbar import ALIGNMENT
 
 _CPU_ALIGNMENT = 64

@@ -17,18 +17,18 @@ import torch
 
 from aimdo.backends.dynamo import never_compiled
 from aimdo.backends.tensors import copy_flags, outside_inference_mode, tensor_at
-from aimdo.interrupts import Uninterrupted
 from aimdo.models import entry
 from aimdo.models.adoption import adopt, adopt_stored, replace
-from aimdo.models.operations import Operation
-from aimdo.models.plan import Use
+from aimdo.models.dispatch import Operation
 from aimdo.models.pointers import OffloadedAddress, refuse_as_data, refuse_pointer
-from aimdo.models.weight import Weight
-from aimdo.sizes import KiB
 from aimdo.storage.stored import Stored
+from aimdo.streaming.plan import Use
+from aimdo.streaming.weight import Weight
+from aimdo.util.interrupts import Uninterrupted
+from aimdo.util.sizes import KiB
 
 if TYPE_CHECKING:
-    from aimdo.models.tracing import Outline
+    from aimdo.models.compile import Outline
 
 _SMALL_MATRIX, _SMALL_VECTOR = 16 * KiB, 256 * KiB
 _MOST_REALS = 6  # in a steady loop, a streamed weight comes back to the same few places in the ring
@@ -174,19 +174,19 @@ class WeightTensor(torch.Tensor):
 
     @cached_property
     def _key(self) -> torch.Tensor:
-        from aimdo.models.tracing import make_key
+        from aimdo.models.compile import make_key
 
         return make_key(self)
 
     @never_compiled
     def __tensor_flatten__(self) -> tuple[list[str], object]:
-        from aimdo.models.tracing import Outline
+        from aimdo.models.compile import Outline
 
         return ["_key"], self._traced or Outline.of(self._view, self.device)
 
     @staticmethod
     def __tensor_unflatten__(*parts: Any) -> torch.Tensor:
-        from aimdo.models.tracing import unflatten
+        from aimdo.models.compile import unflatten
 
         return unflatten(*parts)
 

@@ -15,13 +15,13 @@ from collections.abc import Callable, Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 from aimdo.policy.base import Victim
+from aimdo.policy.hot_pages import Popularity
 from aimdo.policy.indexed import evictable_models, top_model, unswept_models
 from aimdo.policy.layout import even_over_time
-from aimdo.policy.popular import Popularity
 from aimdo.policy.spread import SpreadPolicy
 from aimdo.policy.view import ModelView, RegionView, View, WeightInfo
 from aimdo.policy.watermark import sweep
-from aimdo.turns import Player, Turns
+from aimdo.util.call_history import Player, Turns
 
 _LONGEST_VISIT = 2  # to displace a model costs two uploads: the visitor's, and the other's return
 

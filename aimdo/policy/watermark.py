@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from aimdo.policy.base import Policy
 from aimdo.policy.indexed import unswept_models
 from aimdo.policy.view import ModelView, RegionView, View, Watermark
-from aimdo.sizes import round_up
+from aimdo.util.sizes import round_up
 
 
 class WatermarkPolicy(Policy):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from aimdo.storage.files import File, FileSet
-from aimdo.storage.header import PICKLE, parse_json, read_header
+from aimdo.storage.formats.safetensors import PICKLE, parse_json, read_header
 from aimdo.storage.stored import Stored
 
 Location = str | os.PathLike[str]

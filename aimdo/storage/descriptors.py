@@ -16,7 +16,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from aimdo.backends import platforms
-from aimdo.interrupts import Uninterrupted
+from aimdo.util.interrupts import Uninterrupted
 
 _FEWEST = 8  # that a checkpoint keeps when the program leaves few
 

@@ -21,10 +21,10 @@ from aimdo.backends import platforms
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.base import Stamp
 from aimdo.errors import DriverError
-from aimdo.interrupts import raise_if_from_handler
-from aimdo.sizes import KiB, MiB
 from aimdo.storage.checksums import Checksums, Span, checksum
 from aimdo.storage.descriptors import Descriptor, Descriptors, ProcessLock
+from aimdo.util.interrupts import raise_if_from_handler
+from aimdo.util.sizes import KiB, MiB
 
 _TRANSIENT = {errno.EIO, errno.EAGAIN, errno.EINTR, errno.ETIMEDOUT, errno.ENOMEM, errno.EBUSY, errno.ESTALE}
 _PAUSES = (0.01, 0.05, 0.25)  # seconds before each new attempt at a read

@@ -9,8 +9,8 @@ from __future__ import annotations
 import sys
 from time import monotonic
 
-from aimdo.display import printable
-from aimdo.sizes import format_size
+from aimdo.util.display import printable
+from aimdo.util.sizes import format_size
 
 QUIET_SECONDS = 1.0
 _REDRAW_SECONDS = 0.1

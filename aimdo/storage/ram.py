@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.system import SystemMemory
 from aimdo.errors import DriverError
-from aimdo.sizes import format_size
 from aimdo.storage.copies import HostCopy, Loan
+from aimdo.util.sizes import format_size
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager

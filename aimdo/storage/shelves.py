@@ -20,7 +20,7 @@ from itertools import chain, takewhile
 from typing import TYPE_CHECKING
 
 from aimdo.storage.progress import Progress
-from aimdo.turns import Player, Turns
+from aimdo.util.call_history import Player, Turns
 
 if TYPE_CHECKING:
     from aimdo.storage.copies import HostCopy

@@ -19,14 +19,14 @@ import torch
 from aimdo.backends.libraries import MappedFiles
 from aimdo.backends.mappings import Mapping, can_map_more_files
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
-from aimdo.interrupts import is_from_handler, raise_if_from_handler
-from aimdo.sizes import KiB, MiB, round_up
 from aimdo.storage.copies import HostCopy, InMemory, Loan
 from aimdo.storage.lender import Lender
 from aimdo.storage.ram import Ram
 from aimdo.storage.reader import CHUNK, THREADS, Piece, ReadRing, Threads
 from aimdo.storage.shelves import Shelf, Shelves
 from aimdo.storage.stored import Extent, Stored
+from aimdo.util.interrupts import is_from_handler, raise_if_from_handler
+from aimdo.util.sizes import KiB, MiB, round_up
 
 if TYPE_CHECKING:
     from aimdo.pager import Pager

@@ -4,7 +4,7 @@ import pytest
 
 import aimdo
 from aimdo.backends.dxgi import Adapter
-from tests.fake_dxgi import DEVICE_REMOVED, LUID, NO_INTERFACE, FakeDxgi
+from tests.backends.fake_dxgi import DEVICE_REMOVED, LUID, NO_INTERFACE, FakeDxgi
 from tests.support import GiB, reraise
 
 

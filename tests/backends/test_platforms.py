@@ -20,7 +20,7 @@ from aimdo.backends.system import SystemMemory
 from aimdo.errors import NoRoom
 from aimdo.storage import aio, files
 from aimdo.storage.files import File
-from tests.fake_windows import FakeWindows
+from tests.backends.fake_windows import FakeWindows
 from tests.support import LAYER, PAGE, GiB, MiB, from_file, inputs, reraise
 
 DATA = b"\r\n\x1a" + random.Random(0).randbytes(200_000)  # text mode would spoil the first three

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import aimdo
-from aimdo import devices
+from aimdo import registry
 
 MODULES = [
     "control",
@@ -37,7 +37,7 @@ def unstarted(monkeypatch):
 def comfy(pager, unstarted, monkeypatch):
     """The modules, started on `pager`. `allow(n)` leaves room for `n` more pages."""
     if pager.device == "cpu":
-        monkeypatch.setattr(devices, "_gpu_index", lambda device: None)
+        monkeypatch.setattr(registry, "_gpu_index", lambda device: None)
     pager.policy, control = "watermark", unstarted.control
     assert control.init() and control.init_devices((index, 0) for index in [0])
 

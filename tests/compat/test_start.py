@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import aimdo
-from aimdo import devices
+from aimdo import registry
 from tests.compat.conftest import MODULES
 from tests.support import ROOT, MiB, assert_clean, run_child, run_python
 
@@ -125,10 +125,10 @@ def test_devices_that_cannot_start_give_false_and_bad_ones_an_error(unstarted, c
 
 @pytest.mark.parametrize("has_virtual_memory", [True, False])
 def test_the_client_is_told_whether_virtual_memory_works(unstarted, driver, monkeypatch, has_virtual_memory):
-    monkeypatch.setattr(devices, "_gpu_index", lambda device: None)
+    monkeypatch.setattr(registry, "_gpu_index", lambda device: None)
     driver.attributes["VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED"] = has_virtual_memory
     unstarted.control.init(simple_vram_headroom=512 * MiB)
-    assert unstarted.control.init_device(0, 64 * MiB) == has_virtual_memory == devices.has_pager("cpu")
+    assert unstarted.control.init_device(0, 64 * MiB) == has_virtual_memory == registry.has_pager("cpu")
     if has_virtual_memory:
         pager = aimdo.init("cpu")
         assert (pager.policy.name, pager._ledger.room) == ("watermark", 448 * MiB)

@@ -15,7 +15,7 @@ if "aimdo.doctor" in " ".join(sys.orig_argv):
     from pathlib import Path
     from aimdo.backends import probe
     from aimdo.doctor import architecture
-    from tests.hip import standin
+    from tests.backends.hip import standin
     standin.pretend()
     probe.SECONDS_TO_MAP, architecture.TOPOLOGY = 0.5, Path(__file__).parent
 """

@@ -160,7 +160,7 @@ def test_an_empty_trace():
 
 
 def test_a_simulation_needs_neither_torch_nor_a_pager():
-    code = "import sys, aimdo; aimdo.simulate('llm'); print('torch' in sys.modules, aimdo.devices._pagers)"
+    code = "import sys, aimdo; aimdo.simulate('llm'); print('torch' in sys.modules, aimdo.registry._pagers)"
     assert_clean(run_child(code), "False {}")
 
 

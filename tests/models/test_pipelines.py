@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import aimdo
-from aimdo.models.packed import offloaded_weights
+from aimdo.models.subclasses import offloaded_weights
 from tests.models.likeness import differences, tensors, watching_the_process
 from tests.support import allow
 

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import save_file
 
 import aimdo
-from aimdo import devices
+from aimdo import registry
 from aimdo.storage import checkpoint
-from aimdo.storage.header import MAX_HEADER_BYTES
+from aimdo.storage.formats.safetensors import MAX_HEADER_BYTES
 from tests.support import Chain, on_meta, saved
 
 INDEX = "model.safetensors.index.json"
@@ -45,13 +45,13 @@ def assert_loads(weights, reference):
 
 def assert_refused(weights, error, *parts):
     model = on_meta(small)
-    pagers = dict(devices._pagers)
+    pagers = dict(registry._pagers)
     with pytest.raises(error) as caught:
         aimdo.offload(model, weights=weights, device="cpu")
     parts = [repr(str(part)) if isinstance(part, Path) else part for part in parts]
     assert all(part in str(caught.value) for part in parts), caught.value
     assert all(type(p) is torch.nn.Parameter and p.is_meta for p in model.parameters())
-    assert "forward" not in vars(model) and devices._pagers == pagers
+    assert "forward" not in vars(model) and registry._pagers == pagers
 
 
 def test_an_index_a_folder_and_a_list(tmp_path, shards, reference):

@@ -336,14 +336,14 @@ def test_more_shards_than_descriptors(tmp_path):
 def test_a_forked_child_reads_while_its_parents_reads_are_under_way(tmp_path):
     code = """
         import logging, os, signal, sys, threading, warnings, torch
-        from aimdo import devices
+        from aimdo import registry
         from aimdo.backends import platforms
         from aimdo.storage import descriptors
-        from tests.fake_cuda import FakeBackend, FakeDriver
+        from tests.backends.fake_cuda import FakeBackend, FakeDriver
         from tests.storage.test_files_in_use import SIZE, WIDTH, X, Chain, aimdo, load, saved
 
         warnings.simplefilter("ignore"), logging.disable(), torch.set_grad_enabled(False), torch.set_num_threads(1)
-        devices.HostBackend = lambda: FakeBackend(FakeDriver())
+        registry.HostBackend = lambda: FakeBackend(FakeDriver())
         path, parent, go = sys.argv[1] + "/model.safetensors", os.getpid(), threading.Event()
         real = platforms.current().read
         for stored in torch.float32, torch.float64:  # glibc's threads, and Python's

@@ -13,8 +13,8 @@ import torch
 import transformers
 
 import aimdo
-from aimdo.models.modes import DefaultDevice, MetaParameters
-from aimdo.models.packed import as_parameter, offloaded_weights
+from aimdo.loading.modes import DefaultDevice, MetaParameters
+from aimdo.models.subclasses import as_parameter, offloaded_weights
 from aimdo.models.tensor import become
 from tests.models.likeness import differences, tensors, watching_the_process
 

@@ -137,7 +137,7 @@ def prepare():
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         next(small_transformers.builders("llama"))().save_pretrained(folder)
         transformers.AutoModelForCausalLM.from_pretrained(folder).generate(torch.tensor([[1]]), max_new_tokens=1)
-    importlib.import_module("aimdo.models.pretrained")
+    importlib.import_module("aimdo.loading.pretrained")
     gc.freeze()
 
 

@@ -12,10 +12,10 @@ TELLING = [
 
 SPOILED = """
 import os, sys
-from aimdo.models import operations, writes
+from aimdo.models import dispatch, writes
 from tests.sweeps import operator_checks
 writes._STATISTICS = ()
-operations.PICKERS[operations.aten.index_select.default] = lambda *_: os._exit(3)
+dispatch.PICKERS[dispatch.aten.index_select.default] = lambda *_: os._exit(3)
 operator_checks.serve(sys.argv[1], int(sys.argv[2]))
 """
 

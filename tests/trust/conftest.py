@@ -1,6 +1,6 @@
 import pytest
 
-from aimdo.leftovers import Leftovers
+from aimdo.core.garbage import Leftovers
 
 
 @pytest.fixture(autouse=True)

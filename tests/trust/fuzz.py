@@ -22,8 +22,8 @@ import psutil
 from aimdo.allocator import elf, pe
 from aimdo.errors import DriverError
 from aimdo.lab.trace import Trace
-from aimdo.sizes import MiB, parse_size
 from aimdo.storage.checkpoint import Checkpoint
+from aimdo.util.sizes import MiB, parse_size
 
 MEMORY = 256 * MiB  # on top of what the imports take
 SECONDS = 5  # of the processor's, for one input

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import aimdo
-from aimdo import devices
+from aimdo import registry
 from aimdo.backends import platforms
 from aimdo.storage import files
-from tests.fake_cuda import FakeBackend, FakeDriver, Refused, Status
+from tests.backends.fake_cuda import FakeBackend, FakeDriver, Refused, Status
 from tests.support import Chain, on_meta, saved
 
 WIDTH = 64
@@ -131,7 +131,7 @@ class StrictDriver(FakeDriver):
 class Rig:
     def __init__(self, patch, folder):
         self.patch, self.folder, self.driver = patch, folder, StrictDriver()
-        patch.setattr(devices, "HostBackend", lambda: FakeBackend(self.driver))
+        patch.setattr(registry, "HostBackend", lambda: FakeBackend(self.driver))
         for name in "release", "unmap_file":
             self._watch(platforms.current(), name)
         self.open()
@@ -203,7 +203,7 @@ def rigged(folder, virtual_memory=True):
         try:
             yield rig
         finally:
-            devices._pagers.clear()  # first, so that one failure does not become the next test's
+            registry._pagers.clear()  # first, so that one failure does not become the next test's
             rig.driver.outage = Outage()
             rig.driver._cuCtxSynchronize()
             rig.pager.close()

@@ -24,8 +24,8 @@ import psutil
 import torch
 
 import aimdo
-from aimdo import devices
-from tests.fake_cuda import FakeBackend, FakeDriver
+from aimdo import registry
+from tests.backends.fake_cuda import FakeBackend, FakeDriver
 from tests.support import PAGE, Activations, Chain, MiB, on_meta, saved
 
 THREADS = 3
@@ -97,7 +97,7 @@ class Fake:
 
     def __init__(self):
         self._driver, self._taken, self._torch = FakeDriver(), [], None
-        devices.HostBackend = lambda: FakeBackend(self._driver)
+        registry.HostBackend = lambda: FakeBackend(self._driver)
 
     def take(self, nbytes):
         with self._driver._lock:

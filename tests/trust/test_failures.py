@@ -13,7 +13,7 @@ import torch
 
 import aimdo
 from aimdo.storage import aio, reader
-from tests.fake_cuda import Status
+from tests.backends.fake_cuda import Status
 from tests.trust.rig import PAGE, SOURCES, WIDTH, Outage, fail_reads, rigged
 
 X = torch.linspace(-1, 1, WIDTH)[None]
@@ -141,7 +141,7 @@ def test_ctrl_c_may_come_before_or_within_any_layer(tmp_path, source, virtual_me
                 raise KeyboardInterrupt
             return real(*args)
 
-        rig.patch.setattr("aimdo.models.layers.functional", SimpleNamespace(linear=linear))
+        rig.patch.setattr("aimdo.models.fast_path.functional", SimpleNamespace(linear=linear))
         rig.patch.setattr(rig.pager._streamer, "pin", pin)
 
     failed = at_every_position(tmp_path, source, False, arm, [KeyboardInterrupt], virtual_memory)

@@ -19,7 +19,7 @@ import torch
 
 import aimdo
 from aimdo.models.tensor import WeightTensor
-from tests.fake_cuda import FakeBackend, Status
+from tests.backends.fake_cuda import FakeBackend, Status
 from tests.support import Chain, on_meta, saved, touch
 from tests.trust.rig import PAGE, SOURCES, WIDTH, Outage, fail_reads, rigged
 

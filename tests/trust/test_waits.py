@@ -54,13 +54,13 @@ def written_late(rig):
 # Device memory
 
 
-@needs("vbar.VBAR._unmap: wait_for_device", "guard.Guard.wait_for_device: synchronize")
+@needs("vbar.VBAR._unmap: wait_for_device", "lock.Guard.wait_for_device: synchronize")
 def a_page_is_evicted_under_a_kernel(rig):
     vbar, _ = written_late(rig)
     vbar.evict(PAGE)
 
 
-@needs("guard.Guard.call_client: wait_for_device")
+@needs("lock.Guard.call_client: wait_for_device")
 def a_client_saves_a_page_that_a_kernel_writes(rig):
     (vbar, region), saved = written_late(rig), []
     vbar._before_unmap = lambda page: saved.append(rig.driver.read(region.address, PAGE))

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from aimdo import allocator, devices
+from aimdo import allocator, registry
 from aimdo.compat import state, transfers
 
 from .malloc_graph import record as record
@@ -53,8 +53,8 @@ def init_devices(device_ids: Iterable[int | tuple[int, int]]) -> bool:
     wanted, opened = dict(map(_index_and_headroom, device_ids)), []
     try:
         for index, extra in wanted.items():
-            is_new = not devices.has_pager(index)  # if not, the user has chosen its policy
-            pager = devices.init(index, headroom=state.HEADROOM + extra)
+            is_new = not registry.has_pager(index)  # if not, the user has chosen its policy
+            pager = registry.init(index, headroom=state.HEADROOM + extra)
             if is_new:
                 opened.append(pager)
                 pager.policy = "watermark"

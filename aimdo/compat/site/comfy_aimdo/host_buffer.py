@@ -18,7 +18,7 @@ from aimdo.backends.base import Backend
 from aimdo.compat import state, transfers
 from aimdo.compat.transfers import AT_ONCE, OpenFile
 from aimdo.errors import DriverError
-from aimdo.sizes import MiB, format_size, round_up
+from aimdo.util.sizes import MiB, format_size, round_up
 
 __getattr__ = functools.partial(state.lib_attribute, __name__)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from aimdo.compat import state
 from aimdo.errors import DriverError
 from aimdo.region import Region
-from aimdo.sizes import MiB, format_size, round_up, touched
+from aimdo.util.sizes import MiB, format_size, round_up, touched
 from aimdo.vbar import ALIGNMENT
 
 log = logging.getLogger("aimdo")

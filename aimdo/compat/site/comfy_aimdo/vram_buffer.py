@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from aimdo.compat import state
-from aimdo.sizes import MiB
+from aimdo.util.sizes import MiB
 
 __getattr__ = functools.partial(state.lib_attribute, __name__)
 

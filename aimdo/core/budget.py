@@ -1,0 +1,210 @@
+"""How much room there is on a device, and how much of it to leave for torch."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import deque
+from typing import NamedTuple, Protocol
+
+from aimdo.backends.base import Backend
+from aimdo.core.addresses import AddressRange, Tally
+from aimdo.util.sizes import MiB, format_size
+
+RECENT_STEPS = 3
+"""For this many steps, what torch needed in a step is kept for it."""
+
+LAG_SECONDS = 0.5
+"""For this long, a reading of free memory that ignores our own maps and unmaps is taken to be late."""
+
+_WORTH_A_TRIM = 4 * MiB
+
+
+class TorchUsage(NamedTuple):
+    held: int = 0
+    """Bytes that torch has taken from the device."""
+    idle: int = 0
+    """The part of `held` that is under no tensor."""
+    traffic: int = 0
+    """Bytes of all the tensors ever allocated."""
+
+
+class Tenant(Protocol):
+    """torch's allocator on one device, as the pager sees it."""
+
+    asks_first: bool
+    """Whether it calls the pager before it takes memory."""
+    reserve: int
+    """Bytes to leave free for it at all times."""
+
+    def usage(self) -> TorchUsage: ...
+
+    def trim(self) -> None:
+        """Give idle memory back to the device."""
+
+
+class Ledger:
+    """The figures are those of the last `measure`, with our own maps and unmaps since then counted."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.budget: int | None = None
+        self.soft_budget = sys.maxsize  # weights give way to it, but it makes no allocation fail
+        self.headroom = 0
+        self.ranges: set[AddressRange] = set()
+        self.weights, self.buffers, self.staging = Tally(), Tally(), Tally()  # each range counts in one
+        self.tenant: Tenant | None = None
+        self.torch = TorchUsage()
+        self.peak = 0
+        self.step = 0
+        self.callers: set[int] = set()  # the threads that are inside a step
+        self.is_lapping = False  # steps are not announced, so one is always under way
+
+        self._free, self.total = backend.memory()
+        self._capacity = self._free  # what we would hold if we took all that is free
+        self._last_used = 0
+        self._changed_at = 0.0
+
+        self._held_in_step = 0
+        self._model: object = None  # whose step it is
+        self._held_in_steps: deque[tuple[object, int]] = deque(maxlen=RECENT_STEPS)  # each with its model
+        self._expected = 0  # what torch is expected to hold in this step
+        self._traffic_in_steps: deque[int] = deque(maxlen=RECENT_STEPS)
+        self._traffic_of_growth = 0  # the most traffic in any step that made torch's cache grow
+        self._at_last_look: TorchUsage | None = None
+        self._trimmed_in = -RECENT_STEPS - 1
+
+    @property
+    def used(self) -> int:
+        return self.torch.held + self.weights.nbytes + self.buffers.nbytes + self.staging.nbytes
+
+    @property
+    def room(self) -> int:
+        """Bytes that can be taken within the budget and the headroom. Negative when either is broken."""
+        limit = self._capacity - self.headroom - (self.tenant.reserve if self.tenant else 0)
+        limit = limit if limit < self.soft_budget else self.soft_budget
+        return (limit if self.budget is None else min(limit, self.budget)) - self.used
+
+    @property
+    def room_for_weights(self) -> int:
+        """Between steps all of torch's memory looks idle, but it will be back for it."""
+        return self.room - max(0, self._expected - self.torch.held)
+
+    @property
+    def _in_step(self) -> bool:
+        return bool(self.callers) or self.is_lapping
+
+    @property
+    def is_current(self) -> bool:
+        """Whether a call began with a look at free memory, and torch has no cache that a miss would trim."""
+        return bool(self.callers) and self.torch.held <= self._expected
+
+    def within_budget(self, nbytes: int) -> bool:
+        return self.budget is None or self.used + nbytes <= self.budget
+
+    def measure(self) -> None:
+        if self.tenant:
+            self.torch = self.tenant.usage()
+        self.note_taken()
+        used, now = self.used, time.monotonic()
+        if used != self._last_used:
+            self._last_used, self._changed_at = used, now
+        free = self.backend.memory().free
+        if free != self._free or now > self._changed_at + LAG_SECONDS:
+            self._free, self._capacity = free, free + used
+
+    def may_be_short(self) -> bool:
+        """A glance that is cheap enough for the hit path: is a `measure` called for?"""
+        if self.tenant and not self.tenant.asks_first:
+            return True
+        return self.backend.memory().free < self.headroom or self.room < 0
+
+    def note_refusal(self, nbytes: int) -> None:
+        """The driver had no `nbytes` to give, whatever the last reading said."""
+        self._capacity = min(self._capacity, self.used + nbytes - 1)
+        self._changed_at = time.monotonic()
+
+    def note_taken(self, by_torch: int = 0) -> None:
+        """Memory has been taken. torch's own figures show its part only when its allocator has returned."""
+        if by_torch:
+            self.torch = self.torch._replace(held=self.torch.held + by_torch)
+        self.peak = max(self.peak, self.used)
+        if self._in_step:
+            self._held_in_step = max(self._held_in_step, self.torch.held)
+
+    def begin_call(self, thread: int) -> None:
+        self.callers.add(thread)
+        self.is_lapping = False
+        self.note_taken()
+
+    def trim(self) -> None:
+        """Take torch's idle memory back."""
+        if self.tenant and self.torch.idle and self.backend.can_wait():
+            self.tenant.trim()
+            if self._in_step:
+                self._trimmed_in = self.step
+            self._held_in_step = self._traffic_of_growth = 0
+            self.measure()
+            if self._at_last_look:  # what is left was in use, so this step counts as the one that made it
+                self._at_last_look = self._at_last_look._replace(held=0)
+
+    def trim_unless_looping(self) -> None:
+        """Trim, unless an earlier step just did: then torch needs its whole cache, and weights must go."""
+        if not (self._in_step and 0 < self.step - self._trimmed_in <= RECENT_STEPS):
+            self.trim()
+
+    def trim_for_weights(self) -> None:
+        if self.torch.held > self._expected:
+            self.trim_unless_looping()
+
+    def next_step(self, model: object, weights_want_room: bool) -> None:
+        """Close the books of a step before one of `model`, and trim what a past spike left in torch's cache.
+
+        Reading torch's peak for one step would reset the user's own peak figures. Traffic tells as much:
+        once steps allocate far less than the one that grew the cache, they no longer need all of it.
+        """
+        self._held_in_steps.append((self._model, self._held_in_step))
+        self._expected = max(held for _, held in self._held_in_steps)
+        self._model, self._held_in_step = model, 0
+        self.step += 1
+        if not weights_want_room:
+            return
+        self.measure()
+        before = self._at_last_look or self.torch
+        traffic = self.torch.traffic - before.traffic
+        self._traffic_in_steps.append(traffic)
+        if self.torch.held > before.held:
+            self._traffic_of_growth = max(self._traffic_of_growth, traffic)
+        decline = self._traffic_of_growth - max(self._traffic_in_steps)
+        is_first = self._at_last_look is None  # then no step has made the cache
+        if self.torch.idle > _WORTH_A_TRIM and (is_first or decline > self.torch.idle // 4):
+            self.trim()
+            self._held_in_steps.clear()  # `_expected` stands for one more step, which shows the true need
+        self._at_last_look = self.torch
+
+    def forget_steps(self) -> None:
+        """What comes next is unlike what came before, so keep nothing for torch."""
+        self._held_in_steps.clear()
+        self._expected = self._held_in_step = 0
+        self._trimmed_in, self.is_lapping = -RECENT_STEPS - 1, False
+
+    def forget_model(self, model: object) -> None:
+        """It is gone, so keep nothing for torch on its account."""
+        if self._model is not model and all(owner is not model for owner, _ in self._held_in_steps):
+            return
+        others = [step for step in self._held_in_steps if step[0] not in (model, None)]
+        self._held_in_steps = deque(others, maxlen=RECENT_STEPS)
+        self._expected = max((held for _, held in others), default=0)
+        if self._model is model:
+            self._model, self._held_in_step, self.is_lapping = None, 0, False
+        if not (others or self._model):
+            self.forget_steps()
+            self._traffic_in_steps.clear()
+            self._traffic_of_growth, self._at_last_look = 0, None
+
+    def describe(self) -> str:
+        budget = "no budget" if self.budget is None else f"budget {format_size(self.budget)}"
+        return (
+            f"{budget}, {format_size(max(self._free, 0))} of {format_size(self.total)} free, "
+            f"torch holds {format_size(self.torch.held)}"
+        )

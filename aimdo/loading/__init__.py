@@ -1,0 +1,1 @@
+"""From modules, checkpoints and libraries to offloaded models."""

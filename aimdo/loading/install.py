@@ -1,0 +1,220 @@
+"""Take a module over, and give it back."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from aimdo.backends.tensors import outside_inference_mode
+from aimdo.core.lock import setting_up
+from aimdo.loading import weights as loading
+from aimdo.models import choice, patches
+from aimdo.models.adoption import adopt
+from aimdo.models.conversion import Placement
+from aimdo.models.spans import joint_span, skew_of
+from aimdo.models.subclasses import as_parameter, leaves, offloaded_weights, rebuilt, weights_in, while_locked
+from aimdo.models.tensor import WeightTensor, become, worth_paging
+from aimdo.registry import on_trial
+from aimdo.storage.checkpoint import Checkpoint
+from aimdo.storage.progress import Progress
+from aimdo.storage.store import Store
+from aimdo.streaming.model import PagedModel
+from aimdo.streaming.plan import Plan
+from aimdo.streaming.streamer import Streamer
+from aimdo.streaming.verifier import Verifier
+from aimdo.streaming.weight import extent
+from aimdo.util.interrupts import Uninterrupted
+
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
+
+
+def _modules(target: object, verb: str) -> dict[str, nn.Module]:
+    """A module, or those of a pipeline, by name."""
+    if isinstance(target, nn.Module):
+        return {type(target).__name__: target}
+    components = getattr(target, "components", None)
+    modules = dict(components) if isinstance(components, Mapping) else {}
+    modules = {name: each for name, each in modules.items() if isinstance(each, nn.Module)}
+    if not modules:
+        raise TypeError(
+            f"aimdo.{verb}() takes a torch.nn.Module or a diffusers pipeline, not {type(target).__name__}."
+        )
+    return modules
+
+
+def _check_tensors(module: nn.Module, has_checkpoint: bool) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError("a TorchScript module cannot be offloaded. Offload the module that it was made from.")
+    for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name!r} is not initialized. Call the model once before offloading it.")
+        if tensor.is_meta and not has_checkpoint:
+            raise ValueError(
+                f"{name!r} is on the meta device, and has no values. Give `weights`, or load it first."
+            )
+
+
+def _sizes(module: nn.Module) -> Iterator[int]:
+    """Of the weights that it has, or will have."""
+    yield from (weight._use.weight.nbytes for weight in offloaded_weights(module))
+    for group in choice.plain_groups(module):
+        yield skew_of(list(group.values())) + len(joint_span(group.values()))
+    for parameter in choice.packed_parameters(module).values():
+        yield sum(map(extent, leaves(parameter)))
+
+
+def install(target: object, checkpoint: Checkpoint | None, prefix: str | None, keywords: dict[str, Any]) -> None:
+    with setting_up:  # two threads may offload or restore one model
+        _install(target, checkpoint, prefix, keywords)
+
+
+def _install(target: object, checkpoint: Checkpoint | None, prefix: str | None, keywords: dict[str, Any]) -> None:
+    modules = _modules(target, "offload")
+    if checkpoint and not isinstance(target, nn.Module):
+        raise TypeError("`weights` is for one module. For a pipeline, use aimdo.from_pretrained().")
+    if prefix is not None and not (checkpoint and isinstance(prefix, str)):
+        raise TypeError(f"`prefix` is text that goes with `weights`, and this is {prefix!r}.")
+    for module in modules.values():
+        _check_tensors(module, bool(checkpoint))
+        if (step := patches.step_forward(module)) and not step.model.pager._closed:
+            keywords = {"device": step.model.pager.device} | keywords
+    load = loading.prepare(target, checkpoint, prefix) if checkpoint and isinstance(target, nn.Module) else None
+
+    sizes = [size for module in modules.values() for size in _sizes(module)]
+    sizes += [stored.nbytes for _, stored in load.stored.values()] if load else []
+    new = [module for module in modules.values() if not offloaded_weights(module)]
+    with on_trial(keywords, weight_bytes=max(sizes, default=0)) as pager:
+        try:
+            for name, module in modules.items():
+                _take_over(module, name, pager, load)
+        except BaseException:
+            if load:
+                load.undo()
+            for module in new:
+                _give_back(module)
+            raise
+
+
+def _take_over(module: nn.Module, name: str, pager: Pager, load: loading.Load | None) -> None:
+    streamer = (Verifier if pager._settings.verify else Streamer).of(pager, Store)
+    step = patches.step_forward(module)
+    homes = {model.pager for model in _models(module)}
+    model = step.model if step and homes == {pager} and not step.model.closed else PagedModel(streamer, name)
+    if homes - {pager}:  # a closed pager, or another device
+        moving = loading.Load(module)
+        _give_back(module, moving)
+        moving.apply(model)
+        step = None
+    if not step or step.model is not model:
+        patches.patch_root(module, model)
+
+    with streamer.lock:
+        model.plan = Plan()  # the old one would keep the weights of replaced layers alive
+        if load:
+            load.apply(model)
+        for group in choice.plain_groups(module):
+            weight, views = adopt(model, next(iter(group)), list(group.values()))
+            with Uninterrupted():
+                for parameter, view in zip(group.values(), views, strict=True):
+                    become(parameter, WeightTensor._parameter(weight, view))
+        for path, parameter in choice.packed_parameters(module).items():
+            _page_parts(model, path, parameter)
+        model.lay_out()
+    for each in module.modules():
+        patches.patch(each)
+    with outside_inference_mode():
+        module._apply(Placement(pager))  # the small parameters, and the buffers
+
+
+def _page_parts(model: PagedModel, name: str, parameter: Tensor) -> None:
+    numbers = itertools.count()
+
+    def page(part: Tensor) -> Tensor:
+        if not worth_paging(part):
+            return Placement(model.pager)(part)
+        weight, (view,) = adopt(model, f"{name}.{next(numbers)}", [part])
+        weight.is_packed = True
+        return WeightTensor(weight, view)
+
+    with outside_inference_mode(), torch.no_grad():
+        paged = as_parameter(rebuilt(parameter, page))
+    with Uninterrupted():
+        become(parameter, paged)
+
+
+def _models(module: nn.Module) -> set[PagedModel]:
+    """Those that it is a part of, and those within it."""
+    within = {step.model for each in module.modules() if (step := patches.step_forward(each))}
+    uses = [vars(weight).get("_use") for weight in offloaded_weights(module)]  # none, if it was just restored
+    return within | {use.weight.model for use in uses if use}
+
+
+def release(target: object) -> None:
+    models = {model for module in _modules(target, "release").values() for model in _models(module)}
+    if not models:
+        raise ValueError(f"this {type(target).__name__} is not offloaded. Call aimdo.offload() on it first.")
+    for model in models:
+        model.release()
+
+
+def uninstall(target: object) -> None:
+    for module in _modules(target, "restore").values():
+        _give_back(module)
+
+
+def _give_back(module: nn.Module, moving: loading.Load | None = None) -> None:
+    """Weights in files are read first, which may fail or be interrupted. With `moving`, they are left to it."""
+    with setting_up:
+        if _models(module):
+            while_locked(offloaded_weights(module), lambda: _make_ordinary(module, moving))
+
+
+def _make_ordinary(module: nn.Module, moving: loading.Load | None) -> None:
+    paged = {name: parameter for name, parameter in module.named_parameters() if weights_in(parameter)}
+    for name, parameter in paged.items():
+        if moving and isinstance(parameter, WeightTensor) and (stored := parameter._stored()):
+            moving.stored[name] = parameter, stored
+    values = _values(module, {name: p for name, p in paged.items() if not (moving and name in moving.stored)})
+    closing = [step.model for each in module.modules() if (step := patches.step_forward(each))]
+    with Uninterrupted(), outside_inference_mode():
+        for weight in [part._use.weight for parameter in paged.values() for part in weights_in(parameter)]:
+            weight.model.streamer.forget(weight, is_edit=weight.model not in closing)  # the last that may fail
+        for model in closing:
+            model.close()
+        for each in module.modules():
+            patches.unpatch(each)
+        for name, parameter in paged.items():
+            become(parameter, as_parameter(values.get(name, torch.empty(0, device="meta"))))
+        module._apply(lambda tensor: tensor if tensor.is_meta else tensor.cpu())
+
+
+def _values(module: nn.Module, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    weights = [tensor._use.weight for parameter in parameters.values() for tensor in weights_in(parameter)]
+    stored = [weight for weight in weights if weight.copy.stored]
+    for model in {weight.model for weight in stored}:
+        model.release()  # so that the cache and the values are not both in RAM
+    for weight in [weight for weight, count in Counter(stored).items() if count > 1]:
+        with weight.model.streamer.lock:
+            weight.model.streamer.store.own(weight.copy)  # so that they go on sharing it
+    stored = [weight for weight in stored if weight.copy.stored]
+    progress = Progress(type(module).__name__, sum(weight.nbytes for weight in stored))
+
+    def value(part: Tensor) -> Tensor:
+        if not isinstance(part, WeightTensor):
+            return part.cpu()
+        result = part._read()
+        if part._use.weight.copy.stored:
+            progress.advance(result.nbytes)
+        return result
+
+    try:
+        with outside_inference_mode(), torch.no_grad():
+            return {name: rebuilt(parameter, value) for name, parameter in parameters.items()}
+    finally:
+        progress.stop()

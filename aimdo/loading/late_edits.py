@@ -1,0 +1,73 @@
+"""What the `_init_weights` of a transformers model writes to weights that are loaded already.
+
+It should leave them alone, but some zero a row or scale a matrix, and the library's model then has those values.
+aimdo runs it while the weights are on the meta device. So the writes are recorded, and made after the load.
+"""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from aimdo.loading.modes import LocalDispatchMode
+
+
+class _Edit(NamedTuple):
+    name: str
+    view: Tensor  # the part of the weight, on the meta device
+    operation: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class LateEdits(LocalDispatchMode):
+    """Records the writes to those tensors of `model` that are marked as loaded. Random ones are left out."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._model = model
+        self._edits: list[_Edit] = []
+        self._names = {_storage(x): name for name, x in _tensors(model).items() if _is_marked(x)}
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func._schema.is_mutable and args and isinstance(args[0], Tensor) and _storage(args[0]) in self._names:
+            is_random = torch.Tag.nondeterministic_seeded in func.tags
+            has_values = not any(isinstance(x, Tensor) and x.is_meta for x in tree_leaves((args[1:], kwargs)))
+            if has_values and not is_random and not _is_guarded(args[0]):
+                self._edits.append(_Edit(self._names[_storage(args[0])], args[0].detach(), func, args[1:], kwargs))
+        return func(*args, **kwargs)
+
+    def apply(self) -> None:
+        """A write that changes nothing is skipped, since an edited weight stays in RAM."""
+        weights = _tensors(self._model) if self._edits else {}
+        with torch.no_grad():
+            for name, view, operation, args, kwargs in self._edits:
+                offset = weights[name].storage_offset() + view.storage_offset()
+                part = weights[name].as_strided(view.shape, view.stride(), offset)
+                before = part.clone().cpu()
+                if not torch.equal(after := operation(before.clone(), *args, **kwargs), before):
+                    part.copy_(after)
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)  # on the meta device there is no address to go by
+
+
+def _is_marked(tensor: Tensor) -> bool:
+    return getattr(tensor, "_is_hf_initialized", False)
+
+
+def _is_guarded(tensor: Tensor) -> bool:
+    """transformers patches the functions of `torch.nn.init` to skip a marked tensor. A view of it has no mark."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return _is_marked(tensor) and any(frame.f_globals is vars(nn.init) for frame, _ in frames)

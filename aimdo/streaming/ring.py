@@ -1,0 +1,248 @@
+"""The ring: a bounded piece of device memory that refused weights pass through, first in, first out.
+
+Copies run on a stream of their own. A slot has one event, which stands first for its copy, so that the
+kernel can wait for that, and then for the kernel, so that the copy that overwrites the slot can wait for it.
+The host waits for neither.
+
+A slot's position counts bytes from the beginning of time; its place in memory is that modulo the size.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import TYPE_CHECKING, NamedTuple
+
+from aimdo.core.budget import RECENT_STEPS
+from aimdo.errors import NoRoom
+from aimdo.streaming.plan import Use
+from aimdo.util.interrupts import Uninterrupted
+from aimdo.util.largest import Largest
+from aimdo.util.sizes import MiB, round_up
+from aimdo.vbar import ALIGNMENT
+
+if TYPE_CHECKING:
+    from aimdo.pager import Pager
+    from aimdo.storage.store import Store
+
+ENOUGH = 288 * MiB
+"""This covers the gaps between streamed layers. A larger ring only pushes more weights out."""
+
+_MOST_AHEAD = 32
+
+
+class Slot(NamedTuple):
+    contents: object
+    position: int
+    address: int
+    event: int
+
+
+def _contents(use: Use) -> object:
+    """Names the bytes of a use, as they are now, without keeping the model alive."""
+    return use.weight.identity, use.start, use.stop, use.weight.host._version
+
+
+def _footprint(use: Use) -> int:
+    return round_up(use.lead + use.stop - use.start, ALIGNMENT) or ALIGNMENT
+
+
+class Ring:
+    def __init__(self, pager: Pager, store: Store) -> None:
+        self._pager, self._backend, self._staging, self._store = pager, pager._backend, pager._staging, store
+        self.stream = self._backend.create_stream()
+        self._memory = self._staging.addresses  # what the slots lie in
+        self._end = 0
+        self._slots: deque[Slot] = deque()  # all that have not been overwritten
+        self._ahead: deque[Slot] = deque()  # those that await their use
+        self._in_use: list[Slot] = []
+        self._events: list[int] = []
+        self._spare_events: list[int] = []
+        # The pager's lock guards these three. A weight goes by its identity.
+        self._needs = deque([Largest()], maxlen=RECENT_STEPS + 1)  # those of each weight, in each step
+        self._sized_for: object = None
+        self._is_outdated = False  # the weight that it has its size from is gone
+        self._asked = 0
+        self._expected: object = None
+        self._reached = 0  # the index in the plan of the last copy ahead
+        self._checked_at = -1  # the count of changes to the books
+        self._depth = _MOST_AHEAD
+        self._is_abandoned = False  # and the wait that lets it start afresh has failed too
+
+    @property
+    def is_busy(self) -> bool:
+        return self._staging.pinned
+
+    def claim(self, uses: Sequence[Use], stream: int) -> list[int]:
+        """Return the addresses at which work on `stream` will find `uses`. `finish` must follow."""
+        self._pin(uses[0].weight.identity, sum(map(_footprint, uses)))
+        wanted = [_contents(use) for use in uses]
+
+        # Copy further ahead while predictions come true, and soon not at all when they do not.
+        if wanted[0] == self._expected or any(slot.contents == wanted[0] for slot in self._ahead):
+            self._depth = min(2 * self._depth + 1, _MOST_AHEAD)
+        elif self._expected is not None:
+            self._depth //= 8
+
+        for use, contents in zip(uses, wanted, strict=True):
+            while self._ahead and self._ahead[0].contents != contents:
+                self._ahead.popleft()
+            claimed = self._ahead.popleft() if self._ahead else self._push(use)
+            if claimed is None:  # they fit together only from the start of the memory
+                self._in_use.clear()
+                self._end = round_up(self._end, self._staging.size)
+                return self.claim(uses, stream)
+            self._in_use.append(claimed)
+        for slot in self._in_use:
+            self._backend.wait(stream, slot.event)
+        return [slot.address for slot in self._in_use]
+
+    def finish(self, stream: int, latest: Use) -> None:
+        """The work is queued. Copy what follows `latest` while there is room, and read on from there."""
+        for slot in self._in_use:
+            self._backend.record(slot.event, stream)
+        self._in_use.clear()
+        later = islice(self._copy_ahead(latest), self._depth)
+        self._store.expect((use.weight.copy, use.start, use.stop - use.start) for _, use in later)
+        self._staging.pinned = False
+
+    def _copy_ahead(self, latest: Use) -> Iterator[tuple[int, Use]]:
+        """Return the rest of the plan. Copies under way are checked against it only after a change."""
+        ahead, changes = self._ahead, self._pager._guard.changes
+        trusted = len(ahead) if changes == self._checked_at else 0
+        self._checked_at = changes
+        upcoming = latest.weight.model.plan.streamed_after(latest, self._reached if trusted else None)
+        self._expected = ahead[0].contents if trusted else None
+        for count, (index, use) in zip(range(trusted, self._depth or 1), upcoming, strict=False):
+            if count == 0:
+                self._expected = _contents(use)
+            if count >= len(ahead) or ahead[count].contents != _contents(use):
+                while len(ahead) > count:
+                    ahead.pop()
+                copied = self._push(use) if self._depth else None
+                if copied is None:
+                    return chain([(index, use)], upcoming)
+                ahead.append(copied)
+            self._reached = index
+        return upcoming
+
+    def forget_copies(self) -> None:
+        """A weight has changed on the host."""
+        self._ahead.clear()
+
+    def abandon(self) -> None:
+        """Start afresh, from whatever state an exception has left."""
+        try:
+            self._is_abandoned = True
+            self._start_afresh()
+        finally:
+            self._staging.pinned = False
+
+    def next_step(self) -> None:
+        """Give the memory back if recent steps have needed far less."""
+        with self._pager._lock:
+            self._needs.append(Largest())
+            self._asked = 0
+            if self._staging.size and (self._is_outdated or self._staging.size > 2 * self._best_size()):
+                with self._pager._guard.changing():
+                    self._staging.drop()
+
+    def hand_over(self, old: object, new: object) -> None:
+        """One weight has replaced another of its size. The books are changing."""
+        for needs in self._needs:
+            needs.note(new, needs.forget(old))
+        if self._sized_for is old:
+            self._sized_for = new
+
+    def forget(self, weight: object) -> None:
+        """A weight is gone. If the memory is larger for its sake, give that back. The books are changing."""
+        need = max(needs.forget(weight) for needs in self._needs)
+        if self._staging.size and (self._sized_for is weight or need > self._largest()):
+            self._is_outdated = self._staging.size > self._best_size()
+        if self._is_outdated:
+            self._asked = 0
+            self._staging.drop()
+        if not any(self._needs):
+            self._expected, self._depth = None, _MOST_AHEAD
+
+    def close(self) -> None:
+        self.abandon()
+        while self._events:
+            self._backend.destroy_event(self._events.pop())
+        self._backend.destroy_stream(self.stream)
+
+    def _start_afresh(self) -> None:
+        self._backend.synchronize()
+        self._clear()
+        self._is_abandoned = False
+
+    def _clear(self) -> None:
+        """No work that uses a slot is queued."""
+        self._slots.clear()
+        self._ahead.clear()
+        self._in_use.clear()
+        self._spare_events = list(self._events)
+        self._end = 0
+        self._memory = self._staging.addresses
+
+    def _largest(self) -> int:
+        return max(needs.nbytes for needs in self._needs)
+
+    def _best_size(self) -> int:
+        """Four of the largest uses, where that is a small part of what weights can have; at least one."""
+        largest = self._largest()
+        share = self._pager._ledger.room_for_weights + self._pager._resident_bytes() + self._staging.size
+        affordable = max(share // 8, min(2 * largest, share // 3))
+        return round_up(max(largest, min(4 * largest, ENOUGH, affordable)), self._backend.granularity)
+
+    def _pin(self, weight: object, need: int) -> None:
+        if self._is_abandoned:
+            self._start_afresh()
+        staging = self._staging
+        with self._pager._lock:
+            staging.pinned = True
+            is_largest = need > self._needs[-1].nbytes
+            self._needs[-1].note(weight, need)
+            if is_largest or need > staging.size:
+                best = self._best_size()
+                if need > staging.size or best > max(staging.size * 5 // 4, self._asked):
+                    self._asked, self._sized_for, self._is_outdated = best, weight, False
+                    self._resize(best, at_least=need)
+        if self._memory is not staging.addresses:
+            self._clear()
+
+    def _resize(self, nbytes: int, at_least: int) -> None:
+        try:
+            self._staging.resize(nbytes)
+        except NoRoom as error:
+            if nbytes <= at_least:
+                raise error.for_user() from None
+            self._resize(at_least, at_least)
+
+    def _push(self, use: Use) -> Slot | None:
+        """Start the copy of `use`, unless it would overwrite a slot that is still wanted."""
+        assert self._memory is not None
+        size, nbytes, backend = self._memory.size, _footprint(use), self._backend
+        position = self._end if self._end % size + nbytes <= size else round_up(self._end, size)
+        overwritten = position + nbytes - size  # slots that begin before this
+        wanted = self._in_use or self._ahead
+        if nbytes > size or (wanted and wanted[0].position < overwritten):
+            return None
+        while self._slots and self._slots[0].position < overwritten:
+            event = self._slots.popleft().event
+            backend.wait(self.stream, event)
+            self._spare_events.append(event)
+        if not self._spare_events:
+            with Uninterrupted():
+                self._events.append(backend.create_event())
+            self._spare_events.append(self._events[-1])
+        address = self._memory.address + position % size + use.lead
+        slot = Slot(_contents(use), position, address, self._spare_events.pop())
+        self._store.upload(use.weight.host_copy(), use.start, use.stop - use.start, address, self.stream, True)
+        backend.record(slot.event, self.stream)
+        self._slots.append(slot)
+        self._end = position + nbytes
+        if listener := self._pager._listener:
+            listener.copied(use, streamed=True)
+        return slot
