@@ -1,49 +1,42 @@
-"""What a live pager and its VBARs show of themselves."""
+"""The tables that a live pager and its VBARs show, and the answers of `Pager.why`."""
 
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
 
+from aimdo.core.page_table import PageTable, RegionState
+from aimdo.device import Device
 from aimdo.util.display import Bar, Table, no_such_weight, printable
 from aimdo.util.sizes import format_size
-
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
-    from aimdo.region import Region
-    from aimdo.vbar import VBAR
 
 _MOST_ROWS = 40
 
 
-def of_pager(pager: Pager) -> Table:
+def of_device(device: Device) -> Table:
     rows: list[list[str | Bar]] = [["model", "size", "resident, by address", "watermark"]]
-    with pager._lock:
-        for vbar in pager.vbars:
-            size = vbar._allocated
-            pages = [(page * vbar.page_size, vbar.page_size) for page in vbar._addresses.mapped_pages()]
-            rows.append(
-                [vbar.name, format_size(size), Bar.of(pages, size), format_size(min(vbar.watermark, size))]
-            )
-        budget = "no budget" if pager.budget is None else f"a budget of {format_size(pager.budget)}"
+    with device.mutex:
+        for table in device.ranking.open():
+            size = table.allocated
+            watermark = min(table.watermark * table.page_size, size)
+            pages = [(page * table.page_size, table.page_size) for page in table.addresses.mapped_pages()]
+            rows.append([table.name, format_size(size), Bar.of(pages, size), format_size(watermark)])
+        budget = "no budget" if device.budget.limit is None else f"a budget of {format_size(device.budget.limit)}"
         sizes = {
-            "weights": pager._resident_bytes(),
-            "ring": pager._staging.size,
-            "torch": pager._ledger.torch.held,
-            "buffers": pager._buffer_bytes(),
-            "uploaded so far": pager._counters.uploaded_bytes,
+            "weights": device.budget.weights.nbytes,
+            "ring": device.staging.size,
+            "torch": device.budget.torch.held,
+            "buffers": device.budget.buffers.nbytes,
+            "uploaded so far": device.counters.uploaded_bytes,
         }
-    title = (
-        f"{pager.device}, closed" if pager._closed else f"{pager.device}, with {budget} and {pager._referee.name}"
-    )
+    title = f"{device.name}, " + ("closed" if device.closed else f"with {budget} and {device.policy.name}")
     return Table(title, rows, ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items()))
 
 
-def of_vbar(vbar: VBAR) -> Table:
-    """A row for each layer, or for each group of layers if there are too many."""
-    with vbar._pager._lock:
-        regions = [(region.name, region.nbytes, region._resident) for region in vbar._regions]
-        title = f"{vbar.name}: {format_size(vbar.resident_bytes)} of {format_size(vbar.size)} resident"
+def of_table(device: Device, table: PageTable) -> Table:
+    """Make a row for each layer, or for each group of layers if there are too many."""
+    with device.mutex:
+        regions = [(region.name, region.nbytes, region.resident) for region in table.regions]
+        title = f"{table.name}: {format_size(table.addresses.mapped_bytes)} of {format_size(table.size)} resident"
     regions.sort(key=lambda region: [part.zfill(12) for part in re.findall(r"\d+|\D+", region[0])])
     paths = [_of_weight(name).split(".") for name, _, _ in regions]
     depth = max(map(len, paths), default=1)
@@ -65,36 +58,36 @@ def of_vbar(vbar: VBAR) -> Table:
     return Table(title, rows, f"and {left_out} more" if left_out else "")
 
 
-def why(pager: Pager, name: str) -> str:
-    with pager._lock:
-        regions = [region for vbar in pager.vbars for region in vbar._regions]
+def why(device: Device, name: str) -> str:
+    with device.mutex:
+        regions = [region for table in device.ranking.open() for region in table.regions]
         found = [region for region in regions if name in _names(region)]
         if not found:
             raise no_such_weight(name, (region.name for region in regions))
-        return "\n".join(printable(f"{each.name} of {each._vbar.name} {_state(each)}.") for each in found)
+        return "\n".join(printable(f"{each.name} of {each.table.name} {_state(each)}.") for each in found)
 
 
 def _of_weight(name: str) -> str:
-    """Without the number of a slice."""
+    """Strip the number of a slice from a region's name."""
     return re.sub(r"(?<=.)\[\d+\]$", "", name)
 
 
-def _names(region: Region) -> set[str]:
+def _names(region: RegionState) -> set[str]:
     own = {region.name, _of_weight(region.name)}
-    return own | {f"{region._vbar.name}/{name}" for name in own}
+    return own | {f"{region.table.name}/{name}" for name in own}
 
 
-def _state(region: Region) -> str:
-    if region._resident:
+def _state(region: RegionState) -> str:
+    if region.resident:
         return "is resident"
-    if region._signature:
+    if region.signature:
         return "was let go by the policy, but shares its pages with weights that stay"
-    budget, page_size = region._pager.budget, region._vbar.page_size
+    budget, page_size = region.table.services.budget.limit, region.table.page_size
     if budget is not None and budget < page_size:
         return f"cannot be resident: a page takes {format_size(page_size)}, more than `budget`. Lower `page_size`"
-    watermark = f"lies above the watermark, which is at {format_size(region._vbar.watermark)}"
-    if region._evicted_because:
-        return f"was evicted because {region._evicted_because}" + f". It {watermark}" * region._above_watermark()
-    if region._above_watermark():
+    watermark = f"lies above the watermark, which is at {format_size(region.table.watermark * page_size)}"
+    if region.evicted_because:
+        return f"was evicted because {region.evicted_because}" + f". It {watermark}" * region.is_above_watermark()
+    if region.is_above_watermark():
         return f"was never resident: it {watermark}"
-    return "was never resident: the policy refused it" if region._uses else "has not been used"
+    return "was never resident: the policy refused it" if region.uses else "has not been used"

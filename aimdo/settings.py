@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aimdo.backends.base import Backend
 from aimdo.policy import Policy
 from aimdo.policy.naming import resolve
-from aimdo.util.sizes import MiB, Size, format_size, parse_size, round_up
-
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
+from aimdo.util.sizes import MiB, Size, format_size, parse_size
 
 _SWITCHES = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
 
@@ -32,7 +29,7 @@ class Settings:
         return cls(virtual_memory=_switch("AIMDO_VIRTUAL_MEMORY", True), verify=_switch("AIMDO_VERIFY", False))
 
     def updated(self, **given: Any) -> Settings:
-        """These settings with some changed, each as a user would write it."""
+        """Return these settings with some changed, each as a user would write it."""
         for name, value in given.items():
             if name == "policy":
                 given[name] = resolve(value)
@@ -56,32 +53,3 @@ def check_page_size(page_size: Size, backend: Backend) -> int:
             f"{format_size(backend.granularity)}."
         )
     return nbytes
-
-
-def _needs(pager: Pager, weight_bytes: int) -> tuple[int, int]:
-    """Those of the largest weight, and of the buffers."""
-    with pager._lock:
-        largest = max(weight_bytes, pager._weight_sizes.nbytes)
-        return round_up(largest, pager._backend.granularity), pager._buffer_bytes()
-
-
-def validate(pager: Pager, settings: Settings, weight_bytes: int = 0) -> None:
-    """Refuse settings under which the buffers, and one weight at a time, do not fit."""
-    pager._check_open()
-    check_page_size(settings.page_size, pager._backend)
-    if getattr(settings.policy, "needs_future", False) and not pager._next_use:
-        raise ValueError(f"{type(settings.policy).__name__} needs the future. Use it with aimdo.simulate().")
-    if not weight_bytes and settings.budget == pager._ledger.budget:  # buffers may have filled it since
-        return
-    if settings.budget is None:
-        return
-    if sum(_needs(pager, weight_bytes)) > settings.budget:
-        pager._leftovers.collect()
-    largest, buffers = _needs(pager, weight_bytes)
-    if settings.budget >= largest + buffers:
-        return
-    raise ValueError(
-        f"a budget of {format_size(settings.budget)} is too small for {pager.device}: the largest "
-        f"layer needs {format_size(largest)}, and buffers hold {format_size(buffers)}. Raise "
-        f"`budget` to at least {largest + buffers} bytes, plus room for activations on a GPU."
-    )

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
+from dataclasses import dataclass
 
 
 @dataclass
@@ -41,16 +37,3 @@ class Stats:
     """The part of `host_bytes` that is page-locked."""
     read_bytes: int
     """Bytes read or mapped from files so far. Weights that are offloaded from RAM add nothing."""
-
-    @classmethod
-    def _of(cls, pager: Pager) -> Stats:
-        return cls(
-            used_bytes=pager._ledger.used,
-            resident_bytes=pager._resident_bytes(),
-            buffer_bytes=pager._buffer_bytes(),
-            staging_bytes=pager._staging.size,
-            torch_bytes=pager._ledger.torch.held,
-            peak_bytes=pager._ledger.peak,
-            pinned_pages=sum(len(vbar._occupancy.pinned_pages()) for vbar in pager._ranking.pinned()),
-            **asdict(pager._counters),
-        )

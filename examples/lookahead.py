@@ -1,7 +1,7 @@
 """A policy that prefetches: `aimdo simulate diffusion --policy lru examples/lookahead.py`.
 
-LRU copies a weight only when it is needed, so the compute waits for every copy. This learns which weight
-follows which, and has the next ones copied while the present one computes.
+LRU copies a weight only when the host asks for it, so the compute waits unless the host is far ahead. This
+learns which weight follows which, and has the next ones copied while the present one computes.
 """
 
 import aimdo

@@ -72,12 +72,12 @@ def sound_books():
 
 
 def close_pagers():
-    for pager in list(registry._pagers.values()):
+    for pager in [each.pager for each in registry._devices.values()]:
         try:
             pager.check()
         finally:
             pager.close()
-    registry._pagers.clear()
+    registry._devices.clear()
 
 
 @pytest.fixture

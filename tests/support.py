@@ -147,9 +147,9 @@ class Activations:
 
     def __init__(self, pager, capacity=1 << 12):
         frees = Recorder(capacity)
-        self.heap = Heap(lambda device: pager._backend, frees, on_error=reraise)
-        self.account = pager._ledger.tenant = self.heap.account(0)
-        self.account.pager = pager
+        self.heap = Heap(lambda device: pager._device.backend, frees, on_error=reraise)
+        self.account = pager._device.budget.tenant = self.heap.account(0)
+        self.account.pager = pager._device
         self.free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(frees.address)
 
     def allocate(self, nbytes, stream=0):
@@ -174,3 +174,7 @@ def assert_clean(child, output="", code=0):
     assert (child.returncode, child.stderr, child.stdout.strip()) == (code, "", output), (
         child.stdout + child.stderr
     )
+
+
+def streamer_of(pager):
+    return pager._device.close_first.streamer

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import aimdo
-from aimdo.core import budget as ledger
+from aimdo.core import budget
 from aimdo.errors import DriverError
+from aimdo.pager import fault_all
 from tests.support import PAGE, allow, counting, paged, picture, reraise, touch
 
 
@@ -31,7 +32,7 @@ def test_a_steady_loop_maps_and_unmaps_nothing(pager, policy):
     vbar = pager.vbar("1GiB")
     regions = [vbar.alloc(PAGE * tenths // 10) for tenths in (7, 23, 3, 31, 10, 16) * 3]
     touch(*regions * 4)
-    with counting(pager._backend, "map", "unmap", "synchronize") as calls:
+    with counting(pager._device.backend, "map", "unmap", "synchronize") as calls:
         granted = touch(*regions * 10)
     assert not calls and any(granted) and not all(granted)
 
@@ -72,10 +73,10 @@ def test_a_reading_that_does_not_change_is_believed_in_the_end(fake, driver, mon
     fake.stats()
     driver.taken += vbar.evict(4 * PAGE)
     fake.stats()
-    assert fake._ledger.room == 4 * PAGE
-    monkeypatch.setattr(ledger, "LAG_SECONDS", -1)  # Windows's clock may not have moved
+    assert fake._device.budget.room == 4 * PAGE
+    monkeypatch.setattr(budget, "LAG_SECONDS", -1)  # Windows's clock may not have moved
     fake.stats()
-    assert fake._ledger.room == 0
+    assert fake._device.budget.room == 0
 
 
 def test_a_driver_with_less_than_it_reported_costs_residency_not_an_error(fake, driver):
@@ -92,7 +93,7 @@ def test_a_budget_that_cannot_be_evicted_down_to_is_not_kept(fake, monkeypatch):
     vbar, regions = paged(fake, 4)
     touch(*regions)
     with monkeypatch.context() as patch, pytest.raises(DriverError):
-        patch.setattr(fake._backend, "unmap", lambda *_: reraise(DriverError("the driver refuses")))
+        patch.setattr(fake._device.backend, "unmap", lambda *_: reraise(DriverError("the driver refuses")))
         fake.budget = PAGE
     assert fake.budget is None
     fake.budget = PAGE
@@ -115,8 +116,10 @@ def test_thousands_of_dropped_vbars_and_buffers_leave_nothing_behind(fake, drive
 
 def test_ctrl_c_between_a_driver_call_and_the_books_waits_for_the_books(fake, driver, monkeypatch):
     vbar, (region,) = paged(fake, 1)
-    real = fake._backend.map
-    monkeypatch.setattr(fake._backend, "map", lambda *args: (real(*args), signal.raise_signal(signal.SIGINT)))
+    real = fake._device.backend.map
+    monkeypatch.setattr(
+        fake._device.backend, "map", lambda *args: (real(*args), signal.raise_signal(signal.SIGINT))
+    )
     with pytest.raises(KeyboardInterrupt):
         region.fault()
     assert picture(vbar) == "1" and len(driver.mappings) == 1
@@ -156,3 +159,12 @@ def test_why_names_a_page_that_is_larger_than_the_budget():
     vbar = pager.vbar("1GiB")
     assert vbar.alloc(1000, "small").fault() is None
     assert "a page takes 32.0 MiB, more than `budget`" in pager.why("small")
+
+
+def test_several_regions_are_granted_together_or_not_at_all(pager):
+    vbar, regions = paged(pager, 4)
+    states = [region._state for region in regions]
+    vbar.set_watermark(3 * PAGE)
+    assert len(set(fault_all(pager._device, states[:2]))) == 2
+    assert fault_all(pager._device, states[1:]) is None
+    assert [state.pins for state in states] == [1, 1, 0, 0]

@@ -62,10 +62,10 @@ def test_init_after_close_makes_a_new_pager_with_the_defaults():
 )
 def test_a_bad_keyword_is_named_and_changes_nothing(keywords, message):
     pager = aimdo.init("cpu", budget="64MiB")
-    settings = pager._settings
+    settings = pager._device.settings
     with pytest.raises((ValueError, TypeError), match=message):
         aimdo.init(**{"device": "cpu", "budget": "32MiB", "policy": "watermark"} | keywords)
-    assert aimdo.init("cpu") is pager and pager._settings == settings
+    assert aimdo.init("cpu") is pager and pager._device.settings == settings
 
 
 class TwoCards:

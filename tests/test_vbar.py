@@ -10,7 +10,7 @@ from tests.support import PAGE, allow, counting, paged, picture, touch
 
 
 def test_a_vbar_larger_than_the_device_costs_only_the_pages_in_use(pager):
-    total = pager._ledger.total
+    total = pager._device.budget.total
     vbar = pager.vbar(3 * total, page_size=16 * PAGE)
     too_large, last = vbar.alloc(2 * total), vbar.alloc(1)
     assert pager.stats().resident_bytes == 0
@@ -109,7 +109,7 @@ def test_the_lowest_priority_gives_way(pager):
 def test_a_hit_calls_nothing_that_waits(pager):
     _, regions = paged(pager, 4)
     touch(*regions)
-    with counting(pager._backend, "synchronize", "map", "unmap") as calls:
+    with counting(pager._device.backend, "synchronize", "map", "unmap") as calls:
         assert all(touch(*regions * 50))
     assert not calls
 
@@ -164,7 +164,7 @@ def test_close_leaves_a_pinned_page_until_its_unpin(pager):
         view = regions[1].tensor(torch.int32, [1]).fill_(5)
         vbar.close()
         assert view.item() == 5 and pager.stats().resident_bytes == PAGE
-    assert not pager._ledger.ranges
+    assert not pager._device.budget.ranges
 
 
 def test_a_vbar_lasts_as_long_as_a_view_of_it(pager):
@@ -176,7 +176,7 @@ def test_a_vbar_lasts_as_long_as_a_view_of_it(pager):
     assert view.item() == 5
     del view
     gc.collect()
-    assert not pager._ledger.ranges
+    assert not pager._device.budget.ranges
 
 
 def test_eviction_waits_for_queued_kernels_on_any_stream(fake, driver):

@@ -1,6 +1,6 @@
 """How torch's allocations reach the pager: one trampoline, and two ways to attach it.
 
-Both end in `pressure.make_room`. There is one attachment for the process, and it is never taken off.
+Both end in `Evictor.make_room`. There is one attachment for the process, and it is never taken off.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 from aimdo.allocator import options
 
 if TYPE_CHECKING:
-    from aimdo.pager import Pager
+    from aimdo.device import Device
 
 log = logging.getLogger("aimdo")
 
@@ -25,8 +25,8 @@ class Attachment(Protocol):
     obstacle: str
     """Why torch's allocations do not reach the pager, if they do not."""
 
-    def serve(self, index: int, pager: Pager) -> None:
-        """From now on, make room with `pager` for what torch allocates on device `index`."""
+    def serve(self, index: int, device: Device) -> None:
+        """From now on, make room with `device` for what torch allocates on GPU `index`."""
 
 
 _attachment: Attachment | None = None
@@ -56,27 +56,27 @@ def before_torch(kind: str | None) -> None:
         options.drop_async_backend(os.environ)
 
 
-def attach(kind: str | None, index: int, pager: Pager) -> None:
-    """Have `pager` make room on device `index`. The attachment is made now if need be. `check` has passed."""
+def attach(kind: str | None, index: int, device: Device) -> None:
+    """Have `device` make room on GPU `index`. The attachment is made now if need be. `check` has passed."""
     global _attachment
     if _attachment is None or kind not in (None, _attachment.kind):
-        _attachment = _new(kind, pager)
-    _attachment.serve(index, pager)
+        _attachment = _new(kind, device)
+    _attachment.serve(index, device)
 
 
 def obstacle() -> str:
     return _attachment.obstacle if _attachment else "nothing is attached"
 
 
-def _new(kind: str | None, pager: Pager) -> Attachment:
+def _new(kind: str | None, device: Device) -> Attachment:
     from aimdo.allocator import trampoline
     from aimdo.allocator.native import Native, Unattached
     from aimdo.allocator.pluggable import Pluggable
 
     if kind != "pluggable":
         return Unattached() if kind == "off" else Native()
-    if pager._has_virtual_memory and trampoline.can_throw():
+    if device.has_virtual_memory and trampoline.can_throw():
         return Pluggable()
-    lack = "cannot raise torch.OutOfMemoryError here" if pager._has_virtual_memory else "needs virtual memory"
+    lack = "cannot raise torch.OutOfMemoryError here" if device.has_virtual_memory else "needs virtual memory"
     log.warning("allocator='pluggable' %s, so 'native' takes its place.", lack)
     return Native(kind)

@@ -22,13 +22,12 @@ from aimdo.allocator.arena import Arena
 from aimdo.allocator.trampoline import Recorder
 from aimdo.backends.base import Backend
 from aimdo.core.budget import TorchUsage
-from aimdo.core.eviction import make_room
 from aimdo.errors import DriverError, NoRoom
 from aimdo.util.interrupts import Uninterrupted
 from aimdo.util.sizes import MiB, format_size
 
 if TYPE_CHECKING:
-    from aimdo.pager import Pager
+    from aimdo.device import Device
 
 Pool = tuple[int, int]
 
@@ -50,7 +49,7 @@ class Account:
         self.heap = heap
         self.backend = backend
         self.total = backend.memory().total
-        self.pager: Pager | None = None
+        self.pager: Device | None = None
         self.arenas: dict[tuple[int, Pool | None, bool], Arena] = {}
         self.bins: dict[Arena, dict[int, Bin]] = {}
         self.traffic = self.freed = 0  # bytes of all blocks ever handed out, and ever freed
@@ -62,7 +61,7 @@ class Account:
 
     def has_slack(self, arena: Arena) -> bool:
         """Whether an arena of small blocks may grow, and leave its bins as they are."""
-        roomy = not self.pager or self.pager._ledger.room > _SMALL_SLACK
+        roomy = not self.pager or self.pager.budget.room > _SMALL_SLACK
         return roomy and arena.addresses.mapped_bytes < _SMALL_SLACK
 
     def usage(self) -> TorchUsage:
@@ -181,8 +180,8 @@ class Heap:
                 account.peak_held = max(account.peak_held, account.held)
 
         try:
-            if missing and account.pager and not account.pager._closed:
-                make_room(account.pager, missing, take, "torch")
+            if missing and account.pager and not account.pager.closed:
+                account.pager.evictor.make_room(missing, take, "torch")
             elif missing:
                 try:
                     take()

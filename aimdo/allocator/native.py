@@ -14,12 +14,11 @@ from aimdo.allocator import cxx, imports, options, trampoline
 from aimdo.backends.gpu import OUT_OF_MEMORY
 from aimdo.backends.runtime import Runtime, library_name, malloc_name
 from aimdo.core.budget import TorchUsage
-from aimdo.core.eviction import make_room
 from aimdo.errors import DriverError, NoRoom
 from aimdo.util.sizes import format_size
 
 if TYPE_CHECKING:
-    from aimdo.pager import Pager
+    from aimdo.device import Device
 
 log = logging.getLogger("aimdo")
 
@@ -51,8 +50,8 @@ class Unattached:
     kind = "off"
     obstacle = "allocator='off' was asked for"
 
-    def serve(self, index: int, pager: Pager) -> None:
-        pager._ledger.tenant = CachingAllocator(index, asks_first=False)
+    def serve(self, index: int, device: Device) -> None:
+        device.budget.tenant = CachingAllocator(index, asks_first=False)
 
 
 class Hook:
@@ -60,7 +59,7 @@ class Hook:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self.pagers: dict[int, Pager] = {}
+        self.devices: dict[int, Device] = {}
         self.gate = trampoline.Gate(self._malloc, "KK", fallback=runtime.malloc_address)
 
     def _malloc(self, out: int, nbytes: int) -> int:
@@ -73,15 +72,15 @@ class Hook:
                 raise NoRoom
 
         try:
-            pager = self.pagers.get(runtime.current_device())
-            if pager:
-                make_room(pager, nbytes, take, "torch")
+            device = self.devices.get(runtime.current_device())
+            if device:
+                device.evictor.make_room(nbytes, take, "torch")
             else:
                 take()
             return status
         except NoRoom as error:
             # torch's own report is the better one, except that it knows nothing of the budget.
-            is_ours = pager and pager.budget and trampoline.can_throw()
+            is_ours = device and device.budget.limit and trampoline.can_throw()
             return trampoline.throwing(str(error)) if is_ours else OUT_OF_MEMORY
         except DriverError as error:
             log.error("cannot make room for torch: %s", error)
@@ -120,18 +119,18 @@ class Native:
         imports.redirect(path, malloc_name(), hook.gate.address)
         return hook
 
-    def serve(self, index: int, pager: Pager) -> None:
+    def serve(self, index: int, device: Device) -> None:
         if self._hook:
-            pager._ledger.tenant = CachingAllocator(index, asks_first=True)
-            self._hook.pagers[index] = pager
+            device.budget.tenant = CachingAllocator(index, asks_first=True)
+            self._hook.devices[index] = device
             return
-        if pager._ledger.tenant and pager._ledger.tenant.reserve:
+        if device.budget.tenant and device.budget.tenant.reserve:
             return
-        reserve = pager._ledger.total // _RESERVE_SHARE
-        pager._ledger.tenant = CachingAllocator(index, asks_first=False, reserve=reserve)
+        reserve = device.budget.total // _RESERVE_SHARE
+        device.budget.tenant = CachingAllocator(index, asks_first=False, reserve=reserve)
         log.warning(
             "torch's allocations cannot evict weights, because %s. %s of %s is kept free for them.",
             self.obstacle,
             format_size(reserve),
-            pager.device,
+            device.name,
         )

@@ -14,7 +14,7 @@ from aimdo.backends.choice import gpu_backend
 from aimdo.backends.runtime import Runtime, library_name, malloc_name
 
 if TYPE_CHECKING:
-    from aimdo.pager import Pager
+    from aimdo.device import Device
 
 _CLASS = "N5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator"
 _MOST_METHODS = 64
@@ -60,9 +60,9 @@ class Pluggable:
         refuse_graph_trees()
         self._answer_cache_info()
 
-    def serve(self, index: int, pager: Pager) -> None:
+    def serve(self, index: int, device: Device) -> None:
         account = self._heap.account(index)
-        pager._ledger.tenant, account.pager = account, pager
+        device.budget.tenant, account.pager = account, device
 
     def _answer_cache_info(self) -> None:
         """`cudnn.benchmark` calls a virtual method that throws and has no setter: replace it in the vtable."""

@@ -65,7 +65,7 @@ class Backend(ABC):
     def unmap(self, address: int, nbytes: int) -> None:
         """Undo exactly one `map`. This does not wait for queued work: `synchronize` first."""
 
-    def settle(self) -> None:  # noqa: B027
+    def finish_mapping(self) -> None:  # noqa: B027
         """Call this after one `map` or several, before the memory is used."""
 
     def tidy_up(self) -> None:  # noqa: B027
@@ -176,7 +176,7 @@ class Backend(ABC):
                     last = address + nbytes - len(sent)
                     self.map(address, nbytes)
                     undo.append(self.unmap)
-                    self.settle()
+                    self.finish_mapping()
                     self.upload(last, ctypes.addressof(sent), len(sent), stream)
                     self.download(ctypes.addressof(received), last, len(sent), stream)
                     self.unmap(address, nbytes)

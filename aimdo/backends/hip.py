@@ -115,7 +115,7 @@ class HipBackend(gpu.GpuBackend):
                 log.warning(message)
             raise NoRoom(message)
 
-    def settle(self) -> None:
+    def finish_mapping(self) -> None:
         if SETTLE in self.workarounds:
             time.sleep(_SETTLING_SECONDS)
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from aimdo.device import Device
 from aimdo.util.sizes import MiB
-
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
 
 HEADROOM = 256 * MiB
 LARGEST = 1 << 60
@@ -22,14 +20,14 @@ class Library:
 
 
 @dataclass
-class Device:
-    pager: Pager
+class Card:
+    device: Device
     extra_headroom: int
 
 
 library: Library | None = None
 simple_headroom = HEADROOM
-devices: dict[int, Device] = {}
+cards: dict[int, Card] = {}
 
 
 def check_started() -> None:
@@ -37,16 +35,16 @@ def check_started() -> None:
         raise RuntimeError("comfy_aimdo is not initialized. Call comfy_aimdo.control.init().")
 
 
-def pager_of(index: int | None) -> Pager:
-    """`None` is the first device."""
-    device = next(iter(devices.values()), None) if index is None else devices.get(int(index))
-    if device is None:
+def device_of(index: int | None) -> Device:
+    """Return the device with that index, or the first for `None`."""
+    card = next(iter(cards.values()), None) if index is None else cards.get(int(index))
+    if card is None:
         raise RuntimeError(f"device {index or 0} is not initialized. Call comfy_aimdo.control.init_devices().")
-    return device.pager
+    return card.device
 
 
-def pagers() -> list[Pager]:
-    return [device.pager for device in list(devices.values())]
+def devices() -> list[Device]:
+    return [card.device for card in list(cards.values())]
 
 
 def lib_attribute(module: str, name: str) -> Library | None:

@@ -1,4 +1,4 @@
-"""A reserved range of addresses, and which of its pages are mapped. And what stands in for one, where it must."""
+"""A reserved range of addresses with its mapped pages, and substitutes for a device without virtual memory."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class AddressRange:
         self.address = self._reserve()
 
     def pages(self, start: int, stop: int) -> range:
-        """The pages that the bytes from `start` to `stop` touch."""
+        """Return the pages that the bytes from `start` to `stop` touch."""
         return touched(start, stop, self.page_size)
 
     def absent_bytes(self, pages: range) -> int:
@@ -66,7 +66,7 @@ class AddressRange:
                     self._count(page, 1)
                     done.append(page)
             if done:
-                self.backend.settle()
+                self.backend.finish_mapping()
         except BaseException:
             for page in done:
                 self.unmap(page)
@@ -74,7 +74,7 @@ class AddressRange:
         return done
 
     def unmap(self, page: int) -> None:
-        """The caller has waited for all work that uses the page."""
+        """Unmap a page. The caller has waited for all work that uses it."""
         self._unmap(page)
         self._count(page, -1)
 
@@ -87,11 +87,11 @@ class AddressRange:
         self._release()
 
     def provide(self, offset: int, nbytes: int) -> int:
-        """The address of some bytes whose pages are mapped. They hold nothing yet."""
+        """Return the address of some bytes whose pages are mapped. Their contents are undefined."""
         return self.address + offset
 
     def withdraw(self, offset: int) -> None:
-        """The bytes that were provided at `offset` have lost a page."""
+        """Undo `provide` for the bytes at `offset`, which are about to lose a page."""
 
     def check(self) -> None:
         absent = self.mapped.count(0) * self.page_size

@@ -43,13 +43,13 @@ class Tenant(Protocol):
         """Give idle memory back to the device."""
 
 
-class Ledger:
+class Budget:
     """The figures are those of the last `measure`, with our own maps and unmaps since then counted."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.budget: int | None = None
-        self.soft_budget = sys.maxsize  # weights give way to it, but it makes no allocation fail
+        self.limit: int | None = None  # the user's `budget`
+        self._soft_limit = sys.maxsize
         self.headroom = 0
         self.ranges: set[AddressRange] = set()
         self.weights, self.buffers, self.staging = Tally(), Tally(), Tally()  # each range counts in one
@@ -59,6 +59,8 @@ class Ledger:
         self.step = 0
         self.callers: set[int] = set()  # the threads that are inside a step
         self.is_lapping = False  # steps are not announced, so one is always under way
+        self.trusted_until = 0.0  # until then, a fault need not call `poll`
+        self._next_poll = 0.0
 
         self._free, self.total = backend.memory()
         self._capacity = self._free  # what we would hold if we took all that is free
@@ -66,12 +68,12 @@ class Ledger:
         self._changed_at = 0.0
 
         self._held_in_step = 0
-        self._model: object = None  # whose step it is
-        self._held_in_steps: deque[tuple[object, int]] = deque(maxlen=RECENT_STEPS)  # each with its model
+        self._owner: object = None  # whose step it is
+        self._held_in_steps: deque[tuple[object, int]] = deque(maxlen=RECENT_STEPS)  # each with its owner
         self._expected = 0  # what torch is expected to hold in this step
         self._traffic_in_steps: deque[int] = deque(maxlen=RECENT_STEPS)
         self._traffic_of_growth = 0  # the most traffic in any step that made torch's cache grow
-        self._at_last_look: TorchUsage | None = None
+        self._at_last_step: TorchUsage | None = None
         self._trimmed_in = -RECENT_STEPS - 1
 
     @property
@@ -81,13 +83,13 @@ class Ledger:
     @property
     def room(self) -> int:
         """Bytes that can be taken within the budget and the headroom. Negative when either is broken."""
-        limit = self._capacity - self.headroom - (self.tenant.reserve if self.tenant else 0)
-        limit = limit if limit < self.soft_budget else self.soft_budget
-        return (limit if self.budget is None else min(limit, self.budget)) - self.used
+        most = self._capacity - self.headroom - (self.tenant.reserve if self.tenant else 0)
+        most = most if most < self._soft_limit else self._soft_limit
+        return (most if self.limit is None else min(most, self.limit)) - self.used
 
     @property
     def room_for_weights(self) -> int:
-        """Between steps all of torch's memory looks idle, but it will be back for it."""
+        """`room`, less what torch is expected to take. Between steps its memory only looks idle."""
         return self.room - max(0, self._expected - self.torch.held)
 
     @property
@@ -96,13 +98,40 @@ class Ledger:
 
     @property
     def is_current(self) -> bool:
-        """Whether a call began with a look at free memory, and torch has no cache that a miss would trim."""
+        """Whether a call has just read free memory, and torch has no cache that a miss would trim."""
         return bool(self.callers) and self.torch.held <= self._expected
 
-    def within_budget(self, nbytes: int) -> bool:
-        return self.budget is None or self.used + nbytes <= self.budget
+    def allows(self, nbytes: int) -> bool:
+        """Whether `nbytes` more would be within the user's budget."""
+        return self.limit is None or self.used + nbytes <= self.limit
+
+    def set_limits(self, limit: int | None, headroom: int) -> None:
+        self.limit, self.headroom = limit, headroom
+        self.trusted_until = 0.0
+
+    def set_soft_limit(self, nbytes: int) -> None:
+        """Make weights give way above `nbytes`, without making any allocation fail."""
+        self._soft_limit = nbytes
+        self.trusted_until = 0.0
+
+    def poll(self, *, has_deferred_work: bool) -> bool:
+        """Return whether all that is resident still fits.
+
+        Free memory is read every `poll_seconds`, and after any pause of a twentieth of that between two faults,
+        because the program may have let another take memory. Coming here every fortieth shows such a pause.
+        """
+        now, interval = time.monotonic(), self.backend.poll_seconds
+        if not self.trusted_until or now >= self._next_poll or now > self.trusted_until + interval / 40:
+            if has_deferred_work or self._may_be_short():
+                self.trusted_until = 0.0
+                return False
+            now = time.monotonic()
+            self._next_poll = now + interval
+        self.trusted_until = min(now + interval / 40, self._next_poll)
+        return True
 
     def measure(self) -> None:
+        """Read torch's figures and the device's free memory."""
         if self.tenant:
             self.torch = self.tenant.usage()
         self.note_taken()
@@ -113,19 +142,19 @@ class Ledger:
         if free != self._free or now > self._changed_at + LAG_SECONDS:
             self._free, self._capacity = free, free + used
 
-    def may_be_short(self) -> bool:
-        """A glance that is cheap enough for the hit path: is a `measure` called for?"""
+    def _may_be_short(self) -> bool:
+        """Whether a full `measure` is called for. This is far cheaper than one."""
         if self.tenant and not self.tenant.asks_first:
             return True
         return self.backend.memory().free < self.headroom or self.room < 0
 
     def note_refusal(self, nbytes: int) -> None:
-        """The driver had no `nbytes` to give, whatever the last reading said."""
+        """Note that the driver has refused `nbytes`, whatever the last reading said."""
         self._capacity = min(self._capacity, self.used + nbytes - 1)
         self._changed_at = time.monotonic()
 
     def note_taken(self, by_torch: int = 0) -> None:
-        """Memory has been taken. torch's own figures show its part only when its allocator has returned."""
+        """Note that memory has been taken. torch's own figures show its part only after its allocator returns."""
         if by_torch:
             self.torch = self.torch._replace(held=self.torch.held + by_torch)
         self.peak = max(self.peak, self.used)
@@ -137,6 +166,9 @@ class Ledger:
         self.is_lapping = False
         self.note_taken()
 
+    def end_call(self, thread: int) -> None:
+        self.callers.discard(thread)
+
     def trim(self) -> None:
         """Take torch's idle memory back."""
         if self.tenant and self.torch.idle and self.backend.can_wait():
@@ -145,8 +177,8 @@ class Ledger:
                 self._trimmed_in = self.step
             self._held_in_step = self._traffic_of_growth = 0
             self.measure()
-            if self._at_last_look:  # what is left was in use, so this step counts as the one that made it
-                self._at_last_look = self._at_last_look._replace(held=0)
+            if self._at_last_step:  # what is left was in use, so this step counts as the one that made it
+                self._at_last_step = self._at_last_step._replace(held=0)
 
     def trim_unless_looping(self) -> None:
         """Trim, unless an earlier step just did: then torch needs its whole cache, and weights must go."""
@@ -157,54 +189,55 @@ class Ledger:
         if self.torch.held > self._expected:
             self.trim_unless_looping()
 
-    def next_step(self, model: object, weights_want_room: bool) -> None:
-        """Close the books of a step before one of `model`, and trim what a past spike left in torch's cache.
+    def next_step(self, owner: object, weights_want_room: bool) -> None:
+        """End a step and start one of `owner`. Trim what a past spike left in torch's cache.
 
         Reading torch's peak for one step would reset the user's own peak figures. Traffic tells as much:
         once steps allocate far less than the one that grew the cache, they no longer need all of it.
         """
-        self._held_in_steps.append((self._model, self._held_in_step))
+        self._held_in_steps.append((self._owner, self._held_in_step))
         self._expected = max(held for _, held in self._held_in_steps)
-        self._model, self._held_in_step = model, 0
+        self._owner, self._held_in_step = owner, 0
         self.step += 1
         if not weights_want_room:
             return
         self.measure()
-        before = self._at_last_look or self.torch
+        before = self._at_last_step or self.torch
         traffic = self.torch.traffic - before.traffic
         self._traffic_in_steps.append(traffic)
         if self.torch.held > before.held:
             self._traffic_of_growth = max(self._traffic_of_growth, traffic)
         decline = self._traffic_of_growth - max(self._traffic_in_steps)
-        is_first = self._at_last_look is None  # then no step has made the cache
+        is_first = self._at_last_step is None  # then no step has made the cache
         if self.torch.idle > _WORTH_A_TRIM and (is_first or decline > self.torch.idle // 4):
             self.trim()
             self._held_in_steps.clear()  # `_expected` stands for one more step, which shows the true need
-        self._at_last_look = self.torch
+        self._at_last_step = self.torch
 
     def forget_steps(self) -> None:
-        """What comes next is unlike what came before, so keep nothing for torch."""
+        """Keep nothing for torch, because what comes next is unlike what came before."""
         self._held_in_steps.clear()
         self._expected = self._held_in_step = 0
         self._trimmed_in, self.is_lapping = -RECENT_STEPS - 1, False
 
-    def forget_model(self, model: object) -> None:
-        """It is gone, so keep nothing for torch on its account."""
-        if self._model is not model and all(owner is not model for owner, _ in self._held_in_steps):
+    def forget_steps_of(self, owner: object) -> None:
+        """Keep nothing for torch on account of an owner that is gone."""
+        if self._owner is not owner and all(other is not owner for other, _ in self._held_in_steps):
             return
-        others = [step for step in self._held_in_steps if step[0] not in (model, None)]
+        others = [step for step in self._held_in_steps if step[0] not in (owner, None)]
         self._held_in_steps = deque(others, maxlen=RECENT_STEPS)
         self._expected = max((held for _, held in others), default=0)
-        if self._model is model:
-            self._model, self._held_in_step, self.is_lapping = None, 0, False
-        if not (others or self._model):
+        if self._owner is owner:
+            self._owner, self._held_in_step, self.is_lapping = None, 0, False
+        if not (others or self._owner):
             self.forget_steps()
             self._traffic_in_steps.clear()
-            self._traffic_of_growth, self._at_last_look = 0, None
+            self._traffic_of_growth, self._at_last_step = 0, None
 
     def describe(self) -> str:
-        budget = "no budget" if self.budget is None else f"budget {format_size(self.budget)}"
+        budget = "no budget" if self.limit is None else f"budget {format_size(self.limit)}"
         return (
             f"{budget}, {format_size(max(self._free, 0))} of {format_size(self.total)} free, "
-            f"torch holds {format_size(self.torch.held)}"
+            f"torch holds {format_size(self.torch.held)}, buffers {format_size(self.buffers.nbytes)}, "
+            f"weights {format_size(self.weights.nbytes + self.staging.nbytes)}"
         )

@@ -1,91 +1,91 @@
-"""Room for needs that no policy may refuse: those of torch, a buffer, the ring, the budget and other programs."""
+"""Make room for needs that no policy may refuse: torch, a buffer, the ring, the budget and other programs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from aimdo.errors import NoRoom, PolicyError
+from aimdo.core.ranking import Ranking
+from aimdo.core.staging import Staging
+from aimdo.errors import NoRoom
 from aimdo.util.sizes import format_size
 
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
-
 T = TypeVar("T")
+Shortfall = Callable[[], int]
+"""Gives the bytes that are still needed."""
 
 
-def settle(pager: Pager) -> None:
-    """Get back within the budget and the headroom."""
-    ledger = pager._ledger
-    ledger.measure()
-    if ledger.room < 0 and pager._resident_bytes() and pager._backend.can_evict():
-        ledger.trim_unless_looping()
-        pager._why = "another program took memory" if ledger.within_budget(0) else "the budget was exceeded"
-        _evict(pager, lambda: -ledger.room)
-        ledger.measure()
+class Evictor:
+    def __init__(self, ranking: Ranking, staging: Staging, ask_policy: Callable[[Shortfall, str], None]) -> None:
+        """`ask_policy` evicts the policy's victims, for the cause that it is given."""
+        self._services = services = ranking.services
+        self._budget, self._backend = services.budget, services.backend
+        self._ranking, self._staging, self._ask_policy = ranking, staging, ask_policy
 
+    def shrink_to_fit(self) -> None:
+        """Get back within the budget and the headroom. The caller is within a change."""
+        budget = self._budget
+        budget.measure()
+        if budget.room < 0 and budget.weights.nbytes and self._backend.can_evict():
+            budget.trim_unless_looping()
+            cause = "another program took memory" if budget.allows(0) else "the budget was exceeded"
+            self._evict(lambda: -budget.room, cause)
+            budget.measure()
 
-def make_room(pager: Pager, nbytes: int, take: Callable[[], T], user: str) -> T:
-    """Free `nbytes` for `user`, and call `take`, which allocates them or raises `NoRoom`.
+    def make_room(self, nbytes: int, take: Callable[[], T], user: str) -> T:
+        """Free `nbytes` for `user`, and call `take`, which allocates them or raises `NoRoom`.
 
-    torch's idle cache goes first, then weights, then the headroom, and last the ring.
-    """
-    with pager._lock:
-        if pager._guard.is_changing or pager._closed:  # it is changing if a policy allocates
-            return take()
-        with pager._guard.changing():
-            pager._why = f"{user} needed {format_size(nbytes)}"
-            for _ in _ever_more_room(pager, nbytes):
-                if pager._ledger.within_budget(nbytes):
-                    try:
-                        taken = take()
-                    except NoRoom:
-                        pager._ledger.note_refusal(nbytes)
-                    else:
-                        pager._ledger.note_taken(nbytes if user == "torch" else 0)
-                        return taken
-            raise NoRoom(
-                f"cannot make room for {format_size(nbytes)} on {pager.device}: {pager._ledger.describe()}, "
-                f"buffers {format_size(pager._buffer_bytes())}, weights "
-                f"{format_size(pager._resident_bytes() + pager._staging.size)}. Lower the batch size, "
-                f"or {'free some memory' if pager.budget is None else 'raise `budget`'}."
-            )
+        torch's idle cache goes first, then weights, then the headroom, and last the ring.
+        """
+        services, budget = self._services, self._budget
+        with services.mutex:
+            if services.lock.is_changing or services.closed:  # it is changing if a policy allocates
+                return take()
+            with services.lock.changing():
+                for _ in self._free_more_and_more(nbytes, f"{user} needed {format_size(nbytes)}"):
+                    if budget.allows(nbytes):
+                        try:
+                            taken = take()
+                        except NoRoom:
+                            budget.note_refusal(nbytes)
+                        else:
+                            budget.note_taken(nbytes if user == "torch" else 0)
+                            return taken
+                raise NoRoom(
+                    f"cannot make room for {format_size(nbytes)} on {services.name}: {budget.describe()}. Lower "
+                    f"the batch size, or {'free some memory' if budget.limit is None else 'raise `budget`'}."
+                )
 
-
-def _ever_more_room(pager: Pager, nbytes: int) -> Iterator[None]:
-    """Yield each time that an allocation of `nbytes` is worth trying."""
-    ledger = pager._ledger
-    ledger.measure()
-    if not pager._backend.can_evict():  # that would spoil the graph that is being captured
+    def _free_more_and_more(self, nbytes: int, cause: str) -> Iterator[None]:
+        """Yield each time that an allocation of `nbytes` is worth trying."""
+        budget, weights = self._budget, self._budget.weights
+        budget.measure()
+        if not self._backend.can_evict():  # that would spoil the graph that is being captured
+            yield
+            return
+        if nbytes > (budget.limit or budget.total):  # it can never fit, so spare the weights
+            return
+        if budget.room < nbytes:
+            budget.trim_unless_looping()
+        self._evict(lambda: nbytes - budget.room, cause)
         yield
-        return
-    if nbytes > (pager.budget or ledger.total):  # hopeless: spare the weights
-        return
-    if ledger.room < nbytes:
-        ledger.trim_unless_looping()
-    _evict(pager, lambda: nbytes - ledger.room)
-    yield
-    ledger.trim()
-    yield
-    # The driver has less than it reported. Evict more and more, whatever the figures say.
-    extra = nbytes
-    while before := pager._resident_bytes():
-        _evict(pager, lambda goal=before - extra: pager._resident_bytes() - goal)  # type: ignore[misc]
-        if pager._resident_bytes() == before:
-            break
+        budget.trim()
         yield
-        extra *= 2
-    if pager._backend.can_wait():
-        pager._staging.drop()
-        yield
+        # The driver has less than it reported. Evict more and more, whatever the figures say.
+        extra = nbytes
+        while before := weights.nbytes:
+            self._evict(lambda goal=before - extra: weights.nbytes - goal, cause)  # type: ignore[misc]
+            if weights.nbytes == before:
+                break
+            yield
+            extra *= 2
+        if self._backend.can_wait():
+            self._staging.release_if_idle()
+            yield
 
-
-def _evict(pager: Pager, shortfall: Callable[[], int]) -> None:
-    """Evict for a need that no policy may refuse: its victims first, then any page that can go."""
-    try:
-        pager._referee.evict(shortfall)
-    except PolicyError as error:
-        pager._referee.overrule(error)
-    pages = ((vbar, page) for vbar in pager._ranking.evictable() for page in vbar._evictable_pages())
-    while shortfall() > 0 and (victim := next(pages, None)):
-        victim[0]._unmap(victim[1])
+    def _evict(self, shortfall: Shortfall, cause: str) -> None:
+        """Evict the policy's victims first, and then any page that can go."""
+        self._ask_policy(shortfall, cause)
+        pages = ((each.table, page) for each in self._ranking.evictable() for page in each.evictable_pages())
+        while shortfall() > 0 and (victim := next(pages, None)):
+            victim[0].unmap(victim[1], cause)

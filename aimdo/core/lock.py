@@ -1,4 +1,7 @@
-"""A pager's lock, and the rules for changing its books."""
+"""A pager's locks, and the clean-up that has to wait for them.
+
+The order is `setting_up`, then `PagerLock.operations`, then `PagerLock.mutex`, then torch's allocator mutex.
+"""
 
 from __future__ import annotations
 
@@ -19,54 +22,51 @@ T = TypeVar("T")
 _CALLED_BACK = "the pager is waiting for its policy. A policy may only read its view."
 
 setting_up = threading.RLock()
-"""Held while any pager is opened, is given a model, or is closed. It is taken before all other locks."""
+"""Held while any pager is opened, is given a model, or is closed."""
 
 
-class Guard:
+class PagerLock:
     def __init__(self, backend: Backend) -> None:
-        self.lock = threading.RLock()
+        self.operations = threading.RLock()  # held while one operation is queued. An allocation never takes it
+        self.mutex = threading.RLock()  # guards the page tables and the budget
         self.is_changing = False
         self.changes = 0
-        self.chores: deque[Callable[[], object]] = deque()
+        self.deferred: deque[Callable[[], object]] = deque()  # clean-up for the next change
         self._backend = backend
-        self._device_is_idle = False
         self._process = os.getpid()
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """The context of every change. It does not nest, which is what stops a policy that calls back."""
-        with self.lock, Uninterrupted():
+        """Hold the mutex and postpone signals, for a change. It does not nest, so no policy can call back."""
+        with self.mutex, Uninterrupted():
             if self.is_changing:
                 raise RuntimeError(_CALLED_BACK)
             try:
-                self.is_changing, self._device_is_idle = True, False
+                self.is_changing = True
                 self.changes += 1
-                if self.chores:
+                if self.deferred:
                     with suppress(DriverError):  # it is no fault of this change, and the next tries again
-                        self.do_chores()
+                        self.run_deferred()
                 yield
             finally:
                 self.is_changing = False
 
-    def do_chores(self) -> None:
-        """The books are changing. A chore that the driver refuses goes last, so that it holds up no other."""
-        while self.chores and self._backend.can_wait():
-            chore = self.chores.popleft()
-            try:
-                chore()
-            except DriverError:
-                self.chores.append(chore)
+    def run_deferred(self) -> None:
+        """Clean up, within a change. Work that the driver refuses goes last, so that it holds up no other."""
+        while self.deferred and self._backend.can_wait():
+            self.now_or_later(self.deferred.popleft(), reraise=True)
+
+    def now_or_later(self, work: Callable[[], object], *, reraise: bool = False) -> None:
+        """Clean up now, within a change. If the driver refuses, defer it, because nobody will ask again."""
+        try:
+            work()
+        except DriverError:
+            self.deferred.append(work)
+            if reraise:
                 raise
 
-    def now_or_later(self, chore: Callable[[], object]) -> None:
-        """The books are changing. For cleaning up that nobody will ask for again, if the driver refuses it."""
-        try:
-            chore()
-        except DriverError:
-            self.chores.append(chore)
-
     def while_reading(self, ask: Callable[[A], T], about: A) -> T:
-        """Ask the policy something that changes nothing. The caller holds the lock."""
+        """Ask the policy something that changes nothing. The caller holds the mutex."""
         if self.is_changing:
             raise RuntimeError(_CALLED_BACK)
         try:
@@ -75,37 +75,25 @@ class Guard:
         finally:
             self.is_changing = False
 
-    def wait_for_device(self) -> None:
-        """Unmapping does not wait for queued kernels. Once a change is enough: nothing can be pinned meanwhile."""
-        if not (self._device_is_idle or self._backend.pauses):
-            self._backend.synchronize()
-            self._device_is_idle = True
-
-    def call_client(self, callback: Callable[[], object]) -> None:
-        """With the device idle before, and again afterwards."""
-        self.wait_for_device()
-        self._device_is_idle = False
-        callback()
-
-    def after_death(self, owner: object, chore: Callable[[], object]) -> Callable[[], None]:
-        """Do `chore` when `owner` is collected, or earlier when the function returned here is called."""
-        finalizer = weakref.finalize(owner, self._enqueue, chore)
+    def after_death(self, owner: object, work: Callable[[], object]) -> Callable[[], None]:
+        """Do `work` when `owner` is collected, or earlier when the function returned here is called."""
+        finalizer = weakref.finalize(owner, self._defer, work)
         finalizer.atexit = False
 
         def now() -> None:
             if finalizer.alive:
-                chore()
+                work()
                 finalizer.detach()
 
         return now
 
-    def _enqueue(self, chore: Callable[[], object]) -> None:
-        """A finaliser can run anywhere, so it never waits for the lock: the next change does what it leaves."""
-        self.chores.append(chore)
-        if self._process == os.getpid() and self.lock.acquire(blocking=False):
+    def _defer(self, work: Callable[[], object]) -> None:
+        """A finaliser can run anywhere, so it never waits for the mutex: the next change does what it leaves."""
+        self.deferred.append(work)
+        if self._process == os.getpid() and self.mutex.acquire(blocking=False):
             try:
                 if not self.is_changing:
                     with self.changing():
                         pass
             finally:
-                self.lock.release()
+                self.mutex.release()

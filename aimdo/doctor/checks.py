@@ -9,7 +9,7 @@ import platform
 from collections.abc import Iterator
 
 import aimdo
-from aimdo import allocator
+from aimdo import allocator, registry
 from aimdo.backends import libraries
 from aimdo.backends.base import Backend
 from aimdo.backends.child import report
@@ -17,6 +17,7 @@ from aimdo.backends.choice import gpu_backend, obstacle
 from aimdo.backends.gpu import GpuBackend
 from aimdo.backends.hip_binding import LIBRARY
 from aimdo.backends.host import HostBackend
+from aimdo.device import Device
 from aimdo.doctor import IMPORTING, architecture
 from aimdo.doctor.finding import OK, PROBLEM, WARNING, Finding
 from aimdo.errors import DriverError
@@ -96,7 +97,7 @@ def _device(name: str, index: int | None, settings: Settings) -> Steps:
     yield _virtual_memory(backend, settings)
     with aimdo.init(name, page_size=2 * MiB) as pager:
         yield "copying"
-        yield _link(pager)
+        yield _link(registry.in_use(name).device)
         if has_kernels and index is not None:
             yield "allocating with torch"
             yield _attachment(pager, index)
@@ -133,13 +134,13 @@ def _virtual_memory(backend: Backend, settings: Settings) -> Finding:
     return Finding("mapping", OK, "a page was reserved, mapped, written, read and unmapped, twice")
 
 
-def _link(pager: aimdo.Pager) -> Finding:
+def _link(device: Device) -> Finding:
     try:
-        link = calibration.measure(pager)[0]
+        link = calibration.measure(device)[0]
     except DriverError as error:
         return Finding("copies", WARNING, f"they were not measured: {error}", "Free some memory.")
     detail = f"{link / 1e9:.1f} GB/s to the device"
-    if link < _SLOW_LINK and not pager._backend.is_ram:
+    if link < _SLOW_LINK and not device.backend.is_ram:
         return Finding("copies", WARNING, detail, "Give the card more lanes of PCIe, or stop what else uses it.")
     return Finding("copies", OK, detail)
 

@@ -6,36 +6,34 @@ import ctypes
 import statistics
 from contextlib import ExitStack
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 from aimdo.backends.mappings import Mapping
 from aimdo.core.addresses import AddressRange, OneAllocation
+from aimdo.device import Device
 from aimdo.errors import DriverError
 from aimdo.lab.records import Hardware
 from aimdo.util.sizes import MiB
-
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
 
 _BYTES = 32 * MiB
 _ROUNDS, _COPIES = 3, 8
 
 
-def hardware(pager: Pager) -> Hardware:
+def hardware(device: Device) -> Hardware:
     """What cannot be measured, for lack of memory, keeps its default."""
-    known = Hardware(pager._backend.product(), overlaps=not pager._backend.is_ram)
+    known = Hardware(device.backend.product(), overlaps=not device.backend.is_ram)
     try:
-        link, mapping, unmapping = measure(pager)
+        link, mapping, unmapping = measure(device)
     except DriverError:
         return known
     return known._replace(link=link, map_us=round(mapping * 1e6, 1), unmap_us=round(unmapping * 1e6, 1))
 
 
-def measure(pager: Pager) -> tuple[float, float, float]:
+def measure(device: Device) -> tuple[float, float, float]:
     """Bytes a second from page-locked memory, and the seconds that it takes to map a page and to unmap it."""
-    backend = pager._backend
+    backend = device.backend
     with ExitStack() as undo:
-        source, page = Mapping(_BYTES), pager._range_type(OneAllocation)(backend, _BYTES, _BYTES)
+        kind = AddressRange if device.has_virtual_memory else OneAllocation
+        source, page = Mapping(_BYTES), kind(backend, _BYTES, _BYTES)
         undo.callback(page.release)
         ctypes.memset(source.address, 1, _BYTES)
         backend.lock_host(source.address, _BYTES)

@@ -124,5 +124,5 @@ def _replay(trace: Trace, policy: Named) -> Replay:
     settings = Settings().updated(budget=_BUDGET, headroom=0, policy=private_copy(policy), page_size=_PAGE)
     replay = Replay(trace, trace.hardware, settings, 1.0, own_pages=True)
     replay.run([], trace.events)
-    replay.pager.check()
+    replay.device.check()
     return replay

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from aimdo.core.events import Listener
+from aimdo.core.page_table import PageTable, RegionState
+from aimdo.device import Device
 from aimdo.lab.records import Decision
-
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
-    from aimdo.region import Region
-    from aimdo.streaming.model import PagedModel
-    from aimdo.streaming.plan import Use
-    from aimdo.streaming.weight import Weight
-    from aimdo.vbar import VBAR
+from aimdo.streaming.events import ModelListener
+from aimdo.streaming.model import PagedModel
+from aimdo.streaming.weight import Use, Weight
 
 
-class Journal(Listener, ABC):
-    def __init__(self, pager: Pager) -> None:
-        self.pager = pager
+def owner_of(table: PageTable) -> PagedModel | PageTable:
+    """Return what counts as the model in a trace: an offloaded one, or a table that is managed by hand."""
+    model: PagedModel | None = table.owner() if table.is_managed else None
+    return model or table
+
+
+class Journal(ModelListener[PagedModel], ABC):
+    def __init__(self, device: Device) -> None:
+        self.device = device
         self.decisions: list[Decision] = []
         self._watermarks: dict[int, int] = {}
         self._ring = 0
@@ -29,34 +30,34 @@ class Journal(Listener, ABC):
     def now_us(self) -> float: ...
 
     @abstractmethod
-    def model_number(self, owner: PagedModel | VBAR) -> int: ...
+    def model_number(self, owner: PagedModel | PageTable) -> int: ...
 
     @abstractmethod
-    def weight_numbers(self, weight: Weight | Region) -> tuple[int, int]:
+    def weight_numbers(self, weight: Weight | RegionState) -> tuple[int, int]:
         """Its model's, and its own."""
 
-    def mapped(self, region: Region, pages: Sequence[int]) -> None:
-        vbar, now = region._vbar, self.now_us()
-        model, size = self.note_state(vbar), vbar.page_size
+    def mapped(self, region: RegionState, pages: Sequence[int]) -> None:
+        table, now = region.table, self.now_us()
+        model, size = self.note_state(table), table.page_size
         self.decisions += [Decision("map", now, model, -1, page * size, size) for page in pages]
 
-    def unmapped(self, vbar: VBAR, page: int, losers: Sequence[Region], why: str) -> None:
-        model, now = self.note_state(vbar), self.now_us()
-        for region in losers:
-            weight = region._weight() if vbar._model() else region
+    def unmapped(self, table: PageTable, page: int, evicted: Sequence[RegionState], cause: str) -> None:
+        model, now = self.note_state(table), self.now_us()
+        for region in evicted:
+            weight = region.owner() if table.is_managed else region
             if weight:
                 offset = self.offset_in_weight(region)
                 self.decisions.append(
-                    Decision("evict", now, *self.weight_numbers(weight), offset, region.nbytes, 0.0, why)
+                    Decision("evict", now, *self.weight_numbers(weight), offset, region.nbytes, 0.0, cause)
                 )
-        self.decisions.append(Decision("unmap", now, model, -1, page * vbar.page_size, vbar.page_size))
+        self.decisions.append(Decision("unmap", now, model, -1, page * table.page_size, table.page_size))
 
     def copied(self, use: Use, *, streamed: bool) -> None:
         self.note_copy(use, streamed, self.now_us(), 0.0)
 
     def ended(self, model: PagedModel, thread: int, completed: bool) -> None:
-        if model.vbar:
-            self.note_state(model.vbar)
+        if model.table:
+            self.note_state(model.table)
 
     def note_copy(self, use: Use, streamed: bool, at_us: float, lasts_us: float) -> None:
         weight, start, stop = use
@@ -65,30 +66,28 @@ class Journal(Listener, ABC):
         if streamed and not self._ring:
             self._note_ring()
 
-    def note_state(self, vbar: VBAR) -> int:
+    def note_state(self, table: PageTable) -> int:
         """Note what changes without a report. Return the model's number."""
-        model, watermark = self.model_number(vbar._model() or vbar), min(vbar.watermark, vbar.size)
+        model, watermark = self.model_number(owner_of(table)), min(table.watermark * table.page_size, table.size)
         if self._watermarks.get(model) != watermark:
             self._watermarks[model] = watermark
             self.decisions.append(Decision("watermark", self.now_us(), model, -1, watermark))
         self._note_ring()
         return model
 
-    def note_residency(self, vbar: VBAR) -> None:
+    def note_residency(self, table: PageTable) -> None:
         """The pages that are mapped at the start."""
-        model, size = self.note_state(vbar), vbar.page_size
-        self.decisions += [Decision("map", 0.0, model, -1, p * size, size) for p in vbar._addresses.mapped_pages()]
+        model, size = self.note_state(table), table.page_size
+        pages = table.addresses.mapped_pages()
+        self.decisions += [Decision("map", 0.0, model, -1, page * size, size) for page in pages]
 
     def _note_ring(self) -> None:
-        if self._ring != self.pager._staging.size:
-            self._ring = self.pager._staging.size
+        if self._ring != self.device.staging.size:
+            self._ring = self.device.staging.size
             self.decisions.append(Decision("ring", self.now_us(), nbytes=self._ring))
 
     @staticmethod
-    def offset_in_weight(region: Region) -> int:
-        weight = region._weight()
-        slices = weight.slices if weight else []
-        first = slices[0].region if slices else None
-        if not (weight and first and first._vbar is region._vbar):
-            return 0
-        return max(region._view.offset - first._view.offset - weight.skew, 0)
+    def offset_in_weight(region: RegionState) -> int:
+        weight = region.owner()
+        place = weight.place_in(region) if weight else None
+        return place.start if place else 0

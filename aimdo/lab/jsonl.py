@@ -12,11 +12,11 @@ from itertools import count
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, get_type_hints
 
+from aimdo.core.page_table import ALIGNMENT
 from aimdo.lab.exports import replacing
 from aimdo.lab.records import COMMANDS, DECISIONS, STEPS, USES, Decision, Event, Hardware, Model, Weight
 from aimdo.streaming.slices import MOST_SLICES
 from aimdo.util.sizes import round_up
-from aimdo.vbar import ALIGNMENT
 
 if TYPE_CHECKING:
     from aimdo.lab.trace import Trace

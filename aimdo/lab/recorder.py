@@ -6,24 +6,20 @@ import statistics
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aimdo import registry
+from aimdo.core.page_table import PageTable, RegionState
+from aimdo.device import Device
 from aimdo.lab import calibration, records
-from aimdo.lab.journal import Journal
+from aimdo.lab.journal import Journal, owner_of
 from aimdo.lab.records import USES, Decision, Event
 from aimdo.lab.stopwatch import Mark, Stopwatch, intervals
 from aimdo.lab.trace import Trace
-from aimdo.region import Region
 from aimdo.streaming.model import PagedModel
-from aimdo.streaming.plan import Use
-from aimdo.streaming.weight import Weight
-from aimdo.vbar import VBAR
-
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
+from aimdo.streaming.weight import Use, Weight
 
 _SHORTEST_STALL = 20e-6
 _MISS_OVER_STREAM = 2.5  # a recording seldom has misses that are typical, but both are Python
@@ -37,35 +33,37 @@ def record(device: Any = None, *, note: str = "") -> Iterator[Trace]:
         device: As in `init`. `None` is the one that is in use.
         note: Text to keep in the trace.
     """
-    pager, trace = registry.in_use(device), Trace(note=str(note))
-    recorder = Recorder(pager, trace)
+    target, trace = registry.in_use(device).device, Trace(note=str(note))
+    recorder = Recorder(target, trace)
     try:
-        with _between_uses(pager):
+        with _between_uses(target):
             recorder.start()
         trace._is_recording = True
         yield trace
     finally:
         trace._is_recording = False
-        with _between_uses(pager):
-            if pager._listener is recorder:
+        with _between_uses(target):
+            if target.listener is recorder:
                 recorder.finish()
 
 
 @contextmanager
-def _between_uses(pager: Pager) -> Iterator[None]:
-    with pager._streamer.lock if pager._streamer else nullcontext(), pager._guard.changing():
+def _between_uses(device: Device) -> Iterator[None]:
+    with device.lock.operations, device.lock.changing():
         yield
 
 
 class Recorder(Journal):
     """It keeps no model alive."""
 
-    def __init__(self, pager: Pager, trace: Trace) -> None:
-        super().__init__(pager)
-        self._trace, self._watch = trace, Stopwatch(pager._backend)
+    def __init__(self, device: Device, trace: Trace) -> None:
+        super().__init__(device)
+        self._trace, self._watch = trace, Stopwatch(device.backend)
         self._lock = threading.RLock()  # the last of all: nothing else is taken under it
-        self._models: weakref.WeakKeyDictionary[PagedModel | VBAR, int] = weakref.WeakKeyDictionary()
-        self._weights: weakref.WeakKeyDictionary[Weight | Region, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._models: weakref.WeakKeyDictionary[PagedModel | PageTable, int] = weakref.WeakKeyDictionary()
+        self._weights: weakref.WeakKeyDictionary[Weight | RegionState, tuple[int, int]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._dead: weakref.WeakSet[Weight] = weakref.WeakSet()  # replaced, and not collected yet
         self._learning: set[int] = set()  # models whose weights do not know their reuse yet
         self._threads: dict[int, int] = {}
@@ -79,22 +77,23 @@ class Recorder(Journal):
         self._gone: list[int] = []
 
     def start(self) -> None:
-        pager = self.pager
-        if pager._listener:
-            raise RuntimeError(f"{pager.device} is being recorded already. Use that recording's trace.")
-        pager._backend.synchronize()
-        pager._ledger.measure()
-        if not pager._staging.size and all(vbar._watermark >= vbar._extent for vbar in pager.vbars):
-            pager._ledger.trim()  # with room to spare, torch's cache may hold far more than it needs
+        device = self.device
+        if device.listener:
+            raise RuntimeError(f"{device.name} is being recorded already. Use that recording's trace.")
+        device.backend.synchronize()
+        device.budget.measure()
+        tables = device.ranking.open()
+        if not device.staging.size and all(table.watermark >= table.extent for table in tables):
+            device.budget.trim()  # with room to spare, torch's cache may hold far more than it needs
         self._watch.moment()
-        for vbar in reversed(pager.vbars):
-            if vbar.resident_bytes:
-                self.note_residency(vbar)
-        pager._listen(self)
+        for table in reversed(tables):
+            if table.addresses.mapped_bytes:
+                self.note_residency(table)
+        device.listen(self)
 
     def finish(self) -> None:
-        pager, trace = self.pager, self._trace
-        pager._listen(None)
+        device, trace = self.device, self._trace
+        device.listen(None)
         for mourner in self._mourners:
             mourner.detach()
         try:
@@ -104,10 +103,10 @@ class Recorder(Journal):
         for model in list(self._models):
             self._update_weights(model)
         kinds = [demand[:2] for demand in self._demands]
-        for (kind, subject, offset, nbytes, thread), mark, (host, device, waits) in zip(
+        for (kind, subject, offset, nbytes, thread), mark, (host, on_device, waits) in zip(
             self._demands, self._marks, intervals(self._marks, kinds), strict=False
         ):
-            trace.events.append(Event(kind, subject, offset, nbytes, _us(host), _us(device), waits, thread))
+            trace.events.append(Event(kind, subject, offset, nbytes, _us(host), _us(on_device), waits, thread))
             if kind in USES and (stall := mark.resumes.device - mark.arrives.device) > _SHORTEST_STALL:
                 at = _us(mark.arrives.device - self._marks[0].arrives.device + self._marks[0].arrives.host)
                 model_number = trace.weights[subject].model
@@ -116,13 +115,13 @@ class Recorder(Journal):
         trace.hardware = self._hardware()
 
     def _hardware(self) -> records.Hardware:
-        pager = self.pager
-        hardware = calibration.hardware(pager)
+        device = self.device
+        hardware = calibration.hardware(device)
         if self._streamed and hardware.overlaps:
             stream_us = _us(statistics.median(self._streamed))
             hardware = hardware._replace(stream_us=stream_us, miss_us=round(_MISS_OVER_STREAM * stream_us, 1))
-        budget = max(pager._ledger.room + pager._ledger.used, 0)
-        return hardware._replace(budget=budget, page_size=pager._settings.page_size)
+        budget = max(device.budget.room + device.budget.used, 0)
+        return hardware._replace(budget=budget, page_size=device.settings.page_size)
 
     # Demand
 
@@ -135,7 +134,7 @@ class Recorder(Journal):
             "use" if as_layer or weight.model.callers else "look", number, start, stop - start, 0, entered
         )
 
-    def faulted(self, region: Region) -> None:
+    def faulted(self, region: RegionState) -> None:
         self._demand("use", self.weight_numbers(region)[1], 0, region.nbytes)
 
     def began(self, model: PagedModel, thread: int) -> None:
@@ -149,8 +148,11 @@ class Recorder(Journal):
             self._update_weights(model)
         self._demand("end" if completed else "fail", number, thread=thread)
 
-    def commanded(self, target: PagedModel | VBAR, command: str, nbytes: int = 0) -> None:
-        self._demand(command, self.model_number(target), nbytes=nbytes)
+    def commanded(self, table: PageTable, command: str, nbytes: int = 0) -> None:
+        self._demand(command, self.model_number(owner_of(table)), nbytes=nbytes)
+
+    def dismissed(self, model: PagedModel, command: str) -> None:
+        self._demand(command, self.model_number(model))
 
     def edited(self, weight: Weight) -> None:
         self._demand("edit", self.weight_numbers(weight)[1])
@@ -164,7 +166,7 @@ class Recorder(Journal):
                 self._weights[new] = self._weights[old]
             elif (number := self._models.pop(old.model, None)) is not None:
                 self._gone.append(number)
-                for weight in old.model._weights:
+                for weight in old.model.weights:
                     self._weights.pop(weight, None)
 
     def paused(self) -> None:
@@ -182,15 +184,15 @@ class Recorder(Journal):
                 mark.resumes, mark.aside = moment, self._watch.now() - moment.host
             self._paused_at = None
 
-    def mapped(self, region: Region, pages: Sequence[int]) -> None:
+    def mapped(self, region: RegionState, pages: Sequence[int]) -> None:
         super().mapped(region, pages)
-        if not region._vbar._model():
+        if not region.table.is_managed:
             self.resumed()
 
-    def unmapped(self, vbar: VBAR, page: int, losers: Sequence[Region], why: str) -> None:
+    def unmapped(self, table: PageTable, page: int, evicted: Sequence[RegionState], cause: str) -> None:
         with self._lock:
-            if (vbar._model() or vbar) in self._models:  # or it is on record as closed
-                super().unmapped(vbar, page, losers, why)
+            if owner_of(table) in self._models:  # or it is on record as closed
+                super().unmapped(table, page, evicted, cause)
 
     def copied(self, use: Use, *, streamed: bool) -> None:
         entered = self._watch.now()
@@ -202,7 +204,7 @@ class Recorder(Journal):
         self, kind: str, subject: int = 0, offset: int = 0, nbytes: int = 0, thread: int = 0, entered: float = 0
     ) -> None:
         """`entered` is when the recording's own work for it began."""
-        pager = self.pager
+        device = self.device
         with self._lock:
             moment, demands = self._watch.moment(), []
             if entered and self._marks:
@@ -210,7 +212,7 @@ class Recorder(Journal):
             while self._gone:
                 demands.append(("close", self._gone.pop(), 0, 0, 0))
                 self.decisions.append(Decision("unmap", self.now_us(), demands[-1][1]))
-            held = pager._ledger.torch.held + (pager._buffer_bytes() if pager._buffers else 0)
+            held = device.budget.torch.held + device.budget.buffers.nbytes
             if held != self._held:
                 self._held = held
                 demands.append(("memory", 0, 0, held, 0))
@@ -227,25 +229,25 @@ class Recorder(Journal):
     def now_us(self) -> float:
         return _us(self._watch.now())
 
-    def model_number(self, owner: PagedModel | VBAR) -> int:
+    def model_number(self, owner: PagedModel | PageTable) -> int:
         with self._lock:
             if owner not in self._models:
                 self._declare(owner)
             return self._models[owner]
 
-    def weight_numbers(self, weight: Weight | Region) -> tuple[int, int]:
+    def weight_numbers(self, weight: Weight | RegionState) -> tuple[int, int]:
         if (numbers := self._weights.get(weight)) is None:
             with self._lock:
-                owner = weight._vbar if isinstance(weight, Region) else weight.model
+                owner = weight.table if isinstance(weight, RegionState) else weight.model
                 self.model_number(owner)
                 self._update_weights(owner, weight)
                 numbers = self._weights[weight]
         return numbers
 
-    def _declare(self, owner: PagedModel | VBAR) -> None:
+    def _declare(self, owner: PagedModel | PageTable) -> None:
         number = self._models[owner] = len(self._trace.models)
-        was_resident = self.pager._listener is not self  # those are declared at the start
-        if isinstance(owner, VBAR):
+        was_resident = self.device.listener is not self  # those are declared at the start
+        if isinstance(owner, PageTable):
             self._trace.models.append(records.Model(owner.name, owner.size, owner.page_size, was_resident))
         else:
             warm = not owner.is_learning
@@ -253,32 +255,32 @@ class Recorder(Journal):
             self._learning.add(number)
         self._mourners.append(weakref.finalize(owner, self._gone.append, number))
         self._update_weights(owner)
-        vbar = owner if isinstance(owner, VBAR) else owner.vbar
-        if vbar and vbar._limit:
-            self._demand("set_watermark_limit", number, nbytes=vbar._limit * vbar.page_size)
-        if vbar and vbar._ceiling < len(vbar._addresses.mapped):
-            self._demand("set_watermark", number, nbytes=vbar._ceiling * vbar.page_size)
+        table = owner if isinstance(owner, PageTable) else owner.table
+        if table and table.limit:
+            self._demand("set_watermark_limit", number, nbytes=table.limit * table.page_size)
+        if table and table.ceiling < len(table.addresses.mapped):
+            self._demand("set_watermark", number, nbytes=table.ceiling * table.page_size)
 
-    def _update_weights(self, owner: PagedModel | VBAR, wanted: Weight | Region | None = None) -> None:
-        model, table = self._models[owner], self._trace.weights
-        weights: Sequence[Weight | Region]
+    def _update_weights(self, owner: PagedModel | PageTable, wanted: Weight | RegionState | None = None) -> None:
+        model, entries = self._models[owner], self._trace.weights
+        weights: Sequence[Weight | RegionState]
         if wanted and wanted in self._weights:
             weights = [wanted]
-        elif isinstance(owner, VBAR):  # the new ones are at the end
-            weights = [*takewhile(lambda region: region not in self._weights, reversed(owner._regions))][::-1]
+        elif isinstance(owner, PageTable):  # the new ones are at the end
+            weights = [*takewhile(lambda region: region not in self._weights, reversed(owner.regions))][::-1]
         else:
-            weights = [*owner._weights]
+            weights = owner.weights
         with self._lock:
             for each in weights:
                 if each in self._dead and each is not wanted:
                     continue
-                if isinstance(each, Region):
+                if isinstance(each, RegionState):
                     entry = records.Weight(model, each.name, each.nbytes)
                 else:
                     size = each.slices[0].stop if each.slices else 0
-                    entry = records.Weight(model, each.name, each.stop, each.skew, each.reuse, size)
-                _, number = self._weights.setdefault(each, (model, len(table)))
-                table[number : number + 1] = [entry]
+                    entry = records.Weight(model, each.name, each.stop, each.encoding.skew, each.reuse, size)
+                _, number = self._weights.setdefault(each, (model, len(entries)))
+                entries[number : number + 1] = [entry]
 
 
 def _us(seconds: float) -> float:

@@ -5,21 +5,19 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from aimdo.core.eviction import make_room
+from aimdo.core.page_table import PageTable, RegionState
+from aimdo.device import Device
 from aimdo.lab.journal import Journal
 from aimdo.lab.records import USES, Decision, Event, Hardware
 from aimdo.lab.trace import Trace
-from aimdo.lab.virtual import COMPUTE, NoMemory, VirtualBackend, VirtualStore, VirtualTorch
-from aimdo.pager import Pager
-from aimdo.region import Region
+from aimdo.lab.virtual import COMPUTE, VirtualBackend, VirtualStore, VirtualTorch
+from aimdo.pager import fault
 from aimdo.settings import Settings
-from aimdo.streaming.model import PagedModel
-from aimdo.streaming.plan import Use
-from aimdo.streaming.slices import cut_if_sliced, slices_under
-from aimdo.streaming.streamer import Streamer
-from aimdo.streaming.weight import Weight
+from aimdo.streaming.encoding import Plain
+from aimdo.streaming.model import Models, PagedModel
+from aimdo.streaming.weight import Use, Weight
 from aimdo.vbar import VBAR
 
 _SHORTEST_STALL_US = 1.0
@@ -41,21 +39,21 @@ class Replay(Journal):
         pages = [settings.page_size, *(model.page_size for model in trace.models if own_pages)]
         self._backend = VirtualBackend(hardware, pages)
         needs_future = getattr(settings.policy, "needs_future", False)
-        super().__init__(Pager(self._backend, settings, self._next_use if needs_future else None))
-        self.pager._referee.is_strict = True
-        self.pager._ledger.tenant = self._torch = VirtualTorch()
-        self.pager._listen(self)
-        self._streamer = Streamer.of(self.pager, VirtualStore)  # type: ignore[arg-type]
+        super().__init__(Device(self._backend, settings, self._next_use if needs_future else None))
+        self.device.policy.is_strict = True
+        self.device.budget.tenant = self._torch = VirtualTorch()
+        self.device.listen(self)
+        self._models = Models(self.device, VirtualStore(self.device))
         self._trace, self._speed, self._own_pages = trace, speed, own_pages
-        self._owners: dict[int, PagedModel | VBAR] = {}
-        self._weights: dict[int, Weight | Region] = {}
-        self._model_numbers: dict[PagedModel | VBAR, int] = {}
-        self._weight_numbers: dict[Weight | Region, tuple[int, int]] = {}
+        self._owners: dict[int, PagedModel | PageTable] = {}
+        self._weights: dict[int, Weight | RegionState] = {}
+        self._model_numbers: dict[PagedModel | PageTable, int] = {}
+        self._weight_numbers: dict[Weight | RegionState, tuple[int, int]] = {}
         self._members: dict[int, list[int]] = {}
         for number, weight in enumerate(trace.weights):
             self._members.setdefault(weight.model, []).append(number)
-        self._uses: dict[tuple[int, int, int], Use | Region] = {}
-        self._signatures: dict[Region, int] = {}
+        self._uses: dict[tuple[int, int, int], Use | RegionState] = {}
+        self._signatures: dict[RegionState, int] = {}
         self._all_events: Sequence[Event] = ()
         self._future: dict[tuple[int, int], list[int]] = {}
         self._event = Event("")
@@ -76,11 +74,11 @@ class Replay(Journal):
         self.uses = self.hits = 0
         self.steps: list[Step] = []
         self.computed: list[tuple[float, float, Event]] = []  # the start and the duration of each use's work
-        self.pager._counters.uploaded_bytes = 0
+        self.device.counters.uploaded_bytes = 0
         self._step_began = self.start_us, 0
         self.decisions, self._watermarks, self._ring = [Decision("torch", 0.0, nbytes=self._torch.held)], {}, 0
-        for vbar in self.pager.vbars:
-            self.note_residency(vbar)
+        for table in self.device.ranking.open():
+            self.note_residency(table)
 
     @property
     def elapsed_us(self) -> float:
@@ -88,8 +86,8 @@ class Replay(Journal):
         return max(self._backend.host, self._backend.streams[COMPUTE]) - self.start_us
 
     def _play(self, events: Sequence[Event]) -> None:
-        backend, streamer, uses, work = self._backend, self._streamer, self._uses, self._work
-        pager, streams, stream_us = self.pager, backend.streams, backend.hardware.stream_us
+        backend, uses, work = self._backend, self._uses, self._work
+        device, streams, stream_us = self.device, backend.streams, backend.hardware.stream_us
         for event in events:
             self._event, self._missed = event, False
             self._since = max(backend.host, streams[COMPUTE])
@@ -97,17 +95,17 @@ class Replay(Journal):
                 self._other(event)
                 continue
             use = uses.get(event[1:4]) or self._first_use(event)  # type: ignore[arg-type]
-            if pager._next_use:
+            if device.next_use:
                 self._advance_future(use)
-            if isinstance(use, Region):
+            if isinstance(use, RegionState):
                 self._use_by_hand(use)
-            elif region := streamer.pin(use, event.kind == "use"):
+            elif pins := use.weight.model.pin(use, event.kind == "use"):
                 work()
-                region.unpin()
+                pins.unpin()
             else:
                 self._missed = True
                 backend.host += stream_us
-                streamer.stream([use], work)
+                use.weight.model.stream([use], work)
             self.uses += 1
             self.hits += not self._missed
 
@@ -123,13 +121,13 @@ class Replay(Journal):
                 model, at = self._trace.weights[event.subject].model, self._since - self.start_us
                 self.decisions.append(Decision("stall", at, model, *event[1:4], start - self._since))
 
-    def _use_by_hand(self, region: Region) -> None:
+    def _use_by_hand(self, region: RegionState) -> None:
         """As a simple client would: it copies on its own stream, when it must."""
-        signature = region.fault()
+        signature = fault(self.device, region)
         if signature is None or signature != self._signatures.get(region):
             self._missed = True
             self._backend.upload(0, 0, region.nbytes, COMPUTE)
-            self.pager._counters.uploaded_bytes += region.nbytes
+            self.device.counters.uploaded_bytes += region.nbytes
             (start, lasts), kind = self._backend.latest_copy, "upload" if signature else "stream"
             numbers = self.weight_numbers(region)
             self.decisions.append(Decision(kind, start - self.start_us, *numbers, 0, region.nbytes, lasts))
@@ -144,30 +142,30 @@ class Replay(Journal):
         elif event.kind == "edit":
             self._owner(self._trace.weights[event.subject].model)
             weight = self._weights[event.subject]
-            self._streamer.forget(weight) if isinstance(weight, Weight) else self._signatures.pop(weight, None)
+            weight.model.invalidate(weight) if isinstance(weight, Weight) else self._signatures.pop(weight, None)
         elif event.kind == "close":
             self._close(event.subject)
-        elif isinstance(owner := self._owner(event.subject), VBAR):
+        elif isinstance(owner := self._owner(event.subject), PageTable):
             self._command(owner, event)
         elif event.kind == "begin" and event.thread not in owner.callers:
             owner.begin(event.thread)
         elif event.kind in ("end", "fail") and event.thread in owner.callers:
             owner.end(event.thread, completed=event.kind == "end")
-            if event.thread not in self._streamer.outermost:
+            if event.thread not in self._models.outermost:
                 self._end_step(owner.name)
         elif event.kind == "release":
             owner.release()
         else:
-            self._command(owner.vbar or owner.lay_out(), event)
+            self._command(owner.table or owner.lay_out(), event)
         self._work()
 
     def _end_step(self, name: str) -> None:
-        now, uploaded = self.start_us + self.elapsed_us, self.pager._counters.uploaded_bytes
+        now, uploaded = self.start_us + self.elapsed_us, self.device.counters.uploaded_bytes
         self.steps.append(Step(name, (now - self._step_began[0]) / 1e6, uploaded - self._step_began[1]))
         self._step_began = now, uploaded
 
-    @staticmethod
-    def _command(vbar: VBAR, event: Event) -> None:
+    def _command(self, table: PageTable, event: Event) -> None:
+        vbar = VBAR(self.device, table, fault)
         if event.kind in ("prioritize", "deprioritize"):
             getattr(vbar, event.kind)()
         elif event.kind in ("set_watermark", "set_watermark_limit", "evict"):
@@ -178,25 +176,28 @@ class Replay(Journal):
             self._torch.held = nbytes
 
         if nbytes > self._torch.held:
-            make_room(self.pager, nbytes - self._torch.held, take, "torch")
+            self.device.evictor.make_room(nbytes - self._torch.held, take, "torch")
         take()
-        self.pager._ledger.measure()
+        self.device.budget.measure()
         self.decisions.append(Decision("torch", self.now_us(), nbytes=nbytes))
 
     def _close(self, number: int) -> None:
         if owner := self._owners.pop(number, None):
-            for thread in list(owner.callers) if isinstance(owner, PagedModel) else ():
-                owner.end(thread, completed=False)  # type: ignore[union-attr]
-            owner.close()
+            if isinstance(owner, PageTable):
+                self.device.close_table(owner)
+            else:
+                for thread in list(owner.callers):
+                    owner.end(thread, completed=False)
+                owner.close()
             self._uses.clear()
 
     # Models come into being when they are first mentioned
 
-    def _owner(self, number: int) -> PagedModel | VBAR:
+    def _owner(self, number: int) -> PagedModel | PageTable:
         if number not in self._owners:
             name, size, page_size, *_ = self._trace.models[number]
             own_page_size = page_size if self._own_pages and page_size else None
-            owner = self.pager.vbar(size, name, own_page_size) if size else PagedModel(self._streamer, name)
+            owner = self._open_table(size, name, own_page_size) if size else PagedModel(self._models, name)
             self._owners[number], self._model_numbers[owner] = owner, number
             for index in self._members.get(number, ()):
                 self._weights[index] = weight = self._new_weight(owner, index)
@@ -205,34 +206,39 @@ class Replay(Journal):
                 owner.lay_out()
         return self._owners[number]
 
-    def _new_weight(self, owner: PagedModel | VBAR, number: int) -> Weight | Region:
-        entry = self._trace.weights[number]
-        if isinstance(owner, VBAR):
-            return owner.alloc(entry.nbytes, entry.name)
-        nothing: Any = NoMemory(entry.nbytes)
-        return owner.add(Weight(owner, entry.name, nothing, nothing, entry.skew))
+    def _open_table(self, size: int, name: str, page_size: int | None) -> PageTable:
+        with self.device.lock.changing():
+            table = self.device.open_table(size, name, page_size)
+            table.belong_to(self)
+            return table
 
-    def _first_use(self, event: Event) -> Use | Region:
+    def _new_weight(self, owner: PagedModel | PageTable, number: int) -> Weight | RegionState:
+        entry = self._trace.weights[number]
+        if isinstance(owner, PageTable):
+            return owner.alloc(entry.nbytes, entry.name)
+        return owner.add(Weight(owner, entry.name, Plain(entry.nbytes, entry.skew), copy=None))
+
+    def _first_use(self, event: Event) -> Use | RegionState:
         entry = self._trace.weights[event.subject]
         self._owner(entry.model)
-        use: Use | Weight | Region = self._weights[event.subject]
+        use: Use | Weight | RegionState = self._weights[event.subject]
         if isinstance(use, Weight):
             use.reuse = entry.reuse
             use = Use(use, event.offset, event.offset + event.nbytes)
             if event.nbytes == entry.slice_bytes:
-                cut_if_sliced(use)
+                use.weight.model.cut_if_sliced(use)
         self._uses[event.subject, event.offset, event.nbytes] = use
         return use
 
-    def _advance_future(self, use: Use | Region) -> None:
+    def _advance_future(self, use: Use | RegionState) -> None:
         """The regions under `use` have another next use now, even those that it never gets to fault."""
-        self.pager._uses_so_far += 1
-        if not isinstance(use, Region):
-            for place in slices_under(use) if use.weight.slices else [use.weight]:
+        self.device.uses_so_far += 1
+        if not isinstance(use, RegionState):
+            for place in use.places():
                 if place.region:
-                    place.region._note()
+                    place.region.mark_stale()
 
-    def _next_use(self, region: Region) -> float:
+    def _next_use(self, region: RegionState) -> float:
         """The positions of uses are listed only if a policy asks."""
         weights = self._trace.weights
         if not self._future:
@@ -240,10 +246,10 @@ class Replay(Journal):
                 size = weights[event.subject].slice_bytes or weights[event.subject].nbytes
                 for start in -1, *range(event.offset // size * size, event.offset + event.nbytes, size):
                     self._future.setdefault((event.subject, start), []).append(position)
-        weight = region._weight()
+        weight = region.owner()
         start = self.offset_in_weight(region) if weight and weight.slices else -1
         positions = self._future.get((self.weight_numbers(weight or region)[1], start), [])
-        now = self.pager._uses_so_far
+        now = self.device.uses_so_far
         index = bisect_right(positions, now)
         return positions[index] - now - 1 if index < len(positions) else math.inf
 
@@ -252,13 +258,13 @@ class Replay(Journal):
     def now_us(self) -> float:
         return self._backend.host - self.start_us
 
-    def model_number(self, owner: PagedModel | VBAR) -> int:
+    def model_number(self, owner: PagedModel | PageTable) -> int:
         return self._model_numbers[owner]
 
-    def weight_numbers(self, weight: Weight | Region) -> tuple[int, int]:
+    def weight_numbers(self, weight: Weight | RegionState) -> tuple[int, int]:
         return self._weight_numbers[weight]
 
-    def mapped(self, region: Region, pages: Sequence[int]) -> None:
+    def mapped(self, region: RegionState, pages: Sequence[int]) -> None:
         self._backend.host += self._backend.hardware.miss_us
         super().mapped(region, pages)
 

@@ -126,10 +126,8 @@ def simulate(
     replay = Replay(trace, hardware, settings, speed, own_pages=page_size is None)
     try:
         replay.run(run_up, trace.events)
-    except RuntimeError as error:
-        if not (isinstance(error, NoRoom) or isinstance(error.__context__, NoRoom)):  # or torch's, made of one
-            raise
-        protected = sum(vbar._limit * vbar.page_size for vbar in replay.pager.vbars)
+    except NoRoom:
+        protected = sum(table.limit * table.page_size for table in replay.device.ranking.open())
         raise ValueError(
             f"a budget of {format_size(nbytes)} is too small for this trace: nothing is left to evict, with "
             f"{format_size(protected)} protected by set_watermark_limit()."
@@ -143,7 +141,7 @@ def simulate(
         seconds=replay.elapsed_us / 1e6,
         floor_seconds=floor_us(trace, hardware.link, speed, nbytes, is_warm=bool(run_up)) / 1e6,
         stall_seconds=sum(each.lasts_us for each in replay.decisions if each.kind == "stall") / 1e6,
-        uploaded_bytes=replay.pager._counters.uploaded_bytes,
+        uploaded_bytes=replay.device.counters.uploaded_bytes,
         hit_ratio=replay.hits / max(replay.uses, 1),
         steps=replay.steps,
         _computed=replay.computed,

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aimdo.backends.base import Backend, Memory
 from aimdo.core.budget import TorchUsage
+from aimdo.device import Device
 from aimdo.lab.records import Hardware
 from aimdo.util.sizes import MiB
-
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
 
 COMPUTE, COPY = 0, 1
 _BOUNDLESS = 1 << 60
@@ -80,44 +78,34 @@ class VirtualBackend(Backend):
         if (done := self._events.get(event, 0.0)) > self.streams[stream]:
             self.streams[stream] = done
 
+    def finish(self, event: int) -> None:
+        self.host = max(self.host, self._events.get(event, 0.0))
+
     def _nothing(self, *arguments: Any, **keywords: Any) -> Any:
         """What takes no time, and what a replay never asks for."""
 
     release = destroy_stream = destroy_event = lock_host = unlock_host = _nothing
-    download = is_done = finish = seconds_between = _nothing
+    download = is_done = seconds_between = _nothing
 
 
 class VirtualStore:
     """Stands for a `Store` in which every weight is in page-locked RAM."""
 
-    def __init__(self, pager: Pager) -> None:
-        self._backend, self._counters = pager._backend, pager._counters
-        self.ram = self
+    def __init__(self, device: Device) -> None:
+        self._backend, self._counters = device.backend, device.counters
 
     def upload(self, copy: object, start: int, nbytes: int, address: int, stream: int, streamed: bool) -> None:
         self._backend.upload(address, 0, nbytes, stream)
         self._counters.uploaded_bytes += nbytes
 
-    def _nothing(self, *arguments: object) -> None:
-        pass
+    def remove(self, copy: object) -> bool:
+        return False
 
-    add = remove = expect = begin_call = release = close = _nothing
+    def _nothing(self, *arguments: Any, **keywords: Any) -> Any:
+        """Stand for what takes no time."""
 
-
-class NoMemory:
-    """Stands for both a weight's host copy and its tensor, which is never edited or moved."""
-
-    address = _version = 0
-    stored = is_staged = False
-
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-
-    def data_ptr(self) -> int:
-        return 0
-
-    def untyped_storage(self) -> NoMemory:
-        return self
+    new_cache = add = expect = first_difference = _nothing
+    begin_call = end_call = release = apply_host_budget = close = _nothing
 
 
 class VirtualTorch:

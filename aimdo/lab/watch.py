@@ -22,7 +22,7 @@ def watch(device: Any = None, *, seconds: float = 0.5) -> Iterator[None]:
     # Text that is printed meanwhile goes above the table, unless it is not for the terminal at all.
     shares_terminal = Console().is_terminal
     with Live(
-        registry.in_use(device),
+        registry.in_use(device).pager,
         console=console,
         refresh_per_second=1 / seconds,
         redirect_stdout=shares_terminal,

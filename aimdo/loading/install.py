@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,22 +16,15 @@ from aimdo.loading import weights as loading
 from aimdo.models import choice, patches
 from aimdo.models.adoption import adopt
 from aimdo.models.conversion import Placement
-from aimdo.models.spans import joint_span, skew_of
+from aimdo.models.spans import extent, joint_span, skew_of
 from aimdo.models.subclasses import as_parameter, leaves, offloaded_weights, rebuilt, weights_in, while_locked
 from aimdo.models.tensor import WeightTensor, become, worth_paging
-from aimdo.registry import on_trial
+from aimdo.registry import OpenDevice, on_trial
 from aimdo.storage.checkpoint import Checkpoint
 from aimdo.storage.progress import Progress
 from aimdo.storage.store import Store
 from aimdo.streaming.model import PagedModel
-from aimdo.streaming.plan import Plan
-from aimdo.streaming.streamer import Streamer
-from aimdo.streaming.verifier import Verifier
-from aimdo.streaming.weight import extent
 from aimdo.util.interrupts import Uninterrupted
-
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
 
 
 def _modules(target: object, verb: str) -> dict[str, nn.Module]:
@@ -62,7 +55,7 @@ def _check_tensors(module: nn.Module, has_checkpoint: bool) -> None:
 
 def _sizes(module: nn.Module) -> Iterator[int]:
     """Of the weights that it has, or will have."""
-    yield from (weight._use.weight.nbytes for weight in offloaded_weights(module))
+    yield from (weight._use.weight.encoding.region_bytes for weight in offloaded_weights(module))
     for group in choice.plain_groups(module):
         yield skew_of(list(group.values())) + len(joint_span(group.values()))
     for parameter in choice.packed_parameters(module).values():
@@ -82,17 +75,17 @@ def _install(target: object, checkpoint: Checkpoint | None, prefix: str | None, 
         raise TypeError(f"`prefix` is text that goes with `weights`, and this is {prefix!r}.")
     for module in modules.values():
         _check_tensors(module, bool(checkpoint))
-        if (step := patches.step_forward(module)) and not step.model.pager._closed:
-            keywords = {"device": step.model.pager.device} | keywords
+        if (step := patches.step_forward(module)) and not step.model.device.closed:
+            keywords = {"device": step.model.device.name} | keywords
     load = loading.prepare(target, checkpoint, prefix) if checkpoint and isinstance(target, nn.Module) else None
 
     sizes = [size for module in modules.values() for size in _sizes(module)]
     sizes += [stored.nbytes for _, stored in load.stored.values()] if load else []
     new = [module for module in modules.values() if not offloaded_weights(module)]
-    with on_trial(keywords, weight_bytes=max(sizes, default=0)) as pager:
+    with on_trial(keywords, weight_bytes=max(sizes, default=0)) as opened:
         try:
             for name, module in modules.items():
-                _take_over(module, name, pager, load)
+                _take_over(module, name, opened, load)
         except BaseException:
             if load:
                 load.undo()
@@ -101,12 +94,12 @@ def _install(target: object, checkpoint: Checkpoint | None, prefix: str | None, 
             raise
 
 
-def _take_over(module: nn.Module, name: str, pager: Pager, load: loading.Load | None) -> None:
-    streamer = (Verifier if pager._settings.verify else Streamer).of(pager, Store)
+def _take_over(module: nn.Module, name: str, opened: OpenDevice, load: loading.Load | None) -> None:
+    device, models = opened.device, opened.models(Store)
     step = patches.step_forward(module)
-    homes = {model.pager for model in _models(module)}
-    model = step.model if step and homes == {pager} and not step.model.closed else PagedModel(streamer, name)
-    if homes - {pager}:  # a closed pager, or another device
+    homes = {model.device for model in _models(module)}
+    model = step.model if step and homes == {device} and not step.model.closed else PagedModel(models, name)
+    if homes - {device}:  # a closed pager, or another device
         moving = loading.Load(module)
         _give_back(module, moving)
         moving.apply(model)
@@ -114,8 +107,8 @@ def _take_over(module: nn.Module, name: str, pager: Pager, load: loading.Load | 
     if not step or step.model is not model:
         patches.patch_root(module, model)
 
-    with streamer.lock:
-        model.plan = Plan()  # the old one would keep the weights of replaced layers alive
+    with models.streamer.lock:
+        model.forget_plan()
         if load:
             load.apply(model)
         for group in choice.plain_groups(module):
@@ -129,7 +122,7 @@ def _take_over(module: nn.Module, name: str, pager: Pager, load: loading.Load | 
     for each in module.modules():
         patches.patch(each)
     with outside_inference_mode():
-        module._apply(Placement(pager))  # the small parameters, and the buffers
+        module._apply(Placement(device))  # the small parameters, and the buffers
 
 
 def _page_parts(model: PagedModel, name: str, parameter: Tensor) -> None:
@@ -137,7 +130,7 @@ def _page_parts(model: PagedModel, name: str, parameter: Tensor) -> None:
 
     def page(part: Tensor) -> Tensor:
         if not worth_paging(part):
-            return Placement(model.pager)(part)
+            return Placement(model.device)(part)
         weight, (view,) = adopt(model, f"{name}.{next(numbers)}", [part])
         weight.is_packed = True
         return WeightTensor(weight, view)
@@ -184,7 +177,7 @@ def _make_ordinary(module: nn.Module, moving: loading.Load | None) -> None:
     closing = [step.model for each in module.modules() if (step := patches.step_forward(each))]
     with Uninterrupted(), outside_inference_mode():
         for weight in [part._use.weight for parameter in paged.values() for part in weights_in(parameter)]:
-            weight.model.streamer.forget(weight, is_edit=weight.model not in closing)  # the last that may fail
+            weight.model.invalidate(weight, is_edit=weight.model not in closing)  # the last that may fail
         for model in closing:
             model.close()
         for each in module.modules():
@@ -201,9 +194,9 @@ def _values(module: nn.Module, parameters: Mapping[str, Tensor]) -> dict[str, Te
         model.release()  # so that the cache and the values are not both in RAM
     for weight in [weight for weight, count in Counter(stored).items() if count > 1]:
         with weight.model.streamer.lock:
-            weight.model.streamer.store.own(weight.copy)  # so that they go on sharing it
+            weight.store.own(weight.copy)  # so that they go on sharing it
     stored = [weight for weight in stored if weight.copy.stored]
-    progress = Progress(type(module).__name__, sum(weight.nbytes for weight in stored))
+    progress = Progress(type(module).__name__, sum(weight.copy.nbytes for weight in stored))
 
     def value(part: Tensor) -> Tensor:
         if not isinstance(part, WeightTensor):

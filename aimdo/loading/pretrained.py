@@ -44,10 +44,10 @@ def load(
         raise NotADirectoryError(f"{str(name)!r} is a file. Name its folder, or use aimdo.offload(weights=...).")
     if not folder.is_dir():
         folder = _download(kind, name, is_pipeline, subfolder, variant)
-    with setting_up, on_trial(keywords) as pager:
+    with setting_up, on_trial(keywords) as opened:
         if is_pipeline:
-            return _pipeline(kind, folder / subfolder, dtype, variant, pager.device)
-        model = _model(kind, folder / subfolder, dtype, variant, pager.device)
+            return _pipeline(kind, folder / subfolder, dtype, variant, opened.device.name)
+        model = _model(kind, folder / subfolder, dtype, variant, opened.device.name)
     if is_from("diffusers", kind):
         model.register_to_config(_name_or_path=str(name))
     else:

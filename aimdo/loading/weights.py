@@ -62,7 +62,7 @@ class Load:
                     if buffer is not None and id(buffer) in self.values:
                         self._old_buffers.append((owner, name, buffer))
                         owner._buffers[name] = self.values[id(buffer)]
-            model.pager._counters.read_bytes += self.bytes_read
+            model.device.counters.read_bytes += self.bytes_read
 
     def undo(self) -> None:
         with Uninterrupted():

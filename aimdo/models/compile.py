@@ -12,21 +12,23 @@ from __future__ import annotations
 
 import ast
 import functools
+import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from aimdo import registry
 from aimdo.models.tensor import WeightTensor
+from aimdo.models.weight import TensorWeight
 from aimdo.models.writes import written_arguments
 
 aten = torch.ops.aten
 _OPAQUE = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.embedding.default)
 _TENSOR, _WEIGHT = "tensor", "weight"
+_keyed: weakref.WeakValueDictionary[int, TensorWeight] = weakref.WeakValueDictionary()
 
 
 class Outline(NamedTuple):
@@ -58,20 +60,18 @@ class Outline(NamedTuple):
 
 def make_key(tensor: WeightTensor) -> torch.Tensor:
     weight = tensor._use.weight
-    weight.model.streamer.keyed[id(weight)] = weight
+    _keyed[id(weight)] = weight
     with _disable_current_modes(), torch.inference_mode(False):
         return torch.tensor([id(weight)], device="cpu")
 
 
 def _find(key: torch.Tensor, outline: Outline) -> WeightTensor:
     (number,) = key.tolist()
-    streamer = registry._pagers[outline.device]._streamer
-    if streamer is None or number not in streamer.keyed:
+    if (weight := _keyed.get(number)) is None:
         raise RuntimeError("a compiled graph uses a weight that is no longer offloaded. Call the model again.")
-    weight = streamer.keyed[number]
     if outline not in weight.traced:
         weight.traced[outline] = WeightTensor(weight, outline.meta())
-    return weight.traced[outline]
+    return cast(WeightTensor, weight.traced[outline])
 
 
 def unflatten(inner: dict[str, torch.Tensor], outline: Outline, *outer: object) -> torch.Tensor:

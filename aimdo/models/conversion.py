@@ -18,11 +18,10 @@ from torch import Tensor, nn
 
 from aimdo.backends.dynamo import never_compiled
 from aimdo.backends.tensors import outside_inference_mode
+from aimdo.device import Device
 from aimdo.models.adoption import replace
 from aimdo.models.subclasses import as_parameter, offloaded_weights, weights_in, while_locked
 from aimdo.models.tensor import WeightTensor, become
-from aimdo.pager import Pager
-from aimdo.settings import validate
 from aimdo.storage.stored import is_lossless
 from aimdo.util.interrupts import Uninterrupted
 
@@ -35,12 +34,12 @@ _under_way: ContextVar[Conversion | None] = ContextVar("conversion", default=Non
 class Placement(NamedTuple):
     """The move of a model to the device that its weights are paged on. It needs no check."""
 
-    pager: Pager
+    device: Device
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        if not self.pager._backend.copies_files and type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu:
+        if not self.device.backend.copies_files and type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu:
             tensor = tensor.clone()  # it may lie in a mapped file. It is small, so this is quicker than asking
-        return tensor.to(self.pager.device)
+        return tensor.to(self.device.name)
 
 
 class _Effect(NamedTuple):
@@ -136,10 +135,10 @@ class GuardedApply:
                 if _kind(parameter) not in effects:
                     effects[_kind(parameter)] = _effect(fn, parameter, type(self._module).__name__)
                 if (effect := effects[_kind(parameter)]) and isinstance(parameter, WeightTensor):
-                    pager = weight._use.weight.model.pager
-                    largest[pager] = max(largest.get(pager, 0), weight.numel() * effect.dtype.itemsize)
-        for pager, nbytes in largest.items():
-            validate(pager, pager._settings, nbytes)
+                    device = weight._use.weight.model.device
+                    largest[device] = max(largest.get(device, 0), weight.numel() * effect.dtype.itemsize)
+        for device, nbytes in largest.items():
+            device.validate(device.settings, nbytes)
         return effects
 
     def _convert(self, name: str, parameter: WeightTensor, effect: _Effect, fn: Conversion) -> None:

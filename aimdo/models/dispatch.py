@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 import torch
 
 from aimdo.backends.tensors import copy_flags, tensor_at
-from aimdo.models import collectives, kernel_state
+from aimdo.models import access, collectives, kernel_state
 from aimdo.models.experts import PICKERS
+from aimdo.models.weight import TensorUse, TensorWeight
 from aimdo.models.writes import written_arguments
-from aimdo.streaming.plan import Use
-from aimdo.streaming.slices import cut_if_sliced
-from aimdo.streaming.weight import Weight
+from aimdo.streaming.weight import Use
 
 if TYPE_CHECKING:
     from aimdo.models.tensor import WeightTensor
@@ -172,7 +171,7 @@ class Operation:
             if self._is_weight(args[0]):
                 return _map(args[0]._with_view, func(args[0]._view, *args[1:], **kwargs))
         if func is aten.record_stream.default:
-            return None  # eviction waits for every stream
+            return access.use_on_any_stream(self._weights[0]._use)
         if func is aten.is_set_to.default:
             return self._is_weight(args[0]) and args[0]._is_same_view(args[1])
         if func is aten.set_.source_Tensor and self._is_weight(args[0]) and args[0]._is_same_view(args[1]):
@@ -230,12 +229,12 @@ class Operation:
         weight = target._use.weight
         with weight.model.streamer.lock:
             weight.model.check_open()
-            weight.model.streamer.before_edit(weight)
+            weight.before_edit()
             host = target._alias() if weight.copy.loan else target._read()
             host.copy_(source._read() if self._is_weight(source) else source)
         return target
 
-    def _uses(self) -> list[Use]:
+    def _uses(self) -> list[TensorUse]:
         """One for each weight, which covers all of its views here."""
         first, *others = self._weights
         if not others:
@@ -258,22 +257,26 @@ class Operation:
             weight, start, stop = use
             may_be_slice = stop - start < weight.stop and (channels is not None or weight.model.callers)
             if may_be_slice and any(tensor._use.weight is weight and tensor.ndim > 1 for tensor in tensors):
-                cut_if_sliced(use)
+                weight.model.cut_if_sliced(use)
 
         def work(addresses: list[int]) -> Any:
+            for use in uses if self._traits.is_foreign else ():  # its kernel may have streams of its own
+                access.use_on_any_stream(use)
             reals = self._reals(uses, addresses, written)
             owners = {_storage_address(reals[id(tensor)]): tensor for tensor in tensors}
             owners |= {id(reals[id(tensor)]): tensor for tensor in tensors}
             return _map(lambda out: _without_aliases(out, reals, owners), self._call(reals, targets, written))
 
         is_backward = torch._C._current_graph_task_id() >= 0  # no new call, but the tail of the one before
-        result = uses[0].weight.model.streamer.run(uses, work, written, channels is not None and not is_backward)
+        result = access.run(uses, work, written, channels is not None and not is_backward)
         for weight, _, _ in uses:
             if channels is not None and weight.model.is_learning:
-                weight.note_product(result, channels)
+                weight.note_matmul(result, channels)
         return result
 
-    def _reals(self, uses: list[Use], addresses: list[int], written: set[Weight]) -> dict[int, torch.Tensor]:
+    def _reals(
+        self, uses: list[TensorUse], addresses: list[int], written: set[TensorWeight]
+    ) -> dict[int, torch.Tensor]:
         """By the id of each stand-in. torch sees that an edit overlaps its source only within one storage."""
         origins = {use.weight: address - use.start for use, address in zip(uses, addresses, strict=True)}
         reals = {id(each): each._at(origins[each._use.weight] + each._use.start) for each in self._weights}
@@ -288,7 +291,9 @@ class Operation:
             return {id(each): each._within(*storages[each._use.weight]) for each in self._weights}
         return reals
 
-    def _call(self, reals: dict[int, torch.Tensor], targets: list[WeightTensor], written: set[Weight]) -> Any:
+    def _call(
+        self, reals: dict[int, torch.Tensor], targets: list[WeightTensor], written: set[TensorWeight]
+    ) -> Any:
         """The operation itself, on real tensors. Edits that it has not declared join `written`."""
         args, kwargs = map_arguments(lambda value: reals.get(id(value), value), self._args, self._kwargs)
         versions = [(each, reals[id(each)]._version) for each in self._weights] if self._edits_inside else ()
@@ -305,7 +310,7 @@ class Operation:
         for tensor, version in versions:
             if reals[id(tensor)]._version != version:
                 torch.autograd.graph.increment_version(tensor)
-                tensor._use.weight.model.streamer.before_edit(tensor._use.weight)
+                tensor._use.weight.before_edit()
                 written.add(tensor._use.weight)
         return result
 

@@ -20,7 +20,7 @@ from aimdo.backends.dynamo import never_compiled
 from aimdo.backends.tensors import copy_flags
 from aimdo.models import autocast
 from aimdo.models.dispatch import PRODUCTS, Operation, map_arguments
-from aimdo.streaming.weight import extent
+from aimdo.models.spans import extent
 
 _KEY_NAME = "TESTING_ONLY_GenericWrapper"  # torch has no key for libraries. It registers nothing for this one
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)  # type: ignore[attr-defined]
@@ -122,7 +122,7 @@ class _Copy(torch.autograd.Function):
 
     @staticmethod
     def forward(tensor: Any) -> Tensor:
-        lead, count = tensor._use.lead // tensor.itemsize, extent(tensor) // tensor.itemsize
+        lead, count = tensor._use.lead() // tensor.itemsize, extent(tensor) // tensor.itemsize
         with torch._C._DisableFuncTorch():
             memory = copy_flags(tensor, torch.empty(lead + count, dtype=tensor.dtype, device=tensor.device))
             memory[lead:].copy_(tensor.detach().as_strided([count], [1]))

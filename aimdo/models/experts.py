@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from aimdo.streaming.plan import Use
-from aimdo.streaming.slices import cut_if_sliced
+from aimdo.streaming.weight import Use
 
 if TYPE_CHECKING:
     from aimdo.models.tensor import WeightTensor
@@ -22,9 +21,9 @@ def _is_partly_absent(stack: WeightTensor) -> bool:
     weight, start, stop = stack._use
     if stack.ndim != 3 or stop - start != weight.stop or stack.stride(0) * len(stack) != stack.numel():
         return False
-    if all(each.region and each.region._resident and each.signature for each in weight.places):
+    if all(each.region and each.region.resident and each.signature for each in weight.places):
         return False
-    cut_if_sliced(Use(weight, 0, weight.stop // len(stack)))
+    weight.model.cut_if_sliced(Use(weight, 0, weight.stop // len(stack)))
     return len(weight.slices) == len(stack)
 
 

@@ -25,6 +25,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from aimdo.backends.dynamo import never_compiled
+from aimdo.models import access
 from aimdo.models.autocast import without_cast_cache
 from aimdo.models.tensor import WeightTensor
 
@@ -101,21 +102,22 @@ def forward(layer: Any, input: Tensor) -> Any:
     except AttributeError:  # another thread has just restored the model
         return forward(layer, input)
     weight = use.weight
-    streamer = weight.model.streamer
+    model = weight.model
+    streamer = model.streamer
     with streamer.lock:
         if type(tensor) is not WeightTensor or tensor._use is not use:  # or has converted it, under this lock
             return forward(layer, input)
         try:
-            if region := streamer.pin(use, True):
-                output = function(layer, input, tensor._at(region.address + weight.skew + use.start))
-                region.unpin()
+            if pins := model.pin(use, True):
+                output = function(layer, input, tensor._at(streamer.address(use, pins.address)))
+                pins.unpin()
             else:
                 output = _streamed(function, layer, input, tensor)
         except BaseException:
             streamer.recover([use])
             raise
-    if weight.model.is_learning and channels is not None:
-        weight.note_product(output, channels)
+    if model.is_learning and channels is not None:
+        weight.note_matmul(output, channels)
     return output
 
 
@@ -125,5 +127,4 @@ def _has_function_mode() -> bool:
 
 
 def _streamed(function: _Function, layer: nn.Module, input: Tensor, tensor: WeightTensor) -> Tensor:
-    streamer = tensor._use.weight.model.streamer
-    return streamer.stream([tensor._use], lambda at: function(layer, input, tensor._at(at[0])))
+    return access.stream([tensor._use], lambda at: function(layer, input, tensor._at(at[0])))

@@ -35,7 +35,7 @@ def run_step(model: PagedModel, forward: Callable[..., Any], args: tuple[Any, ..
         return forward(*args, **kwargs)
     try:
         with model.streamer.lock:
-            if not model.closed or model.pager._closed:  # else it was restored, and someone kept its `forward`
+            if not model.closed or model.device.closed:  # else it was restored, and someone kept its `forward`
                 model.begin(thread)
         result = forward(*args, **kwargs)
         model.end(thread, completed=True)

@@ -7,10 +7,17 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from aimdo.backends.tensors import copy_flags, outside_inference_mode
-from aimdo.streaming.weight import extent
-from aimdo.vbar import ALIGNMENT
+from aimdo.core.page_table import ALIGNMENT
 
 _CPU_ALIGNMENT = 64
+
+
+def extent(tensor: torch.Tensor) -> int:
+    """Return the number of bytes from a tensor's first to its last."""
+    if not tensor.numel():
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
 
 
 def span(tensor: torch.Tensor) -> range:

@@ -17,13 +17,12 @@ import torch
 
 from aimdo.backends.dynamo import never_compiled
 from aimdo.backends.tensors import copy_flags, outside_inference_mode, tensor_at
-from aimdo.models import entry
+from aimdo.models import access, entry
 from aimdo.models.adoption import adopt, adopt_stored, replace
 from aimdo.models.dispatch import Operation
 from aimdo.models.pointers import OffloadedAddress, refuse_as_data, refuse_pointer
+from aimdo.models.weight import TensorUse, TensorWeight
 from aimdo.storage.stored import Stored
-from aimdo.streaming.plan import Use
-from aimdo.streaming.weight import Weight
 from aimdo.util.interrupts import Uninterrupted
 from aimdo.util.sizes import KiB
 
@@ -83,7 +82,7 @@ def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
 class WeightTensor(torch.Tensor):
     _ATTRIBUTES = ("_use", "_view", "_reals", "_key", "_is_param")
 
-    _use: Use
+    _use: TensorUse
     _view: torch.Tensor  # its outline
     _reals: dict[int, torch.Tensor]  # its recent views of device memory, by address
     _traced: Outline | None = None  # the compiler's likeness of a weight has this and `_key`, and nothing else
@@ -92,7 +91,7 @@ class WeightTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: type[WeightTensor], weight: Weight, view: torch.Tensor) -> WeightTensor:
+    def __new__(cls: type[WeightTensor], weight: TensorWeight, view: torch.Tensor) -> WeightTensor:
         use = weight.use_by(view)
         with outside_inference_mode():
             tensor: WeightTensor = torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
@@ -101,7 +100,7 @@ class WeightTensor(torch.Tensor):
                 strides=view.stride(),
                 storage_offset=view.storage_offset(),
                 dtype=view.dtype,
-                device=torch.device(weight.model.pager.device),
+                device=torch.device(weight.model.device.name),
                 _extra_dispatch_keys=entry.KEYS,
             )
         copy_flags(view, tensor)
@@ -110,7 +109,7 @@ class WeightTensor(torch.Tensor):
         return tensor
 
     @classmethod
-    def _parameter(cls, weight: Weight, view: torch.Tensor) -> WeightTensor:
+    def _parameter(cls, weight: TensorWeight, view: torch.Tensor) -> WeightTensor:
         tensor = cls(weight, view)
         tensor._is_param = True  # type: ignore[attr-defined]  # how `isinstance(x, nn.Parameter)` decides
         return tensor
@@ -154,7 +153,7 @@ class WeightTensor(torch.Tensor):
     def _exported(self) -> torch.Tensor:
         """The host copy, for a user to read or edit."""
         weight = self._use.weight
-        weight.model.streamer.forget(weight)  # an edit through `.data` or numpy moves no version counter
+        weight.model.invalidate(weight)  # an edit through `.data` or numpy moves no version counter
         return self._alias()
 
     def _is_same_view(self, other: object) -> bool:
@@ -251,7 +250,7 @@ class WeightTensor(torch.Tensor):
         weight, start, _ = self._use
         if threading.get_ident() not in weight.model.callers:
             return OffloadedAddress(weight.identity, start, weight.name)
-        return weight.model.streamer.hold(weight) + start
+        return access.hold(weight) + start
 
     const_data_ptr = data_ptr
 

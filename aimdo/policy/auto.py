@@ -1,12 +1,12 @@
-"""The default policy: the best that there is. Unlike the named ones, it may change between releases.
+"""The default policy. Unlike the named ones, it may change between releases.
 
 It is "spread" with three changes.
 
 1. Streamed bytes are spread evenly over time (`layout.py`). Unused weights go on top, where they claim no room.
-2. A model whose steps use different weights keeps its most used pages, wherever they lie (`popular.py`).
+2. A model whose steps use different weights keeps its most used pages, wherever they lie (`hot_pages.py`).
 3. A model that only *visits*, as a text encoder does between runs of a denoiser, does not displace the model
-   that will run for longer. A visit is a turn (`turns.py`) of one or two calls, like the model's last. It ranks
-   below models that have since had turns twice as long.
+   that will run for longer. A visit is a turn (`call_history.py`) of one or two calls, like the model's last.
+   It ranks below models that have since had turns twice as long.
 """
 
 from __future__ import annotations
@@ -15,28 +15,28 @@ from collections.abc import Callable, Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 from aimdo.policy.base import Victim
-from aimdo.policy.hot_pages import Popularity
+from aimdo.policy.hot_pages import HotPages
 from aimdo.policy.indexed import evictable_models, top_model, unswept_models
 from aimdo.policy.layout import even_over_time
 from aimdo.policy.spread import SpreadPolicy
 from aimdo.policy.view import ModelView, RegionView, View, WeightInfo
 from aimdo.policy.watermark import sweep
-from aimdo.util.call_history import Player, Turns
+from aimdo.util.call_history import CallHistory, ModelCalls
 
 _LONGEST_VISIT = 2  # to displace a model costs two uploads: the visitor's, and the other's return
 
 
-class _Habits(Player):
+class _Usage(ModelCalls):
     def __init__(self) -> None:
-        self.popularity = Popularity()
+        self.hot_pages = HotPages()
 
 
 class AutoPolicy(SpreadPolicy):
     name = "auto"
 
     def __init__(self) -> None:
-        self._habits: WeakKeyDictionary[ModelView, _Habits] = WeakKeyDictionary()
-        self._turns = Turns()
+        self._usage: WeakKeyDictionary[ModelView, _Usage] = WeakKeyDictionary()
+        self._history = CallHistory()
 
     def __reduce__(self) -> tuple[type[AutoPolicy], tuple[()]]:
         """What it has learned is about live models, so a copy starts afresh."""
@@ -47,38 +47,38 @@ class AutoPolicy(SpreadPolicy):
         return used + super().layout([weight for weight in weights if not used or weight.first_use is None])
 
     def on_step(self, view: View, model: ModelView) -> None:
-        habits = self._habits.get(model) or self._habits.setdefault(model, _Habits())
-        self._turns.count_call(habits)
-        if habits.popularity.step(view, model):
+        usage = self._usage.get(model) or self._usage.setdefault(model, _Usage())
+        self._history.count_call(usage)
+        if usage.hot_pages.step(view, model):
             room = self._room_for(view, model, enough=model.extent - model.resident_bytes)
-            habits.popularity.choose(model, model.resident_bytes + room)
+            usage.hot_pages.choose(model, model.resident_bytes + room)
 
     def victims(self, view: View, nbytes: int) -> Iterator[Victim]:  # type: ignore[override]
         stays = self._stays(view)
         for staying in False, True:
             for model in unswept_models(view):
                 if stays(model) == staying:
-                    popularity = self._popularity(model)
-                    yield from popularity.victims(model) if popularity else sweep(model)
+                    hot_pages = self._hot_pages(model)
+                    yield from hot_pages.victims(model) if hot_pages else sweep(model)
 
     def admit(self, view: View, region: RegionView) -> bool:
-        if not (popularity := self._popularity(region.model)):
+        if not (hot_pages := self._hot_pages(region.model)):
             return True
-        if not popularity.wants(region):
+        if not hot_pages.wants(region):
             return False
         missing = region.absent_bytes
         lacking = missing - self._room_for(view, region.model, enough=missing)
-        return lacking <= popularity.unwanted_bytes(region.model, enough=lacking)
+        return lacking <= hot_pages.unwanted_bytes(region.model, enough=lacking)
 
     def room_wanted(self, view: View, region: RegionView) -> int:
-        return region.absent_bytes if self._popularity(region.model) else super().room_wanted(view, region)
+        return region.absent_bytes if self._hot_pages(region.model) else super().room_wanted(view, region)
 
     def regrow(self, view: View, model: ModelView) -> int:
-        return model.size if self._popularity(model) else super().regrow(view, model)
+        return model.size if self._hot_pages(model) else super().regrow(view, model)
 
-    def _popularity(self, model: ModelView) -> Popularity | None:
-        habits = self._habits.get(model)
-        return habits.popularity if habits and habits.popularity.is_irregular else None
+    def _hot_pages(self, model: ModelView) -> HotPages | None:
+        usage = self._usage.get(model)
+        return usage.hot_pages if usage and usage.hot_pages.is_irregular else None
 
     def _below(self, view: View, model: ModelView) -> Iterator[ModelView]:
         stays = self._stays(view)
@@ -88,14 +88,14 @@ class AutoPolicy(SpreadPolicy):
         yield from (other for other in evictable_models(view, below=model) if stays(other) == staying)
 
     def _stays(self, view: View) -> Callable[[ModelView], bool]:
-        """The test for the models that rank above all others, because the one on top only visits."""
+        """Return the test for the models that rank above all others, because the one on top only visits."""
         first = top_model(view)
-        top = self._habits.get(first) if first else None
-        if not (top and self._turns.has_turn(top) and top.calls <= top.previous_calls <= _LONGEST_VISIT):
+        top = self._usage.get(first) if first else None
+        if not (top and self._history.has_turn(top) and top.calls <= top.previous_calls <= _LONGEST_VISIT):
             return lambda model: False
 
         def stays(model: ModelView) -> bool:
-            habits = self._habits.get(model)
-            return bool(habits and habits.turn > top.previous_turn and habits.calls >= 2 * top.previous_calls)
+            usage = self._usage.get(model)
+            return bool(usage and usage.turn > top.previous_turn and usage.calls >= 2 * top.previous_calls)
 
         return stays

@@ -1,7 +1,7 @@
 """The textbook cache policies. Each admits every miss, and differs only in who goes.
 
-They are yardsticks. An eviction waits for the device, and a miss is copied only when it is needed, so with
-these policies nothing overlaps.
+They are yardsticks. A miss is copied only when it is asked for, so its copy overlaps the compute only as
+far as the host runs ahead of the device.
 
 `victims = sorted_by(key)` is `sorted(view.evictable(), key=key)`, which the pager keeps sorted between misses.
 """
@@ -44,7 +44,7 @@ def _as_listed(region: RegionView) -> int:
 
 
 class Random(Policy):
-    """Any may go. It has no worst case, and a seed makes it repeatable."""
+    """A random region goes. It has no worst case, and a seed makes it repeatable."""
 
     name = "random"
 
@@ -56,6 +56,7 @@ class Random(Policy):
         self._random.set_state({"bit_generator": "MT19937", "state": {"key": key, "pos": position}})
 
     def _draw_at_once(self, view: View) -> Iterator[RegionView]:
+        """Yield what `victims` would return, without a draw in Python for each region."""
         if isinstance(self._random, random.Random):  # a subclass has made its own
             yield from self.victims(view, 0)
         elif regions := queue(view, _as_listed):
@@ -66,6 +67,6 @@ class Random(Policy):
                 yield regions[index]
             yield from (regions[index] for index in draws.argsort(kind="stable")[:-_FEW])
 
-    @shortcut(lambda policy, view: (region for region in policy._draw_at_once(view) if region.is_open))
+    @shortcut(_draw_at_once)
     def victims(self, view: View, nbytes: int) -> list[RegionView]:
         return sorted(view.evictable(), key=lambda region: self._random.random())

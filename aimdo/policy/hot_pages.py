@@ -26,7 +26,7 @@ def _pages(region: RegionView, page_size: int) -> range:
     return touched(region.offset, region.offset + region.nbytes, page_size)
 
 
-class Popularity:
+class HotPages:
     """It knows regions by their offsets, so that it keeps no view alive."""
 
     def __init__(self) -> None:
@@ -89,5 +89,5 @@ class Popularity:
 
 
 def _differ(recent: list[tuple[RegionView, int]]) -> bool:
-    """If all that are used have the same count, steps were skipped or cut short, and nothing more."""
+    """Whether the counts vary. If they do not, steps were only skipped or cut short."""
     return len({uses for _, uses in recent if uses}) > 2

@@ -6,11 +6,13 @@ is, if a policy is handed a stand-in for the view.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from aimdo.policy.view import ModelView, Page, RegionView, View
+from aimdo.core.page_table import RegionState
+from aimdo.policy.view import ModelView, Page, RegionView, View, view_of
+from aimdo.util.sorted_queue import SortedQueue
 
 Key = Callable[[RegionView], Any]
 Shortcut = Callable[[Any, View], Iterable[RegionView]]
@@ -32,75 +34,91 @@ def shortcut(quick: Shortcut) -> Callable[[F], F]:
 
 
 def sorted_by(key: Key) -> Callable[..., list[RegionView]]:
-    """A `victims` method. A region's `key` may change only when the region is faulted."""
+    """Return a `victims` method that sorts by `key`. A region's key may change only when it is faulted."""
 
-    @shortcut(lambda policy, view: (region for region in queue(view, key) if region.is_open))
+    @shortcut(lambda policy, view: queue(view, key))
     def victims(self: Any, view: View, nbytes: int) -> list[RegionView]:
         return sorted(view.evictable(), key=key)
 
     return victims
 
 
-def queue(view: View, key: Key) -> Sequence[RegionView]:
-    """`sorted(view.evictable(), key=key)`, without the regions whose key is `None`.
+class _Views:
+    """The views of the regions in a queue."""
+
+    def __init__(self, regions: SortedQueue[RegionState]) -> None:
+        self._regions = regions
+
+    def __len__(self) -> int:
+        return len(self._regions)
+
+    def __getitem__(self, index: int) -> RegionView:
+        return view_of(self._regions[index])
+
+    def __iter__(self) -> Iterator[RegionView]:
+        return map(view_of, self._regions)
+
+
+def queue(view: View, key: Key) -> list[RegionView] | _Views:
+    """Return `sorted(view.evictable(), key=key)`, without the regions whose key is `None`.
 
     The pager keeps it for as long as `key` lives. See `note_new_key`.
     """
     if type(view) is not View:
         return sorted((region for region in view.evictable() if key(region) is not None), key=key)
-    return cast(Sequence[RegionView], view._pager._queues.sorted_by(key))
+    return _Views(view.__wrapped__.sorted_by(key, lambda region: key(view_of(region))))
 
 
 def note_new_key(region: RegionView) -> None:
     """Call this when the key of a region changes other than by a fault."""
     if region.is_open:
-        region._region._note()
+        region.__wrapped__.mark_stale()
 
 
 def next_use_at(region: RegionView) -> float:
-    """`next_use`, counted from the start of the simulation, so that it stays the same until that use."""
-    return region.next_use + region._region._pager._uses_so_far
+    """Return `next_use` counted from the start of the simulation, which stays the same until that use."""
+    return region.next_use + region.__wrapped__.table.services.uses_so_far
 
 
 def pages_by(model: ModelView, key: Callable[[int], Any]) -> Iterator[Page]:
-    """`model.evictable_pages()`, sorted by a `key` that always gives an index the same value."""
-    return (Page(model, index) for index in model._vbar._occupancy.pages_by(key))
+    """Yield `model.evictable_pages()`, sorted by a `key` that always gives an index the same value."""
+    return (Page(model, index) for index in model.__wrapped__.pages_by(key))
 
 
 def top_model(view: View) -> ModelView | None:
-    vbar = view._pager._ranking.top()
-    return vbar._view if vbar else None
+    table = view.__wrapped__.top()
+    return table.view if table else None
 
 
 def evictable_models(view: View, below: ModelView | None = None) -> Iterator[ModelView]:
-    """Lowest priority first. Those with nothing to evict may be left out."""
+    """Yield the models, lowest priority first. Those with nothing to evict may be left out."""
     if type(view) is not View:
         return takewhile(lambda model: model is not below, reversed(view.models))
-    return map(view._show, view._pager._ranking.evictable(below))
+    return (each.table.view for each in view.__wrapped__.evictable(below.__wrapped__.table if below else None))
 
 
 def unswept_models(view: View) -> Iterator[ModelView]:
-    """Those whose watermark is above their limit, lowest priority first."""
+    """Yield the models whose watermark is above their limit, lowest priority first."""
     if type(view) is not View:
         return (model for model in reversed(view.models) if model.watermark > model.limit)
-    return map(view._show, view._pager._ranking.unswept())
+    return (each.table.view for each in view.__wrapped__.unswept())
 
 
 def faults_so_far(view: View) -> int:
-    return view._pager._faults
+    return view.__wrapped__.services.faults
 
 
 def count_regions(model: ModelView) -> int:
-    return len(model._vbar._regions)
+    return len(model.__wrapped__.table.regions)
 
 
 def roster(view: View) -> object:
-    """The same object for as long as no model comes or goes."""
-    return view._pager._ranking.roster if type(view) is View else object()
+    """Return the same object for as long as no model comes or goes."""
+    return view.__wrapped__.roster if type(view) is View else object()
 
 
 def add_up(sizes: Iterable[int], enough: int) -> int:
-    """The sum, or as much of it as is `enough`."""
+    """Return the sum of `sizes`, but stop adding once it is `enough`."""
     total = 0
     for size in sizes if enough > 0 else ():
         total += size

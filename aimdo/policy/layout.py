@@ -18,12 +18,12 @@ from itertools import accumulate
 
 from aimdo.policy.view import WeightInfo
 
-_MEMORY_BOUND = 256  # with less reuse than this, a product takes as long as reading the weight does
+_MEMORY_BOUND = 256  # with less reuse than this, a matmul takes as long as reading the weight does
 _WORTH_A_NEW_LAYOUT = 0.1  # the share of the bytes that must be unused, or outliers
 
 
 def even_over_time(weights: Sequence[WeightInfo]) -> list[WeightInfo]:
-    """The weights that were used, in their new order. None of them, if that is not worth a new upload."""
+    """Return the used weights in their new order, or none if that order is not worth a new upload."""
     used = sorted((w for w in weights if w.first_use is not None), key=lambda w: w.first_use or 0)
     misplaced = _bytes(weights) - _bytes(used) + _bytes(_outliers(used))
     return _first_to_go(used)[::-1] if used and misplaced > _WORTH_A_NEW_LAYOUT * _bytes(weights) else []
@@ -38,13 +38,13 @@ def _bytes(weights: Sequence[WeightInfo]) -> int:
 
 
 def _outliers(weights: list[WeightInfo]) -> list[WeightInfo]:
-    """Those whose time for each byte is under half of the mean, or over twice."""
+    """Return the weights whose time for each byte is under half of the mean, or over twice."""
     nbytes, time = _bytes(weights), sum(map(_time, weights))
     return [weight for weight in weights if not 0.5 <= _time(weight) / weight.nbytes * nbytes / time <= 2]
 
 
 def _first_to_go(weights: list[WeightInfo]) -> list[WeightInfo]:
-    """`weights` come in call order."""
+    """Sort `weights`, which come in call order, by when they should be evicted."""
     if len(weights) == 1:
         return weights
     ends = list(accumulate(map(_time, weights)))

@@ -1,4 +1,4 @@
-"""From whatever names a policy to a policy object."""
+"""Turn a name, a class or a file into a policy object."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _ENTRY_POINTS = "aimdo.policies"
 
 
 def name_of(policy: object) -> str:
-    """A subclass of a built-in policy does not go by that one's name."""
+    """Return a policy's own name. A subclass of a built-in policy does not inherit one."""
     own = getattr(policy, "__dict__", {}).get("name")
     return str(own or vars(type(policy)).get("name") or type(policy).__name__)
 
@@ -47,7 +47,7 @@ def resolve(named: Named) -> Policy:
 
 
 def private_copy(named: Named) -> Policy:
-    """`resolve`, but what the policy then learns does not change an object of the caller's."""
+    """Like `resolve`, but what the policy then learns does not change an object of the caller's."""
     policy = resolve(named)
     try:
         return copy.deepcopy(policy) if policy is named else policy
@@ -75,7 +75,7 @@ def _find(text: str) -> object:
 
 
 def _run(path: Path) -> ModuleType:
-    """Anew each time, so that an edit to the file counts."""
+    """Run a file as a module. This is done anew each time, so that an edit to the file counts."""
     path = path.expanduser().resolve()
     module = ModuleType(f"aimdo_policy_{path.stem}")
     module.__file__ = str(path)

@@ -38,10 +38,10 @@ class SpreadPolicy(WatermarkPolicy):
         return holes_below(region)
 
     def _below(self, view: View, model: ModelView) -> Iterator[ModelView]:
-        """The models that give way to `model`."""
+        """Yield the models that give way to `model`."""
         return evictable_models(view, below=model)
 
     def _room_for(self, view: View, model: ModelView, enough: int) -> int:
-        """The room that `model` can have. The count stops when it is `enough`."""
+        """Return the room that `model` can have. The count stops when it is `enough`."""
         room = view.room
         return room + add_up((lower.evictable_bytes for lower in self._below(view, model)), enough - room)

@@ -1,8 +1,10 @@
-"""What a policy sees: a live, read-only picture of the pager's books.
+"""What a policy sees: a live, read-only picture of the pager's state.
 
 A model or region has one view for life, so views serve as dictionary keys. They keep nothing alive: when
 the model is gone, only names and sizes can still be read. A copy of a view is closed in the same way, so
 that a copy of a policy cannot reach the original's models.
+
+Like other proxies, each has the object that it shows as `__wrapped__`. That is for aimdo's own use.
 """
 
 from __future__ import annotations
@@ -10,12 +12,10 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
-    from aimdo.region import Region
-    from aimdo.vbar import VBAR
+from aimdo.core.occupancy import Occupancy
+from aimdo.core.page_table import PageTable, RegionState
+from aimdo.core.ranking import Ranking
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,35 +49,31 @@ class Watermark:
 class View:
     """One device."""
 
-    __slots__ = ("_pager",)
+    __slots__ = ("__wrapped__",)
 
-    def __init__(self, pager: Pager) -> None:
-        self._pager = pager
+    def __init__(self, ranking: Ranking) -> None:
+        self.__wrapped__ = ranking
 
     @property
     def models(self) -> list[ModelView]:
         """Every VBAR, from the highest priority to the lowest."""
-        return [self._show(vbar) for vbar in self._pager.vbars]
+        return [table.view for table in self.__wrapped__.open()]
 
     @property
     def room(self) -> int:
         """Bytes that weights can take without evicting anything."""
-        return self._pager._ledger.room_for_weights
+        return self.__wrapped__.services.budget.room_for_weights
 
     @property
     def staging_bytes(self) -> int:
         """The size of the ring that refused weights go through. It is returned when none is refused."""
-        return self._pager._staging.size
+        return self.__wrapped__.services.budget.staging.nbytes
 
     def evictable(self) -> Iterator[RegionView]:
         """The regions that may be named as victims, lowest priority first."""
-        for model in map(self._show, self._pager._ranking.evictable()):
-            yield from [region._view for region in model._vbar._evictable_regions()]
-
-    @staticmethod
-    def _show(vbar: VBAR) -> ModelView:
-        vbar._pager._ranking.hold(vbar)
-        return vbar._view
+        for occupancy in self.__wrapped__.evictable():
+            evictable = occupancy.evictable_regions()
+            yield from [view_of(region) for region in occupancy.table.regions if region in evictable]
 
 
 def _gone() -> None:
@@ -95,19 +91,23 @@ class ModelView:
     __slots__ = ("__weakref__", "_name", "_reference")
     __getstate__ = _closed_state
 
-    def __init__(self, vbar: VBAR) -> None:
-        self._name = vbar.name
-        self._reference = weakref.ref(vbar)
+    def __init__(self, occupancy: Occupancy) -> None:
+        self._name = occupancy.table.name
+        self._reference = weakref.ref(occupancy)
 
     def __repr__(self) -> str:
         return f"<model {self._name!r}>"
 
     @property
-    def _vbar(self) -> VBAR:
-        vbar = self._reference()
-        if vbar is None or vbar._closed:
+    def __wrapped__(self) -> Occupancy:
+        occupancy = self._reference()
+        if occupancy is None or occupancy.table.closed:
             raise ReferenceError(f"model {self._name!r} is gone")
-        return vbar
+        return occupancy
+
+    @property
+    def _table(self) -> PageTable:
+        return self.__wrapped__.table
 
     @property
     def name(self) -> str:
@@ -116,78 +116,71 @@ class ModelView:
     @property
     def is_open(self) -> bool:
         """False once the model is gone, or has a new layout and with it a new view."""
-        vbar = self._reference()
-        if vbar is None or vbar._closed:
-            return False
-        vbar._pager._ranking.hold(vbar)
-        return True
+        occupancy = self._reference()
+        return occupancy is not None and not occupancy.table.closed
 
     @property
     def resident_bytes(self) -> int:
-        return self._vbar.resident_bytes
+        return self._table.addresses.mapped_bytes
 
     @property
     def size(self) -> int:
-        return self._vbar._addresses.size
+        return self._table.addresses.size
 
     @property
     def page_size(self) -> int:
-        return self._vbar.page_size
+        return self._table.page_size
 
     @property
     def extent(self) -> int:
         """The end of the last page that has a region on it."""
-        return self._vbar._extent * self.page_size
+        return self._table.extent * self.page_size
 
     @property
     def watermark(self) -> int:
-        return self._vbar._watermark * self.page_size
+        return self._table.watermark * self.page_size
 
     @property
     def limit(self) -> int:
         """Nothing below this may be evicted."""
-        return self._vbar._limit * self.page_size
+        return self._table.limit * self.page_size
 
     @property
     def evictable_bytes(self) -> int:
-        return self._vbar._evictable_bytes()
+        return self.__wrapped__.evictable_bytes()
 
     @property
     def regions(self) -> list[RegionView]:
-        return [region._view for region in self._vbar._regions]
+        return [view_of(region) for region in self._table.regions]
 
     def evictable_pages(self) -> list[Page]:
         """The pages that may be named as victims, highest address first."""
-        return [Page(self, index) for index in self._vbar._evictable_pages()]
+        return [Page(self, index) for index in self.__wrapped__.evictable_pages()]
 
     def absent_bytes(self, start: int, stop: int) -> int:
         """The size of the unmapped pages among those that the bytes from `start` to `stop` touch."""
-        addresses = self._vbar._addresses
+        addresses = self._table.addresses
         return addresses.absent_bytes(addresses.pages(start, stop))
 
 
 class RegionView:
-    """One region, which is one weight. As a victim: let it go. A page goes when its last region does."""
+    """One region, which is one weight. As a victim: evict it. A page is unmapped with its last region."""
 
     __slots__ = ("__weakref__", "_model", "_name", "_nbytes", "_offset", "_reference")
     __getstate__ = _closed_state
 
-    def __init__(self, region: Region, offset: int) -> None:
-        self._model, self._name, self._offset, self._nbytes = (
-            region._vbar._view,
-            region.name,
-            offset,
-            region.nbytes,
-        )
+    def __init__(self, region: RegionState) -> None:
+        self._model: ModelView = region.table.view
+        self._name, self._offset, self._nbytes = region.name, region.offset, region.nbytes
         self._reference = weakref.ref(region)
 
     def __repr__(self) -> str:
         return f"<region {self._name!r} of {self._model.name!r}>"
 
     @property
-    def _region(self) -> Region:
+    def __wrapped__(self) -> RegionState:
         region = self._reference()
-        if region is None or region._vbar._closed:
+        if region is None or region.table.closed:
             raise ReferenceError(
                 f"region {self._name!r} is gone. Check `is_open` before you use a view that you have kept"
             )
@@ -215,37 +208,44 @@ class RegionView:
 
     @property
     def resident(self) -> bool:
-        return self._region._resident
+        return self.__wrapped__.resident
 
     @property
     def pinned(self) -> bool:
-        return self._region._pins > 0
+        return self.__wrapped__.pins > 0
 
     @property
     def is_open(self) -> bool:
         """False once its model's view is closed, or it has been cut into slices with views of their own."""
         region = self._reference()
-        return region is not None and not region._is_cut and self._model.is_open
+        return region is not None and not region.is_cut and self._model.is_open
 
     @property
     def evictable(self) -> bool:
         """Whether it may be named as a victim now."""
-        return self.is_open and self._region._evictable()
+        return self.is_open and self._model.__wrapped__.is_evictable(self.__wrapped__)
 
     @property
     def uses(self) -> int:
         """How many faults it has had."""
-        return self._region._uses
+        return self.__wrapped__.uses
 
     @property
     def next_use(self) -> float:
         """How many uses on the device come before its next one; infinity if it has none. See `needs_future`."""
-        region = self._region
-        if region._pager._next_use is None:
+        region = self.__wrapped__
+        if (next_use := region.table.services.next_use) is None:
             raise RuntimeError("the future is known only in aimdo.simulate(), and with `needs_future = True`")
-        return region._pager._next_use(region)
+        return next_use(region)
 
     @property
     def last_used(self) -> int:
         """The number of faults on the device up to this region's latest; 0 if it has had none."""
-        return self._region._last_used
+        return self.__wrapped__.last_used
+
+
+def view_of(region: RegionState) -> RegionView:
+    """Return a region's view, which is made when it is first needed."""
+    view: RegionView = region.view or RegionView(region)
+    region.view = view
+    return view

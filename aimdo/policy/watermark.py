@@ -19,12 +19,12 @@ class WatermarkPolicy(Policy):
     name = "watermark"
 
     def victims(self, view: View, nbytes: int) -> Iterator[Watermark]:
-        """The sweep: from the lowest model up, lower each watermark a page at a time, down to its limit."""
+        """Sweep: from the lowest model up, lower each watermark a page at a time, down to its limit."""
         for model in unswept_models(view):
             yield from sweep(model)
 
     def admit(self, view: View, region: RegionView) -> bool:
-        """Always: it is the sweep that refuses a region, by taking the watermark below its end."""
+        """Admit every region. It is the sweep that refuses one, by taking the watermark below its end."""
         model, page_size = region.model, region.model.page_size
         start, end = region.offset - region.offset % page_size, region.offset + region.nbytes
         while not model.absent_bytes(start, start + page_size):
@@ -33,7 +33,7 @@ class WatermarkPolicy(Policy):
         return True
 
     def room_wanted(self, view: View, region: RegionView) -> int:
-        """The request from the first page that it lacked on admission, and all the holes below its end."""
+        """Ask for the region from the first page that it lacked, and for all the holes below its end."""
         return self._request + holes_below(region)
 
     def regrow(self, view: View, model: ModelView) -> int:
@@ -47,5 +47,5 @@ def sweep(model: ModelView) -> Iterator[Watermark]:
 
 
 def holes_below(region: RegionView) -> int:
-    """The absent pages below both the region's end and the watermark. They have first claim on any room."""
+    """Return the absent bytes below both the region's end and the watermark. They have first claim on room."""
     return region.model.absent_bytes(0, min(region.offset + region.nbytes, region.model.watermark))

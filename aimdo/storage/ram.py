@@ -5,16 +5,13 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.system import SystemMemory
+from aimdo.device import Device
 from aimdo.errors import DriverError
 from aimdo.storage.copies import HostCopy, Loan
 from aimdo.util.sizes import format_size
-
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
 
 log = logging.getLogger("aimdo")
 
@@ -27,8 +24,8 @@ _POLL_SECONDS = 0.5
 class Ram:
     """One for each pager. Methods that change a copy are called while the pager's books are changing."""
 
-    def __init__(self, pager: Pager) -> None:
-        self._pager, self._backend, self._counters = pager, pager._backend, pager._counters
+    def __init__(self, device: Device) -> None:
+        self._device, self._backend, self._counters = device, device.backend, device.counters
         self.copies: set[HostCopy] = set()
         self._own_bytes = 0  # those that are no cache, and so cannot be given back
         self._anonymous_bytes = 0  # of the cache, those that are not a file's pages
@@ -39,7 +36,7 @@ class Ram:
     @property
     def limit(self) -> int:
         """The most that `host_bytes` should be."""
-        settings = self._pager._settings
+        settings = self._device.settings
         if settings.host_budget is not None:
             return settings.host_budget
         if monotonic() > self._next_poll:
@@ -115,7 +112,7 @@ class Ram:
     def lock(self, copy: HostCopy) -> None:
         """Page-lock a copy where it is, if that can be done."""
         copy.locked = False
-        host_budget = self._pager._settings.host_budget
+        host_budget = self._device.settings.host_budget
         if host_budget is not None and self._counters.locked_bytes + copy.nbytes > host_budget:
             return self.warn_full()
         try:
@@ -142,7 +139,7 @@ class Ram:
         copy.locked = None
 
     def unlock_excess(self) -> None:
-        host_budget = self._pager._settings.host_budget
+        host_budget = self._device.settings.host_budget
         for copy in list(self.copies):
             if host_budget is not None and self._counters.locked_bytes > host_budget and not copy.is_cached:
                 self.unlock(copy)

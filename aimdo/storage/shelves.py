@@ -1,7 +1,7 @@
 """Whose cached weights give way when RAM is short.
 
-Models take turns in a loop (`turns.py`), where evicting the least recently used would miss every time. So the
-order of victims is by how long each is likely to wait for its next use:
+Models take turns in a loop (`call_history.py`), where evicting the least recently used would miss every time.
+So the order of victims is by how long each is likely to wait for its next use:
 
 1. Models that have not run since this model's previous turn. They have left the loop.
 2. The other idle models, the one that ran last first: its next turn is the furthest away. They are spared if
@@ -20,7 +20,7 @@ from itertools import chain, takewhile
 from typing import TYPE_CHECKING
 
 from aimdo.storage.progress import Progress
-from aimdo.util.call_history import Player, Turns
+from aimdo.util.call_history import CallHistory, ModelCalls
 
 if TYPE_CHECKING:
     from aimdo.storage.copies import HostCopy
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _STALE_STEPS = 8
 
 
-class Shelf(Player):
+class Shelf(ModelCalls):
     """One model's place in RAM."""
 
     def __init__(self, name: str, callers: set[int]) -> None:
@@ -60,7 +60,7 @@ class Shelf(Player):
         return takewhile(lambda copy: copy.streamed_in is None or copy.streamed_in < since, self.least_needed())
 
 
-class Shelves(Turns):
+class Shelves(CallHistory):
     def __init__(self) -> None:
         super().__init__()
         self._shelves: weakref.WeakSet[Shelf] = weakref.WeakSet()

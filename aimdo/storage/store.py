@@ -12,13 +12,14 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import torch
 
 from aimdo.backends.libraries import MappedFiles
 from aimdo.backends.mappings import Mapping, can_map_more_files
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
+from aimdo.device import Device
+from aimdo.storage import verifier
 from aimdo.storage.copies import HostCopy, InMemory, Loan
 from aimdo.storage.lender import Lender
 from aimdo.storage.ram import Ram
@@ -28,17 +29,14 @@ from aimdo.storage.stored import Extent, Stored
 from aimdo.util.interrupts import is_from_handler, raise_if_from_handler
 from aimdo.util.sizes import KiB, MiB, round_up
 
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
-
 _SMALLEST_RING, _LARGEST_RING = 64 * KiB, 256 * MiB
 
 
 class Store:
-    def __init__(self, pager: Pager) -> None:
-        self._pager, self._backend, self._counters = pager, pager._backend, pager._counters
-        self._changing = pager._guard.changing
-        self.ram = Ram(pager)
+    def __init__(self, device: Device) -> None:
+        self._device, self._backend, self._counters = device, device.backend, device.counters
+        self._changing = device.lock.changing
+        self.ram = Ram(device)
         self.threads = Threads()
         self._shelves = Shelves()
         self._lent: weakref.WeakSet[HostCopy] = weakref.WeakSet()
@@ -47,6 +45,9 @@ class Store:
         self._ring: ReadRing | None = None
         self._ring_copy: HostCopy | None = None  # the ring's memory, as the books know it
         self._has_files = False
+
+    def new_cache(self, name: str, callers: set[int]) -> Shelf:
+        return Shelf(name, callers)
 
     def add(self, copy: HostCopy) -> None:
         with self._changing():
@@ -57,6 +58,14 @@ class Store:
             self._has_files = True
             self._shelves.add(copy.shelf)
             copy.shelf.progress.total += copy.nbytes
+
+    def remove(self, copy: HostCopy) -> bool:
+        """Forget a copy, within a change. Return whether it may have gone through the read ring."""
+        self.ram.remove(copy)
+        return bool(copy.stored or copy.is_staged)
+
+    def end_call(self, shelf: Shelf) -> None:
+        shelf.progress.stop()
 
     def begin_call(self, shelf: Shelf) -> None:
         if self._has_files:
@@ -74,8 +83,8 @@ class Store:
                 copy.stored.check()
         shelf.unchecked.clear()
 
-    def settle(self) -> None:
-        """`host_budget` may have changed."""
+    def apply_host_budget(self) -> None:
+        """Shrink the cache and the read ring to fit a new `host_budget`."""
         self._end_loans()
         if self._ring and not self._ring_size() // 2 <= self._ring.memory.nbytes <= self._ring_size():
             self._close_ring()
@@ -172,7 +181,7 @@ class Store:
 
     def _has_cache(self) -> bool:
         """Not where it would only take memory from the pages, which are a cache themselves."""
-        settings = self._pager._settings
+        settings = self._device.settings
         competes = self._backend.shares_ram or (self._backend.is_ram and settings.budget is None)
         return not competes or settings.host_budget is not None
 
@@ -269,6 +278,9 @@ class Store:
         backend.download(between.address if between else target, address, nbytes, backend.current_stream())
         if between:
             ctypes.memmove(target, between.address, nbytes)
+
+    def first_difference(self, copy: HostCopy, start: int, nbytes: int, address: int) -> int | None:
+        return verifier.first_difference(self._backend, copy, start, nbytes, address)
 
     # To the user
 

@@ -5,45 +5,46 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from aimdo.storage.copies import HostCopy
-    from aimdo.streaming.model import PagedModel
-    from aimdo.streaming.weight import Weight
+from aimdo.streaming.layout import Layout
+from aimdo.streaming.streamer import Streamer
+from aimdo.streaming.weight import Weight
 
 
 class Holdings:
-    """It outlives its model, and keeps neither that nor a weight alive. It stands for the model in the ledger."""
+    """It outlives its model, and keeps neither that nor a weight alive. It stands for the model in the budget."""
 
-    def __init__(self, model: PagedModel) -> None:
-        self._pager, self._streamer, self._shelf = model.pager, model.streamer, model.shelf
+    def __init__(self, model: object, streamer: Streamer, cache: Any) -> None:
+        self.layout: Layout | None = None
+        self._device, self._streamer, self._cache = streamer.device, streamer, cache
         self._model = weakref.ref(model)
         self._give_back: dict[object, Callable[[], None]] = {}  # by the identity of each weight
-        self._uses_read_ring = False
-        self._forget_steps = self._pager._guard.after_death(model, partial(self._pager._ledger.forget_model, self))
+        self._needs_release = False
+        device = self._device
+        self._forget_steps = device.lock.after_death(model, partial(device.budget.forget_steps_of, self))
 
     def add(self, weight: Weight) -> None:
-        guard, identity = self._pager._guard, weight.identity
-        self._give_back[identity] = guard.after_death(weight, partial(self._remove, identity, weight.copy))
-        with guard.changing():
-            self._pager._weight_sizes.note(identity, weight.nbytes)
-        self._streamer.store.add(weight.copy)
+        lock, identity = self._device.lock, weight.identity
+        self._give_back[identity] = lock.after_death(weight, partial(self._remove, identity, weight.copy))
+        with lock.changing():
+            self._device.streamed_sizes.note(identity, weight.encoding.region_bytes)
+        self._streamer.source.add(weight.copy)
 
     def close(self) -> None:
-        """Give everything back now. The books are changing."""
-        for give_back in self._forget_steps, *list(self._give_back.values()):
-            self._pager._guard.now_or_later(give_back)
+        """Give everything back now."""
+        with self._device.lock.changing():
+            for give_back in self._forget_steps, *list(self._give_back.values()):
+                self._device.lock.now_or_later(give_back)
 
-    def _remove(self, identity: object, copy: HostCopy) -> None:
-        """The books are changing. After an error this is called again."""
-        pager, store, model = self._pager, self._streamer.store, self._model()
-        self._uses_read_ring |= bool(copy.stored or copy.is_staged)
-        pager._weight_sizes.forget(identity)
-        store.ram.remove(copy)
-        if layout := model.layout if model else None:
-            layout.vacate(identity)
+    def _remove(self, identity: object, copy: Any) -> None:
+        """Give back what a weight has taken, within a change. After an error this is called again."""
+        source = self._streamer.source
+        self._device.streamed_sizes.forget(identity)
+        self._needs_release |= source.remove(copy)
+        if self.layout and self._model():
+            self.layout.vacate(identity)
         self._streamer.ring.forget(identity)
         self._give_back.pop(identity, None)
-        if self._uses_read_ring and not self._give_back:
-            pager._leftovers.deferred.append(partial(store.release, self._shelf))
+        if self._needs_release and not self._give_back:
+            self._device.garbage.deferred.append(partial(source.release, self._cache))

@@ -1,19 +1,16 @@
-"""Where a model's weights lie in its VBAR."""
+"""Where a model's weights lie in its page table."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
+from aimdo.core.page_table import ALIGNMENT, PageTable
+from aimdo.device import Device
 from aimdo.errors import DriverError
 from aimdo.streaming.slices import cut
+from aimdo.streaming.weight import Weight
 from aimdo.util.sizes import round_up
-from aimdo.vbar import ALIGNMENT, VBAR
-
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
-    from aimdo.streaming.weight import Weight
 
 _FEWEST_PAGES = 16
 _ROOMY = 4  # times the size of the weights
@@ -22,66 +19,84 @@ _ROOMY = 4  # times the size of the weights
 class Layout:
     """It keeps no weight alive. A weight that comes later goes at the end, and one that goes leaves a hole."""
 
-    def __init__(self, pager: Pager, name: str, order: Sequence[Weight], *, roomy: bool) -> None:
-        """Reserve a VBAR for `order`, and for weights to come if it is `roomy`. They must be added."""
+    def __init__(self, device: Device, owner: object, name: str, order: Sequence[Weight], *, roomy: bool) -> None:
+        """Reserve addresses for `order`, and for weights to come if it is `roomy`. They must then be added."""
         self.is_tidy = True  # it has the policy's order, and no holes
-        self._pager = pager
+        self._device = device
         self._spans: dict[object, range] = {}  # offsets, by the identity of a weight
-        try:
-            self.vbar = self._reserve(name, order, roomy)
-        except DriverError as error:  # a driver may reserve a page for the self-test, and yet not a model
-            pager._do_without_virtual_memory(str(error.__cause__ or error))
-            self.vbar = self._reserve(name, order, roomy)
+        with device.lock.changing():
+            try:
+                self.table = self._open_table(name, order, roomy)
+            except DriverError as error:  # a driver may reserve a page for the self-test, and yet not a model
+                device.do_without_virtual_memory(str(error.__cause__ or error))
+                self.table = self._open_table(name, order, roomy)
+            self.table.is_managed = True
+            self.table.belong_to(owner)
 
-    @property
-    def count(self) -> int:
-        """Of its weights."""
+    def count_weights(self) -> int:
         return len(self._spans)
 
     def is_in(self, order: Sequence[Weight]) -> bool:
         """Whether a new layout of `order` would be the same."""
         spans = [span for weight in order if (span := self._spans.get(weight.identity))]
-        is_whole = self.is_tidy and len(spans) == len(order) == self.count and not self.vbar._closed
+        is_whole = self.is_tidy and len(spans) == len(order) == len(self._spans) and not self.table.closed
         return is_whole and all(first.start < second.start for first, second in pairwise(spans))
 
     def has_room_for(self, weight: Weight) -> bool:
-        end = round_up(self.vbar._allocated, ALIGNMENT) + self._footprint(weight)
-        return end <= self.vbar.size and not self.vbar._closed
+        end = round_up(self.table.allocated, ALIGNMENT) + self._footprint(weight)
+        return end <= self.table.size and not self.table.closed
 
     def add(self, weight: Weight) -> None:
-        region = self.vbar.alloc(self._footprint(weight), weight.name)
-        self._spans[weight.identity] = range(region._view.offset, region._view.offset + region.nbytes)
-        weight.settle_in(weight, region)
+        with self._device.lock.changing():
+            self.table.check_open()
+            region = self.table.alloc(self._footprint(weight), weight.name)
+            region.streams = set()  # the streamer reports them
+        self._spans[weight.identity] = range(region.offset, region.offset + region.nbytes)
+        weight.assign(weight, region)
         if weight.slices:
             cut(weight, weight.slices[0].stop)
 
+    def inherit_bounds(self, old: PageTable) -> None:
+        """Take over the limit and the ceiling of the table that this one replaces."""
+        table = self.table
+        with self._device.lock.changing():
+            table.set_limit(table.pages_for(old.limit * old.page_size))
+            if old.ceiling < len(old.addresses.mapped):
+                table.fix_watermark(table.pages_for(old.ceiling * old.page_size), cause="")
+
+    def inherit_causes(self, old: PageTable) -> None:
+        """Take over the reasons for which weights were evicted, so that `Pager.why` can give them."""
+        causes = {region.name: region.evicted_because for region in old.regions}
+        for region in self.table.regions:
+            region.evicted_because = causes.get(region.name, "")
+
     def hand_over(self, old: Weight, new: Weight) -> None:
-        """They are the same size, and `old` has a region."""
+        """Give the region of `old` to `new`, which has the same size."""
         assert old.region is not None
-        new.settle_in(new, old.region)
+        new.assign(new, old.region)
         old.region = None
         self._spans[new.identity] = self._spans.pop(old.identity)
 
     def vacate(self, identity: object) -> None:
-        """A weight is gone. Unmap the pages that no other holds. The books are changing."""
+        """Unmap the pages that only a weight that is gone has held. The caller is within a change."""
         if span := self._spans.get(identity):
             self.is_tidy = False
-            self.vbar._discard(span, "its neighbour was replaced or deleted")
+            self.table.discard(span, cause="its neighbour was replaced or deleted")
             self._spans.pop(identity, None)
 
-    def _reserve(self, name: str, order: Sequence[Weight], roomy: bool) -> VBAR:
+    def _open_table(self, name: str, order: Sequence[Weight], roomy: bool) -> PageTable:
         size = sum(round_up(self._footprint(weight), ALIGNMENT) for weight in order) or ALIGNMENT
-        return self._pager.vbar(size * _ROOMY if roomy else size, name, self._page_size(size))
+        return self._device.open_table(size * _ROOMY if roomy else size, name, self._page_size(size))
 
     def _footprint(self, weight: Weight) -> int:
-        """A driver rounds an ordinary allocation up, unless it is small."""
-        granularity = self._pager._backend.granularity
-        is_exact = self._pager._has_virtual_memory or 2 * weight.nbytes <= granularity
-        return weight.nbytes if is_exact else round_up(weight.nbytes, granularity)
+        """Return the size of a weight's region. A driver rounds an ordinary allocation up, unless it is small."""
+        nbytes, granularity = weight.encoding.region_bytes, self._device.backend.granularity
+        is_exact = self._device.has_virtual_memory or 2 * nbytes <= granularity
+        return nbytes if is_exact else round_up(nbytes, granularity)
 
     def _page_size(self, nbytes: int) -> int:
-        """A small model gets smaller pages, so that it can be partly resident."""
-        page_size, granularity = self._pager._settings.page_size, self._pager._backend.granularity
+        """Choose smaller pages for a small model, so that it can be partly resident."""
+        page_size, granularity = self._device.settings.page_size, self._device.backend.granularity
         while page_size * _FEWEST_PAGES > nbytes and page_size % (2 * granularity) == 0:
             page_size //= 2
         return page_size

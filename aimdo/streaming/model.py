@@ -1,297 +1,378 @@
-"""An offloaded model: its weights, their VBAR, and the calls in progress."""
+"""An offloaded model: its weights, their page table, and the calls in progress."""
 
 from __future__ import annotations
 
 import math
+import threading
 import weakref
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypeVar
 
+from aimdo.core.page_table import PageTable, RegionState
+from aimdo.device import Device
+from aimdo.pager import fault
 from aimdo.policy import WeightInfo
-from aimdo.policy.checked import Referee
-from aimdo.storage.shelves import Shelf
+from aimdo.streaming.events import listener_of
 from aimdo.streaming.holdings import Holdings
 from aimdo.streaming.layout import Layout
 from aimdo.streaming.plan import Plan
-from aimdo.streaming.slices import Pins
-from aimdo.streaming.weight import Weight
+from aimdo.streaming.slices import cut, is_new_slice
+from aimdo.streaming.source import Source
+from aimdo.streaming.streamer import Streamer
+from aimdo.streaming.weight import Pins, Use, Weight
 from aimdo.util.interrupts import Uninterrupted
-from aimdo.vbar import VBAR
 
-if TYPE_CHECKING:
-    import torch
+T = TypeVar("T")
+W = TypeVar("W", bound=Weight)
 
-    from aimdo.streaming.streamer import Streamer
+
+class Models:
+    """The offloaded models of one device, and the streamer that they share. They are closed with the device."""
+
+    def __init__(self, device: Device, source: Source) -> None:
+        self.streamer = Streamer(device, source)
+        self.all: weakref.WeakSet[PagedModel] = weakref.WeakSet()
+        self.outermost: dict[int, PagedModel] = {}  # by thread, the model whose step it is
+        device.close_first = self
+
+    def end_other_threads_calls(self) -> None:
+        """End the calls of the threads that a forked child does not have."""
+        for model in list(self.all):
+            for thread in model.callers - {threading.get_ident()}:
+                model.end(thread, completed=False)
+
+    def close(self) -> None:
+        with self.streamer.lock:
+            if not self.streamer.closed:
+                for model in list(self.all):
+                    model.close()
+                self.streamer.close()
 
 
 class PagedModel:
     """All of it is guarded by the streamer's lock."""
 
-    def __init__(self, streamer: Streamer, name: str) -> None:
-        self.streamer = streamer
-        self.pager = streamer.pager
-        self.name = name
-        self.plan = Plan()
-        self.layout: Layout | None = None
+    def __init__(self, models: Models, name: str) -> None:
+        self.name, self.streamer, self.device = name, models.streamer, models.streamer.device
         self.closed = False
         self.is_learning = True  # until the first call is over
-        self.has_streamed = False
         self.callers: set[int] = set()
-        self.shelf = Shelf(name, self.callers)
-        # Weights whose address has been given out, until the last call ends: its pins, or a copy.
-        self.held: dict[Weight, tuple[int, Pins | torch.Tensor]] = {}
-        self._holdings = Holdings(self)
-        # Each weight, in order, with weak references to its outlines. Tensors keep a weight alive.
+        self.cache = self.streamer.source.new_cache(name, self.callers)
+        # Weights whose address has been given out, until the last call ends: that address, and what keeps it.
+        self.held: dict[Weight, tuple[int, object]] = {}
+        self._models, self._plan = models, Plan()
+        self._holdings = Holdings(self, self.streamer, self.cache)
+        # Each weight, in order, with weak references to its tokens. See `add`.
         self._weights: weakref.WeakKeyDictionary[Weight, list[object]] = weakref.WeakKeyDictionary()
+        self._has_streamed = False
         self._uses_since_tidying = math.inf
         self._is_makeshift = False  # the layout was made for a weight that had no region
-        self._laid_out_for: tuple[Referee, bool] | None = None
+        self._laid_out_for: object = None
         self._inner: weakref.WeakSet[PagedModel] = weakref.WeakSet()  # the models called within its steps
-        self._family_from = -1, math.inf  # at that count of moves, these were all the VBARs from that rank up
-        self._lap: int | None = None  # the pager's step at the latest refusal outside a call
-        streamer.models.add(self)
+        self._family_from = -1, math.inf  # at that count of moves, these were all the tables from that rank up
+        self._lap: int | None = None  # the device's step at the latest refusal outside a call
+        models.all.add(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PagedModel:
-        """It starts empty: each parameter that is copied with it adds its own weight."""
+        """Return an empty model. Each parameter that is copied with it adds its own weight."""
         with self.streamer.lock:
             self.check_open()
-            return PagedModel(self.streamer, self.name)
+            return PagedModel(self._models, self.name)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an offloaded model cannot be pickled. Save its state_dict(), or aimdo.restore() it.")
 
+    # Uses
+
+    def pin(self, use: Use, as_layer: bool = False) -> RegionState | Pins | None:
+        """Fault a weight. If it is granted, return its pins, and the current stream will find its bytes there.
+
+        `as_layer` says that the model is running, and its weight is not just being looked at.
+        """
+        weight, device = use.weight, self.device
+        stream = device.backend.current_stream()
+        if stream and not self.callers:
+            self._check_not_captured()
+        if device.listener and (listener := listener_of(device)):
+            listener.used(use, as_layer)
+        self._plan.seen.append(use)
+        region = weight.region
+        if region and (signature := fault(device, region)):  # as in `pin_places`, but this is the hot path
+            if signature != weight.signature or stream != weight.stream or weight.edits() != weight.version:
+                self.streamer.fill(weight, weight, signature, stream)
+            if device.policy.prefetches:
+                self.streamer.prefetch_after(use)
+            return region
+        pins = None if region else self._pin_places(use, stream)
+        if pins is None and as_layer and not self.callers and self._begin_unannounced():
+            pins = self._pin_places(use, stream)
+        weight.streamed = pins is None
+        self._has_streamed |= weight.streamed
+        if device.policy.prefetches:
+            self.streamer.prefetch_after(use)
+        return pins
+
+    def _pin_places(self, use: Use, stream: int) -> Pins | None:
+        self._place(use.weight)
+        return self.streamer.pin_places(use, stream)
+
+    def stream(self, uses: Sequence[Use], work: Callable[[list[int]], T]) -> T:
+        """Call `work` with the addresses of refused `uses`, the last of which is this model's."""
+        return self.streamer.stream(uses, work, self._plan)
+
+    def cut_if_sliced(self, use: Use) -> None:
+        if is_new_slice(use):
+            with self.streamer.lock:
+                self._place(use.weight)
+                if use.weight.region and not use.weight.region.pins:
+                    cut(use.weight, use.stop - use.start)
+
+    # Weights
+
     @property
-    def vbar(self) -> VBAR | None:
-        return self.layout.vbar if self.layout else None
+    def weights(self) -> list[Weight]:
+        return list(self._weights)
 
     def prepare_to_adopt(self) -> None:
+        """Before its first weight, free any dropped models that have run."""
         self.check_open()
         if not self._weights:
-            self.pager._leftovers.collect_for_new_model()
+            if self.device.faults and len(self.device.ranking):
+                self.device.garbage.collect_if_affordable()
+            self.device.garbage.run_deferred()
 
-    def add(self, weight: Weight, outlines: Iterable[torch.Tensor] = ()) -> Weight:
-        """Its tensors have views of `outlines`. When those are gone, nothing else may keep the weight alive."""
+    def add(self, weight: W, tokens: Iterable[object] = ()) -> W:
+        """Add a weight. Once one of its `tokens` has been collected, the plan no longer keeps it alive."""
         model = weakref.ref(self)
 
-        def forget_plan(storage: object) -> None:
+        def forget_plan(token: object) -> None:
             if alive := model():
-                alive._forget_plan()
+                alive.forget_plan()
 
-        self._weights[weight] = [weakref.ref(outline.untyped_storage(), forget_plan) for outline in outlines]
+        self._weights[weight] = [weakref.ref(token, forget_plan) for token in tokens]
         self._holdings.add(weight)
         return weight
 
-    def _forget_plan(self) -> None:
-        """It keeps the weights in it alive."""
-        self._uses_since_tidying += len(self.plan.seen) + 1
-        self.plan = Plan()
+    def forget_plan(self) -> None:
+        """Start a new plan, because the old one keeps the weights in it alive."""
+        self._uses_since_tidying += len(self._plan.seen) + 1
+        self._plan = Plan()
 
-    def lay_out(self, why: str = "its model got a new layout", *, anew: bool = False, roomy: bool = False) -> VBAR:
-        """Give every weight a region, in the policy's order. A new order means a new VBAR."""
+    def hand_over(self, old: Weight, new: Weight) -> None:
+        """Put `new` in the place of `old`. If it is the same size, it gets the region too."""
+        self.forget_plan()
+        new.first_use, new.reuse = old.first_use, old.reuse
+        layout, is_alike = self._holdings.layout, new.encoding.region_bytes == old.encoding.region_bytes
+        if layout and old.region and not old.region.pins and is_alike:
+            self.invalidate(old)
+            with self.device.lock.changing():
+                layout.hand_over(old, new)
+                self.streamer.ring.hand_over(old.identity, new.identity)
+        if listener := listener_of(self.device):
+            listener.replaced(old, new)
+
+    def invalidate(self, weight: Weight, *, is_edit: bool = True) -> None:
+        """Wait for whatever reads a weight, and stop trusting its copies on the device."""
+        self.streamer.invalidate(weight, is_edit=is_edit and not self.closed)
+
+    # The layout
+
+    @property
+    def table(self) -> PageTable | None:
+        return self._holdings.layout.table if self._holdings.layout else None
+
+    def lay_out(
+        self, cause: str = "its model got a new layout", *, anew: bool = False, roomy: bool = False
+    ) -> PageTable:
+        """Give every weight a region, in the policy's order. A new order means a new page table."""
         self.check_open()
-        pager, layout = self.pager, self.layout
-        weights = {WeightInfo(w.name, w.nbytes, w.first_use, w.reuse): w for w in self._weights}
-        with pager._guard.changing():
+        layout = self._holdings.layout
+        weights = {WeightInfo(w.name, w.encoding.region_bytes, w.first_use, w.reuse): w for w in self._weights}
+        with self.device.lock.changing():
             occasion = self._occasion()
-            order = [weights[info] for info in pager._referee.layout(list(weights))]
+            order = [weights[info] for info in self.device.policy.layout(list(weights))]
         if anew or layout is None or not layout.is_in(order):
             with Uninterrupted():
-                layout = self.layout = self._move_to_new_vbar(order, why, roomy)
+                layout = self._holdings.layout = self._move_to_new_table(order, cause, roomy)
                 self._is_makeshift = False
         self._laid_out_for = occasion
-        return layout.vbar
+        return layout.table
 
-    def _move_to_new_vbar(self, order: list[Weight], why: str, roomy: bool) -> Layout:
-        old = self.vbar if self.vbar and not self.vbar._closed else None
-        layout = Layout(self.pager, self.name, order, roomy=roomy)
-        layout.vbar._model, layout.vbar._owner = weakref.ref(self), self._holdings
+    def _occasion(self) -> object:
+        """Return a value that changes when the policy should be asked for a layout again."""
+        return self.device.policy, self._has_streamed and not self.is_learning
+
+    def _move_to_new_table(self, order: list[Weight], cause: str, roomy: bool) -> Layout:
+        old = self.table if self.table and not self.table.closed else None
+        layout = Layout(self.device, self, self.name, order, roomy=roomy)
+        layout.table.step_key = self._holdings
         if old:
-            layout.vbar._succeed(old)
-        self._give_up_vbar(why)
+            layout.inherit_bounds(old)
+        self._give_up_table(cause)
         for weight in order:
             layout.add(weight)
         if old:
-            layout.vbar._inherit_reasons(old)
+            layout.inherit_causes(old)
         return layout
 
-    def _current_vbar(self) -> VBAR:
-        """To tidy a layout takes time for each weight, so it waits until about as many uses have paid for it."""
-        layout = self.layout
-        if layout is None or layout.vbar._closed or self._laid_out_for != self._occasion():
-            return self.lay_out()
-        if not layout.is_tidy and 2 * (self._uses_since_tidying + len(self.plan.seen)) >= layout.count:
-            self._uses_since_tidying = -len(self.plan.seen)
-            return self.lay_out()
-        return layout.vbar
-
-    def place(self, weight: Weight) -> int:
-        """See that a weight has its regions, and return the address of the first.
-
-        The first to lack them gets the model a new layout. The second gets it one with room for more.
-        """
-        if weight.places[-1].region is None:
-            if self.layout and self.layout.has_room_for(weight):
-                with Uninterrupted():
-                    self.layout.is_tidy = False
-                    self.layout.add(weight)
-            else:
-                self.lay_out(anew=True, roomy=self._is_makeshift)
-                self._is_makeshift = True
-        region = weight.places[0].region
-        assert region is not None
-        return region.address
-
-    def hand_over(self, old: Weight, new: Weight) -> None:
-        """`new` takes the place of `old`. If it is the same size, it gets the region too."""
-        self._forget_plan()
-        old.traced.clear()
-        new.is_packed = old.is_packed
-        new.first_use, new.reuse = old.first_use, old.reuse
-        if self.layout and old.region and not old.region._pins and new.nbytes == old.nbytes:
-            self.streamer.forget(old)
-            with self.pager._guard.changing():
-                self.layout.hand_over(old, new)
-                self.streamer.ring.hand_over(old.identity, new.identity)
-        if listener := self.pager._listener:
-            listener.replaced(old, new)
-
-    def release(self) -> None:
-        """Give back the device memory, and the RAM that files can replace. The next call takes them again."""
-        with self.streamer.lock:
-            if not self.closed:
-                if listener := self.pager._listener:
-                    listener.commanded(self, "release")
-                vbar = self.lay_out("its model was released", anew=True)
-                self.streamer.store.release(self.shelf)
-                with self.pager._guard.changing():
-                    self.pager._rank(vbar, top=False)
-                    self.pager._staging.drop()
-                    self.pager._ledger.measure()
-                    self.pager._ledger.trim()
-
-    def _occasion(self) -> tuple[Referee, bool]:
-        """When this changes, the policy is asked for a layout again."""
-        return self.pager._referee, self.has_streamed and not self.is_learning
-
-    def _give_up_vbar(self, why: str) -> None:
-        vbar, self.layout = self.vbar, None
+    def _give_up_table(self, cause: str) -> None:
+        table, self._holdings.layout = self.table, None
         for weight in self._weights:
             weight.region, weight.streamed = None, False
             for place in weight.slices:
                 place.region = None
-        if vbar:
-            with self.pager._guard.changing():
-                self.pager._guard.now_or_later(lambda: vbar._shut(why))
+        if table:
+            with self.device.lock.changing():
+                self.device.lock.now_or_later(lambda: table.close(cause))
+
+    def _current_table(self) -> PageTable:
+        """Lay out anew if need be. Tidying takes time for each weight, so it waits for about as many uses."""
+        layout, uses = self._holdings.layout, self._uses_since_tidying + len(self._plan.seen)
+        if layout is None or layout.table.closed or self._laid_out_for != self._occasion():
+            return self.lay_out()
+        if not layout.is_tidy and 2 * uses >= layout.count_weights():
+            self._uses_since_tidying = -len(self._plan.seen)
+            return self.lay_out()
+        return layout.table
+
+    def _place(self, weight: Weight) -> None:
+        """See that a weight has its regions.
+
+        The first to lack them gets the model a new layout. The second gets it one with room for more.
+        """
+        if weight.places[-1].region is None:
+            if (layout := self._holdings.layout) and layout.has_room_for(weight):
+                with Uninterrupted():
+                    layout.is_tidy = False
+                    layout.add(weight)
+            else:
+                self.lay_out(anew=True, roomy=self._is_makeshift)
+                self._is_makeshift = True
+
+    # Calls
 
     def begin(self, thread: int) -> None:
-        """A call starts. Whatever happens, `end` must follow."""
+        """Start a call. Whatever happens, `end` must follow."""
         with self.streamer.lock:
-            self.check_not_captured()
-            if listener := self.pager._listener:
+            self._check_not_captured()
+            if listener := listener_of(self.device):
                 listener.began(self, thread)
-            self.pager._leftovers.do_deferred()
-            moves = self.pager._ranking.moves
-            vbar = self._current_vbar()
-            outer = self.streamer.outermost.setdefault(thread, self)
+            self.device.garbage.run_deferred()
+            moves = self.device.ranking.moves
+            table = self._current_table()
+            outer = self._models.outermost.setdefault(thread, self)
             if outer is self:
                 self.streamer.ring.next_step()
-                self.pager._begin_step(vbar, thread)
+                self.device.begin_step(table, thread)
             else:
-                self._join(outer, vbar, moves)
+                outer.include(self, table, moves)
             self.callers.add(thread)
-            self.streamer.store.begin_call(self.shelf)
+            self.streamer.source.begin_call(self.cache)
             self._begin_plan()
             self._lap = None
             if listener:
                 listener.resumed()
 
-    def _begin_plan(self) -> None:
-        self._uses_since_tidying += len(self.plan.seen)
-        self.plan.begin()
+    def include(self, inner: PagedModel, table: PageTable, moves: int) -> None:
+        """Make the call of another model a part of this one's step. `moves` was counted before it was laid out.
 
-    def _join(self, outer: PagedModel, vbar: VBAR, moves: int) -> None:
-        """Within the step of `outer`, rise above idle models only. Rising above all would mean taking turns."""
-        outer._inner.add(self)
-        ranking, (known_at, known_from) = self.pager._ranking, outer._family_from
-        with self.pager._lock:
+        The other rises above idle models only. If it rose above all, the two would evict each other.
+        """
+        self._inner.add(inner)
+        ranking, (known_at, known_from) = self.device.ranking, self._family_from
+        with self.device.lock.changing():
             idle = ranking.top(
                 below=known_from if known_at == moves else math.inf,
-                skip=lambda other: other._model() is outer or other._model() in outer._inner,
+                skip=lambda other: other.owner() is self or other.owner() in self._inner,
             )
-            highest = ranking.rank(idle._view) if idle else -math.inf
-            if highest > ranking.rank(vbar._view):
-                vbar._prioritize()
-            outer._family_from = ranking.moves, highest + 1
-        with self.pager._guard.changing():
-            self.pager._regrow(vbar)
+            table.check_open()
+            highest = ranking.rank(idle) if idle else -math.inf
+            if highest > ranking.rank(table):
+                self.device.prioritize(table)
+            self._family_from = ranking.moves, highest + 1
+            self.device.regrow(table)
 
     def end(self, thread: int, *, completed: bool) -> None:
         with self.streamer.lock:
             was_running = thread in self.callers
-            if self.streamer.outermost.get(thread) is self:
-                self.pager._ledger.callers.discard(thread)
-                del self.streamer.outermost[thread]
+            if self._models.outermost.get(thread) is self:
+                self.device.budget.end_call(thread)
+                del self._models.outermost[thread]
             self.callers.discard(thread)
-            self.shelf.progress.stop()
+            self.streamer.source.end_call(self.cache)
             if completed:
                 self._learn()
             while self.held and not self.callers:
-                _, (_, holder) = self.held.popitem()
-                if isinstance(holder, Pins):
-                    holder.unpin()
-            if was_running and (listener := self.pager._listener):
+                weight = next(reversed(self.held))
+                if weight.kept_pins:
+                    weight.kept_pins.unpin()
+                weight.kept_pins = None
+                del self.held[weight]
+            if was_running and (listener := listener_of(self.device)):
                 listener.ended(self, thread, completed)
 
+    def _begin_plan(self) -> None:
+        self._uses_since_tidying += len(self._plan.seen)
+        self._plan.begin()
+
     def _learn(self) -> None:
-        self.plan.complete()
+        self._plan.complete()
         if self.is_learning:
-            for index, use in reversed(list(enumerate(self.plan.order))):
+            for index, use in reversed(list(enumerate(self._plan.order))):
                 use.weight.first_use = index
             self.is_learning = False
 
-    def runs_unannounced(self) -> bool:
-        """A layer was refused outside any step, as in `vae.decode`. Return whether to ask again.
+    def _begin_unannounced(self) -> bool:
+        """Treat a layer that was refused outside any step, as in `vae.decode`, as the start of a call.
 
-        That counts as a call. The pager sees when such a loop comes round, and each lap counts as a step.
+        The pager sees when such a loop comes round, and each lap counts as a step. Return whether to fault again.
         """
-        ledger, before = self.pager._ledger, self.vbar
-        if ledger.callers:
+        budget, before = self.device.budget, self.table
+        if budget.callers:
             return False
-        if self._lap != ledger.step:
-            if self._lap == ledger.step - 1:
+        if self._lap != budget.step:
+            if self._lap == budget.step - 1:
                 self._learn()
             elif self.is_learning:
                 for weight in self._weights:
                     weight.reuse = 0
-            self._lap = ledger.step
+            self._lap = budget.step
             self._begin_plan()
             self.streamer.ring.next_step()
-            self.streamer.store.begin_call(self.shelf)
-        vbar = self._current_vbar()
-        if not self.pager._is_on_top(vbar):
-            vbar._prioritize()
-            return True
-        return vbar is not before
+            self.streamer.source.begin_call(self.cache)
+        table = self._current_table()
+        return self.device.bring_to_top(table) or table is not before
 
-    def check_not_captured(self) -> None:
-        if not self.pager._backend.can_wait():
+    def _check_not_captured(self) -> None:
+        if not self.device.backend.can_wait():
             raise RuntimeError(
                 f"{self.name} is offloaded, and cannot be captured in a CUDA graph: its weights may be "
                 "evicted before a replay. Call it outside the capture."
             )
 
-    def close(self) -> None:
-        """Free the device memory and unlock the host copies, which the tensors keep."""
+    # Giving memory back
+
+    def release(self) -> None:
+        """Give back the device memory, and the RAM that files can replace. The next call takes them again."""
         with self.streamer.lock:
-            if not self.closed and (listener := self.pager._listener):
-                listener.commanded(self, "close")
+            if not self.closed:
+                if listener := listener_of(self.device):
+                    listener.dismissed(self, "release")
+                table = self.lay_out("its model was released", anew=True)
+                self.streamer.source.release(self.cache)
+                self.device.demote_and_trim(table)
+
+    def close(self) -> None:
+        """Free the device memory and unlock the host copies, which the weights keep."""
+        with self.streamer.lock:
+            if not self.closed and (listener := listener_of(self.device)):
+                listener.dismissed(self, "close")
             self.closed = True
-            self._give_up_vbar("its model was closed")
-            with self.pager._guard.changing():
-                self._holdings.close()
+            self._give_up_table("its model was closed")
+            self._holdings.close()
 
     def check_open(self) -> None:
-        if self.pager._closed:
+        if self.device.closed:
             raise RuntimeError(
                 f"the pager of {self.name} is closed. Call aimdo.offload() or aimdo.restore() on the model."
             )

@@ -6,35 +6,19 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Container, Iterator
 from itertools import islice, pairwise
-from typing import TYPE_CHECKING, NamedTuple
 
-from aimdo.vbar import ALIGNMENT, VBAR
-
-if TYPE_CHECKING:
-    from aimdo.streaming.weight import Weight
+from aimdo.core.page_table import PageTable
+from aimdo.streaming.weight import Use, Weight
 
 _LONGEST = 1 << 16
 _MEMORY = 16  # steps
 
 
-class Use(NamedTuple):
-    """One operation's need for some bytes of a weight."""
-
-    weight: Weight
-    start: int
-    stop: int
-
-    @property
-    def lead(self) -> int:
-        """The gap to leave before a copy. Kernels are chosen by alignment, so it is aligned as if resident."""
-        return (self.weight.skew + self.start) % ALIGNMENT
-
-
 class _Index:
     """Where each use comes in an order, and where a look ahead has to stop: at a fork, or at a streamed use."""
 
-    def __init__(self, order: list[Use], forks: Container[Use], vbar: VBAR | None) -> None:
-        self.vbar = vbar
+    def __init__(self, order: list[Use], forks: Container[Use], table: PageTable | None) -> None:
+        self.table = table
         self.positions: dict[Use, list[int]] = {}
         for position, use in enumerate(order):
             self.positions.setdefault(use, []).append(position)
@@ -44,28 +28,28 @@ class _Index:
         self._cleared: dict[Weight, set[Use]] = {}
 
     def streamed(self, start: int, stop: int) -> Iterator[tuple[int, Use]]:
-        """Those in `order[start:stop]`, up to a fork. An index below 0 counts from the end, and is given so."""
-        self._take_news()
+        """Yield the streamed uses in `order[start:stop]`, up to a fork. A negative index counts from the end."""
+        self._take_changes()
         for base in -len(self._order), 0:
             position, end = max(start - base, 0) - 1, max(stop - base, 0)
             while (position := self._stops.find(1, position + 1, end)) >= 0:
                 if self._after_fork[position]:
                     return
                 use = self._order[position]
-                if use.weight.will_be_streamed(use):
+                if use.will_be_streamed():
                     yield base + position, use
                 else:
                     self._cleared.setdefault(use.weight, set()).add(use)
                     for other in self.positions[use]:
                         self._stops[other] = self._after_fork[other]
 
-    def _take_news(self) -> None:
-        """A weight can only come to be streamed by a change to one of its regions."""
-        for region in self.vbar._occupancy.take_news() if self.vbar else ():
-            weight = region._weight()
+    def _take_changes(self) -> None:
+        """Stop again at the weights that are now streamed. Only a change to a region can have caused that."""
+        for region in self.table.take_changes() if self.table else ():
+            weight = region.owner()
             if weight and (cleared := self._cleared.get(weight)):
                 whole = Use(weight, 0, weight.stop)
-                if weight.will_be_streamed(whole):
+                if whole.will_be_streamed():
                     for use in cleared & {whole} if weight.slices else list(cleared):
                         for position in self.positions[use]:
                             self._stops[position] = 1
@@ -124,13 +108,14 @@ class Plan:
         self._successors.update(successors)
 
     def streamed_after(self, use: Use, beyond: int | None = None) -> Iterator[tuple[int, Use]]:
-        """The uses that will be streamed next, for one lap: past the end of this call, into the next.
+        """Yield the uses that will be streamed next, for one lap: past the end of this call, into the next.
 
         Each comes with its index in `order`. Those up to the index `beyond` are left out.
         """
-        index, vbar = self._index, use.weight.model.vbar
-        if index is None or index.vbar is not vbar:
-            index = self._index = _Index(self.order, self._forks, vbar)
+        index, region = self._index, use.weight.places[0].region
+        table = region.table if region else None
+        if index is None or index.table is not table:
+            index = self._index = _Index(self.order, self._forks, table)
         positions = index.positions.get(use)
         if not positions:
             return iter(())

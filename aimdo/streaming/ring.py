@@ -12,19 +12,19 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from aimdo.core.budget import RECENT_STEPS
+from aimdo.core.page_table import ALIGNMENT
+from aimdo.device import Device
 from aimdo.errors import NoRoom
-from aimdo.streaming.plan import Use
+from aimdo.streaming.events import listener_of
+from aimdo.streaming.plan import Plan
+from aimdo.streaming.source import Source, upload
+from aimdo.streaming.weight import Use
 from aimdo.util.interrupts import Uninterrupted
 from aimdo.util.largest import Largest
 from aimdo.util.sizes import MiB, round_up
-from aimdo.vbar import ALIGNMENT
-
-if TYPE_CHECKING:
-    from aimdo.pager import Pager
-    from aimdo.storage.store import Store
 
 ENOUGH = 288 * MiB
 """This covers the gaps between streamed layers. A larger ring only pushes more weights out."""
@@ -35,22 +35,22 @@ _MOST_AHEAD = 32
 class Slot(NamedTuple):
     contents: object
     position: int
-    address: int
+    base: int
     event: int
 
 
 def _contents(use: Use) -> object:
-    """Names the bytes of a use, as they are now, without keeping the model alive."""
-    return use.weight.identity, use.start, use.stop, use.weight.host._version
+    """Name the bytes of a use, as they are now, without keeping the model alive."""
+    return use.weight.identity, use.start, use.stop, use.weight.edits()
 
 
 def _footprint(use: Use) -> int:
-    return round_up(use.lead + use.stop - use.start, ALIGNMENT) or ALIGNMENT
+    return round_up(use.copy_bytes(), ALIGNMENT) or ALIGNMENT
 
 
 class Ring:
-    def __init__(self, pager: Pager, store: Store) -> None:
-        self._pager, self._backend, self._staging, self._store = pager, pager._backend, pager._staging, store
+    def __init__(self, device: Device, source: Source) -> None:
+        self._device, self._backend, self._staging, self._source = device, device.backend, device.staging, source
         self.stream = self._backend.create_stream()
         self._memory = self._staging.addresses  # what the slots lie in
         self._end = 0
@@ -66,7 +66,7 @@ class Ring:
         self._asked = 0
         self._expected: object = None
         self._reached = 0  # the index in the plan of the last copy ahead
-        self._checked_at = -1  # the count of changes to the books
+        self._checked_at = -1  # the count of the pager's changes
         self._depth = _MOST_AHEAD
         self._is_abandoned = False  # and the wait that lets it start afresh has failed too
 
@@ -75,7 +75,7 @@ class Ring:
         return self._staging.pinned
 
     def claim(self, uses: Sequence[Use], stream: int) -> list[int]:
-        """Return the addresses at which work on `stream` will find `uses`. `finish` must follow."""
+        """Return the base of each use's copy, which work on `stream` will wait for. `finish` must follow."""
         self._pin(uses[0].weight.identity, sum(map(_footprint, uses)))
         wanted = [_contents(use) for use in uses]
 
@@ -96,23 +96,23 @@ class Ring:
             self._in_use.append(claimed)
         for slot in self._in_use:
             self._backend.wait(stream, slot.event)
-        return [slot.address for slot in self._in_use]
+        return [slot.base for slot in self._in_use]
 
-    def finish(self, stream: int, latest: Use) -> None:
-        """The work is queued. Copy what follows `latest` while there is room, and read on from there."""
+    def finish(self, stream: int, latest: Use, plan: Plan) -> None:
+        """End a claim whose work is queued. Copy what follows `latest` while there is room, and read on."""
         for slot in self._in_use:
             self._backend.record(slot.event, stream)
         self._in_use.clear()
-        later = islice(self._copy_ahead(latest), self._depth)
-        self._store.expect((use.weight.copy, use.start, use.stop - use.start) for _, use in later)
+        later = islice(self._copy_ahead(latest, plan), self._depth)
+        self._source.expect((use.weight.copy, *use.stored_span()) for _, use in later)
         self._staging.pinned = False
 
-    def _copy_ahead(self, latest: Use) -> Iterator[tuple[int, Use]]:
+    def _copy_ahead(self, latest: Use, plan: Plan) -> Iterator[tuple[int, Use]]:
         """Return the rest of the plan. Copies under way are checked against it only after a change."""
-        ahead, changes = self._ahead, self._pager._guard.changes
+        ahead, changes = self._ahead, self._device.lock.changes
         trusted = len(ahead) if changes == self._checked_at else 0
         self._checked_at = changes
-        upcoming = latest.weight.model.plan.streamed_after(latest, self._reached if trusted else None)
+        upcoming = plan.streamed_after(latest, self._reached if trusted else None)
         self._expected = ahead[0].contents if trusted else None
         for count, (index, use) in zip(range(trusted, self._depth or 1), upcoming, strict=False):
             if count == 0:
@@ -128,7 +128,7 @@ class Ring:
         return upcoming
 
     def forget_copies(self) -> None:
-        """A weight has changed on the host."""
+        """Drop the copies that were made ahead, because a weight has changed on the host."""
         self._ahead.clear()
 
     def abandon(self) -> None:
@@ -141,28 +141,28 @@ class Ring:
 
     def next_step(self) -> None:
         """Give the memory back if recent steps have needed far less."""
-        with self._pager._lock:
+        with self._device.mutex:
             self._needs.append(Largest())
             self._asked = 0
             if self._staging.size and (self._is_outdated or self._staging.size > 2 * self._best_size()):
-                with self._pager._guard.changing():
-                    self._staging.drop()
+                with self._device.lock.changing():
+                    self._staging.release_if_idle()
 
     def hand_over(self, old: object, new: object) -> None:
-        """One weight has replaced another of its size. The books are changing."""
+        """Note, within a change, that one weight has replaced another of its size."""
         for needs in self._needs:
             needs.note(new, needs.forget(old))
         if self._sized_for is old:
             self._sized_for = new
 
     def forget(self, weight: object) -> None:
-        """A weight is gone. If the memory is larger for its sake, give that back. The books are changing."""
+        """Forget a weight that is gone, within a change. Give the memory back if it was sized for that one."""
         need = max(needs.forget(weight) for needs in self._needs)
         if self._staging.size and (self._sized_for is weight or need > self._largest()):
             self._is_outdated = self._staging.size > self._best_size()
         if self._is_outdated:
             self._asked = 0
-            self._staging.drop()
+            self._staging.release_if_idle()
         if not any(self._needs):
             self._expected, self._depth = None, _MOST_AHEAD
 
@@ -178,7 +178,7 @@ class Ring:
         self._is_abandoned = False
 
     def _clear(self) -> None:
-        """No work that uses a slot is queued."""
+        """Empty all slots. No queued work may use them."""
         self._slots.clear()
         self._ahead.clear()
         self._in_use.clear()
@@ -190,9 +190,9 @@ class Ring:
         return max(needs.nbytes for needs in self._needs)
 
     def _best_size(self) -> int:
-        """Four of the largest uses, where that is a small part of what weights can have; at least one."""
+        """Return the size of four of the largest uses if the device can spare that, and at least of one."""
         largest = self._largest()
-        share = self._pager._ledger.room_for_weights + self._pager._resident_bytes() + self._staging.size
+        share = self._device.budget.room_for_weights + self._device.budget.weights.nbytes + self._staging.size
         affordable = max(share // 8, min(2 * largest, share // 3))
         return round_up(max(largest, min(4 * largest, ENOUGH, affordable)), self._backend.granularity)
 
@@ -200,7 +200,7 @@ class Ring:
         if self._is_abandoned:
             self._start_afresh()
         staging = self._staging
-        with self._pager._lock:
+        with self._device.mutex:
             staging.pinned = True
             is_largest = need > self._needs[-1].nbytes
             self._needs[-1].note(weight, need)
@@ -213,11 +213,14 @@ class Ring:
             self._clear()
 
     def _resize(self, nbytes: int, at_least: int) -> None:
+        rounded = round_up(nbytes, self._backend.granularity)
+        with self._device.lock.changing():
+            self._staging.release()
         try:
-            self._staging.resize(nbytes)
-        except NoRoom as error:
+            self._device.evictor.make_room(rounded, lambda: self._staging.allocate(rounded), "the ring")
+        except NoRoom:
             if nbytes <= at_least:
-                raise error.for_user() from None
+                raise
             self._resize(at_least, at_least)
 
     def _push(self, use: Use) -> Slot | None:
@@ -237,12 +240,12 @@ class Ring:
             with Uninterrupted():
                 self._events.append(backend.create_event())
             self._spare_events.append(self._events[-1])
-        address = self._memory.address + position % size + use.lead
-        slot = Slot(_contents(use), position, address, self._spare_events.pop())
-        self._store.upload(use.weight.host_copy(), use.start, use.stop - use.start, address, self.stream, True)
+        base = use.base_of_copy(self._memory.address + position % size)
+        slot = Slot(_contents(use), position, base, self._spare_events.pop())
+        upload(self._source, use, base, self.stream, streamed=True)
         backend.record(slot.event, self.stream)
         self._slots.append(slot)
         self._end = position + nbytes
-        if listener := self._pager._listener:
+        if listener := listener_of(self._device):
             listener.copied(use, streamed=True)
         return slot

@@ -6,56 +6,32 @@ Nothing moves, so the whole can still be used: that faults them all.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from aimdo.region import Region
-from aimdo.streaming.plan import Use
-from aimdo.streaming.weight import Place, Weight
-from aimdo.util.interrupts import Uninterrupted
-from aimdo.util.sizes import touched
+from aimdo.streaming.weight import Place, Use, Weight
 
 MOST_SLICES = 1024
 _SMALLEST_SLICE = 1024
 
 
-class Pins:
-    """The pinned regions of some slices. To a user of the weight it looks like the one region of the whole."""
-
-    def __init__(self, address: int, regions: list[Region]) -> None:
-        self.address, self.regions = address, regions
-
-    def unpin(self) -> None:
-        while self.regions:
-            self.regions.pop().unpin()
-
-
-def slices_under(use: Use) -> Sequence[Place]:
-    slices = use.weight.slices
-    under = touched(use.start, use.stop, slices[0].stop)
-    return slices[under.start : under.stop]
-
-
-def cut_if_sliced(use: Use) -> None:
+def is_new_slice(use: Use) -> bool:
+    """Whether a use is one of the equal slices of a weight that has not been cut."""
     weight, start, stop = use
     size = stop - start
     if weight.slices or size < _SMALLEST_SLICE or start % size or weight.stop % size:
-        return
-    if 1 < weight.stop // size <= MOST_SLICES:
-        with weight.model.streamer.lock:
-            weight.model.place(weight)
-            if weight.region and not weight.region._pins:
-                cut(weight, size)
+        return False
+    return 1 < weight.stop // size <= MOST_SLICES
 
 
 def cut(weight: Weight, size: int) -> None:
+    """Give each slice of `size` bytes its own part of the weight's unpinned region."""
     assert weight.region is not None
-    if not weight.region._vbar._addresses.is_virtual:  # the slices would not lie side by side
+    table = weight.region.table
+    if not table.addresses.is_virtual:  # the slices would not lie side by side
         weight.slices = []
         return
-    with Uninterrupted():
-        slices = [Place(start, start + size) for start in range(0, weight.stop, size)]
-        regions = weight.region._vbar._split(weight.region, [weight.skew + each.start for each in slices[1:]])
-        for each, region in zip(slices, regions, strict=True):
-            weight.settle_in(each, region)
+    slices = [Place(start, start + size) for start in range(0, weight.stop, size)]
+    cuts = [weight.encoding.stored_at(0, each.start, each.stop) for each in slices[1:]]
+    with table.services.lock.changing():
+        for each, region in zip(slices, table.split(weight.region, cuts), strict=True):
+            weight.assign(each, region)
             each.signature, each.version = weight.signature, weight.version
         weight.slices, weight.region, weight.signature = slices, None, None

@@ -1,134 +1,120 @@
-"""A weight: bytes that wait on the host, and have a region on the device."""
+"""A weight, the places that it has on the device, and its uses."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any, Generic
 
-from aimdo.backends.tensors import outside_inference_mode, tensor_at
-from aimdo.region import Region
-from aimdo.streaming.plan import Use
+from typing_extensions import NamedTuple, TypeVar
 
-if TYPE_CHECKING:
-    import torch
-
-    from aimdo.models.tensor import WeightTensor
-    from aimdo.storage.copies import HostCopy
-    from aimdo.streaming.model import PagedModel
-
-
-def extent(tensor: torch.Tensor) -> int:
-    """The number of bytes from a tensor's first to its last."""
-    if not tensor.numel():
-        return 0
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.itemsize
-
-
-def _over(storage: object, offset: int, view: torch.Tensor) -> torch.Tensor:
-    """A CPU tensor like `view`, which begins at that byte of `storage`."""
-    import torch
-
-    with outside_inference_mode():
-        empty = torch.empty(0, dtype=view.dtype, device="cpu")
-        return empty.set_(storage, offset // view.itemsize, view.shape, view.stride())  # type: ignore
+from aimdo.core.page_table import ALIGNMENT, RegionState
+from aimdo.streaming.encoding import Encoding
+from aimdo.util.sizes import touched
 
 
 class Place:
-    """A region for some bytes of a weight, and what it holds."""
+    """A region for some bytes of a weight, and what that region holds."""
 
     def __init__(self, start: int, stop: int) -> None:
         self.start, self.stop = start, stop
-        self.region: Region | None = None
-        # Its contents are right while the region's signature and the weight's version are these.
+        self.region: RegionState | None = None
+        # Its contents are right while the region's signature and the weight's count of edits are these.
         self.signature: int | None = None
         self.version = 0
         self.stream: int | None = None  # the stream that has waited for the upload
 
 
+class Pins:
+    """The pinned regions of some slices. To a user of the weight it looks like the one region of the whole."""
+
+    def __init__(self, address: int, regions: list[RegionState]) -> None:
+        self.address, self.regions = address, regions
+
+    def unpin(self) -> None:
+        while self.regions:
+            self.regions.pop().unpin()
+
+
 class Weight(Place):
-    """The bytes under one parameter, or under several that overlap. The host copy is the authoritative one.
+    """Bytes that wait on the host, where they are authoritative, and that have a region on the device."""
 
-    A view of it is described by an `outline`, which has no memory: the bytes may be in a file.
-    """
-
-    def __init__(self, model: PagedModel, name: str, copy: HostCopy, host: torch.Tensor, skew: int = 0) -> None:
-        """`host` is a tensor on the host copy, or an empty one if that is stored."""
-        super().__init__(0, copy.nbytes)
-        self.model = model
-        self.name = name
-        self.identity = object()
-        self.copy = copy
-        self.host = host  # its version counter shows edits through aliases, such as a state dict
-        self._host_address = host.data_ptr()
-        self._origin = copy.address - host.untyped_storage().data_ptr()  # where it begins in its storage
-        self._public: Callable[[], torch.UntypedStorage | None] = lambda: None
-        self.skew = skew  # where it begins in its region
-        self.nbytes = skew + copy.nbytes
+    def __init__(self, model: Any, name: str, encoding: Encoding, copy: Any) -> None:
+        super().__init__(0, encoding.nbytes)
+        self.model = model  # its `PagedModel`, which it keeps alive
+        self.name, self.encoding = name, encoding
+        self.copy = copy  # what the `Source` knows it by
+        self.identity = object()  # names it without keeping it alive
         self.slices: list[Place] = []  # these have the regions instead, if it is used a slice at a time
         self.first_use: int | None = None  # these two are as in `WeightInfo`
         self.reuse = 0.0
         self.streamed = False  # at its latest use
-        self.traced: dict[object, WeightTensor] = {}  # the views that compiled graphs use
-        self.is_packed = False  # it lies inside a parameter of a tensor subclass
+        self.kept_pins: Pins | None = None  # those that outlast an operation, until the model's call ends
+
+    def edits(self) -> int:
+        """Return a number that changes with each edit of the host copy."""
+        return 0
+
+    def host_copy(self) -> Any:
+        """Return the host copy, for a transfer."""
+        return self.copy
 
     @property
     def places(self) -> Sequence[Place]:
         return self.slices or [self]
 
-    def settle_in(self, place: Place, region: Region) -> None:
-        place.region, region._weight = region, weakref.ref(self)
+    def assign(self, place: Place, region: RegionState) -> None:
+        place.region, region.owner = region, weakref.ref(self)
 
-    def use_by(self, view: torch.Tensor) -> Use:
-        if not view.numel():
-            return Use(self, 0, 0)
-        start = int(view.storage_offset()) * view.itemsize - self._origin
-        stop = start + extent(view)
-        if start < 0 or stop > self.stop:
-            raise RuntimeError(f"this view reaches outside the offloaded weight {self.name!r}. Clone it first.")
-        return Use(self, start, stop)
+    def place_in(self, region: RegionState) -> Place | None:
+        """Return the place that has `region`, unless the weight has moved to another layout."""
+        places = self.places
+        index = bisect_left(places, region.offset, key=lambda place: place.region.offset if place.region else 0)
+        return places[index] if index < len(places) and places[index].region is region else None
 
-    def host_copy(self) -> HostCopy:
-        """The host copy, for a transfer."""
-        if self.host.data_ptr() != self._host_address:
-            raise RuntimeError(
-                f"the memory of {self.name!r} was moved through a tensor from before aimdo.offload(), by "
-                "share_memory_() perhaps. Call aimdo.restore() and aimdo.offload() on the model."
-            )
-        return self.copy
+    def base(self) -> int:
+        """Return the address at which its regions begin."""
+        region = self.places[0].region
+        assert region is not None
+        return region.address
 
-    def read(self, view: torch.Tensor) -> torch.Tensor:
-        """The values of `view` on the CPU. They may be the host copy itself, or a copy of it."""
-        with self.model.streamer.lock:
-            _, start, stop = self.use_by(view)
-            if self.copy.stored:
-                return _over(self.model.streamer.store.read(self.copy, start, stop - start), 0, view)
-            return _over(self.copy.memory, self._origin + start, view)
 
-    def alias(self, view: torch.Tensor) -> torch.Tensor:
-        """`view` on the CPU for a user, on a storage that borrows the bytes, and so cannot move or free them."""
-        import torch
+W = TypeVar("W", bound=Weight, default=Weight, covariant=True)
 
-        with self.model.streamer.lock:
-            copy = self.host_copy()
-            storage = self.model.streamer.store.lend(copy) if copy.stored else self._public()
-            if storage is None or storage.data_ptr() != copy.address:
-                whole = tensor_at("cpu", copy.address, copy.nbytes, torch.uint8, [copy.nbytes], owner=copy.memory)
-                storage = whole.untyped_storage()
-                self._public = weakref.ref(storage)
-        with outside_inference_mode():
-            alias = self.host.detach()  # shares its version counter
-            alias.data = _over(storage, self.use_by(view).start, view)
-        return alias
 
-    def note_product(self, output: torch.Tensor, channels: int) -> None:
-        """It has been multiplied into `output`, which has its channels along that dimension."""
-        if output.ndim and not output.is_nested:
-            self.reuse += output.numel() / max(output.shape[channels], 1) / (len(self.slices) or 1)
+class Use(NamedTuple, Generic[W]):
+    """One operation's need for some bytes of a weight."""
 
-    def will_be_streamed(self, use: Use) -> bool:
-        if self.slices:  # which of them is next is up to a router
-            return self.streamed and use.stop - use.start == self.stop
-        region = self.region
-        return region is not None and not region._resident and (self.streamed or region._above_watermark())
+    weight: W
+    start: int
+    stop: int
+
+    def places(self) -> Sequence[Place]:
+        if not (slices := self.weight.slices):
+            return [self.weight]
+        under = touched(self.start, self.stop, slices[0].stop)
+        return slices[under.start : under.stop]
+
+    def stored_span(self) -> tuple[int, int]:
+        return self.weight.encoding.stored_span(self.start, self.stop)
+
+    def lead(self) -> int:
+        """Return the gap to leave before a copy. It is aligned as if resident, for that decides the kernel."""
+        return self._offset() % ALIGNMENT
+
+    def copy_bytes(self) -> int:
+        return self.lead() + self.stored_span()[1]
+
+    def base_of_copy(self, address: int) -> int:
+        """Return where the weight's region would begin, if the room for a copy is at an aligned `address`."""
+        return address + self.lead() - self._offset()
+
+    def will_be_streamed(self) -> bool:
+        weight, region = self.weight, self.weight.region
+        if weight.slices:  # which of them is next is up to a router
+            return weight.streamed and self.stop - self.start == weight.stop
+        return region is not None and not region.resident and (weight.streamed or region.is_above_watermark())
+
+    def _offset(self) -> int:
+        return self.weight.encoding.stored_at(0, self.start, self.stop)

@@ -63,7 +63,7 @@ def test_a_block_waits_for_the_streams_recorded_on_it(torch_side, driver):
 def test_freed_neighbours_serve_a_larger_block_without_mapping(fake, torch_side):
     for address in [torch_side.allocate(20 * MiB) for _ in range(4)]:
         torch_side.free(address)
-    with counting(fake._backend, "map") as calls:
+    with counting(fake._device.backend, "map") as calls:
         torch_side.allocate(80 * MiB)
     assert not calls
 

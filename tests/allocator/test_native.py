@@ -36,7 +36,7 @@ class Runtime:
 def runtime(fake, driver):
     runtime = Runtime(driver)
     hook = Hook(runtime)
-    hook.pagers[0] = fake
+    hook.devices[0] = fake._device
     runtime.hooked = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(hook.gate.address)
     driver.taken = driver.total - 8 * PAGE
     return runtime

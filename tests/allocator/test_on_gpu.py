@@ -73,7 +73,7 @@ def test_twice_the_card_is_torchs_own_error_and_spares_the_weights(cuda):
     vbar, _ = fill_with_weights(cuda, GiB)
     for factor in 1.5, 2, 100:
         with pytest.raises(torch.OutOfMemoryError):
-            empty(factor * cuda._ledger.total)
+            empty(factor * cuda._device.budget.total)
     assert torch.ones(4, device="cuda").sum().item() == 4 and vbar.resident_bytes == GiB
 
 
@@ -121,8 +121,8 @@ def test_a_steady_loop_neither_maps_nor_empties_the_cache_and_recovers_from_a_sp
     for _ in range(5):
         model(x)
     with (
-        counting(cuda._backend, "map", "unmap", "synchronize") as calls,
-        counting(cuda._ledger.tenant, "trim") as trims,
+        counting(cuda._device.backend, "map", "unmap", "synchronize") as calls,
+        counting(cuda._device.budget.tenant, "trim") as trims,
     ):
         held = torch.cuda.memory_reserved()
         assert all(uploads(cuda, lambda: model(x)) for _ in range(12))
@@ -270,7 +270,7 @@ THREADS = """
     assert not torch.is_grad_enabled()
     torch.set_grad_enabled(True)
     pager.check(), backward(0)
-    assert pager.stats().pinned_pages == 0 and not pager._ledger.callers
+    assert pager.stats().pinned_pages == 0 and not pager._device.budget.callers
 """
 
 
@@ -287,7 +287,7 @@ SETTINGS = """
     pager = aimdo.init("cuda", allocator=sys.argv[1])
     import torch
     total = torch.cuda.mem_get_info()[1]
-    evicts = pager._ledger.tenant.asks_first
+    evicts = pager._device.budget.tenant.asks_first
     region = pager.vbar(total, page_size="1GiB").alloc(total // (2 if evicts else 20))
     assert region.fault()
     region.unpin()

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.hip_too
 
 @pytest.fixture
 def backend(pager):
-    return pager._backend
+    return pager._device.backend
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def mapped(backend):
     address = backend.reserve(2 * PAGE)
     for page in address, address + PAGE:
         backend.map(page, PAGE)
-    backend.settle()
+    backend.finish_mapping()
     yield address
     backend.synchronize()
     for page in address, address + PAGE:
@@ -92,7 +92,7 @@ def test_a_new_thread_can_use_the_back_end(backend, mapped):
 
 
 def test_the_host_really_gives_memory_back(host):
-    backend, process, nbytes = host._backend, psutil.Process(), 128 * MiB
+    backend, process, nbytes = host._device.backend, psutil.Process(), 128 * MiB
     address = backend.reserve(nbytes)
     backend.map(address, nbytes)
     ctypes.memset(address, 1, nbytes)

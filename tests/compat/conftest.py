@@ -27,7 +27,7 @@ def unstarted(monkeypatch):
     aimdo.compat.install()
     modules = SimpleNamespace(**{name: importlib.import_module(f"comfy_aimdo.{name}") for name in MODULES})
     yield modules
-    for pager in aimdo.compat.state.pagers():
+    for pager in aimdo.compat.state.devices():
         pager.check()
     modules.control.deinit()
     logging.getLogger("aimdo").setLevel(logging.NOTSET)
@@ -42,7 +42,9 @@ def comfy(pager, unstarted, monkeypatch):
     assert control.init() and control.init_devices((index, 0) for index in [0])
 
     def allow(pages):
-        control.set_simple_vram_headroom(pager._ledger.total - control.get_total_vram_usage() - int(pages * 2**25))
+        control.set_simple_vram_headroom(
+            pager._device.budget.total - control.get_total_vram_usage() - int(pages * 2**25)
+        )
 
     unstarted.allow, unstarted.pager, unstarted.device = allow, pager, pager.device
     return unstarted

@@ -98,7 +98,7 @@ def test_it_is_a_stack(comfy):
 def test_truncating_gives_back_ram_and_the_callers_own_page_locks(comfy, driver, mapped):
     buffer, process = comfy.host_buffer.HostBuffer(0, 0, 200 * MiB), psutil.Process()
     for _ in range(3):
-        comfy.pager._backend.lock_host(buffer.extend(50 * MiB + 1024, register=False), 50 * MiB + 1024)
+        comfy.pager._device.backend.lock_host(buffer.extend(50 * MiB + 1024, register=False), 50 * MiB + 1024)
     comfy.torch.hostbuf_to_tensor(buffer).fill_(1)
     before = process.memory_info().rss
     buffer.truncate(100 * MiB + 2048)

@@ -37,7 +37,7 @@ def test_a_recording_has_each_fault_once_whether_it_hits_misses_or_is_refused(co
         granted = [bool(signature) for signature in use(comfy, *weights) + use(comfy, *weights)]
     assert granted == [True, True, False] * 2
     assert [event.subject for event in trace.events if event.kind == "use"] == [*range(6)] * 2
-    assert [region.uses for region in vbar._vbar._view.regions] == [2] * 6
+    assert [region.uses for region in vbar._table.regions] == [2] * 6
 
 
 @pytest.mark.parametrize("back_end", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -85,7 +85,7 @@ def test_a_range_over_several_allocations_nests_with_them(comfy):
 
 
 def test_leniencies_and_limits(comfy):
-    total = comfy.pager._ledger.total
+    total = comfy.pager._device.budget.total
     vbar = comfy.model_vbar.ModelVBAR(10.0 * total, 0, None)
     first, beyond = vbar.alloc(1000.0), vbar.alloc(total)
     assert (beyond[1] - first[1], vbar.get_nr_pages()) == (1024, total // PAGE)
@@ -182,7 +182,7 @@ def test_a_pause_lets_an_allocation_in_a_capture_evict_without_waiting(comfy, dr
     vbar, weights = model(comfy, 1, 1, 1, 1)
     use(comfy, *weights)
     graph.anything = graph.push("block") or graph.iterate("step") or graph.pop() or graph.rogue_count
-    with graph.use_stream(None), counting(comfy.pager._backend, "synchronize") as calls:
+    with graph.use_stream(None), counting(comfy.pager._device.backend, "synchronize") as calls:
         graph.pause(sync=True)
         driver.current_stream, driver.capturing = 9, {9}
         activations.allocate(3 * PAGE, 9)
@@ -204,7 +204,7 @@ def test_a_loop_with_activations_settles_and_leaves_nothing_to_the_next_model(co
             activations.spike(4 * PAGE)
 
     step(), step(), step()
-    with counting(comfy.pager._backend, "map", "unmap") as calls:
+    with counting(comfy.pager._device.backend, "map", "unmap") as calls:
         step(), step()
     assert not calls and vbar.loaded_size() == 8 * PAGE
     vbar.free_memory(1e32)

@@ -128,10 +128,10 @@ def test_the_client_is_told_whether_virtual_memory_works(unstarted, driver, monk
     monkeypatch.setattr(registry, "_gpu_index", lambda device: None)
     driver.attributes["VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED"] = has_virtual_memory
     unstarted.control.init(simple_vram_headroom=512 * MiB)
-    assert unstarted.control.init_device(0, 64 * MiB) == has_virtual_memory == registry.has_pager("cpu")
+    assert unstarted.control.init_device(0, 64 * MiB) == has_virtual_memory == registry.is_open("cpu")
     if has_virtual_memory:
         pager = aimdo.init("cpu")
-        assert (pager.policy.name, pager._ledger.room) == ("watermark", 448 * MiB)
+        assert (pager.policy.name, pager._device.budget.room) == ("watermark", 448 * MiB)
 
 
 def test_after_init(comfy):
@@ -146,4 +146,4 @@ def test_after_init(comfy):
     assert logging.getLogger("aimdo").level == logging.DEBUG and not hasattr(control, "set_log_detail")
     assert comfy.storage.fast_disk(__file__) is comfy.torch.get_torch_allocator() is None
     control.deinit()
-    assert control.lib is None and comfy.pager._closed
+    assert control.lib is None and comfy.pager._device.closed

@@ -51,7 +51,7 @@ def test_a_steady_loop_with_activations_neither_maps_nor_trims(fake, activations
 
     for _ in range(5 if announced else 10):  # laps are noticed only once weights are refused
         model(inputs(fake), between=between)
-    with counting(fake._backend, "map", "unmap", "synchronize") as calls:
+    with counting(fake._device.backend, "map", "unmap", "synchronize") as calls:
         streamed = [uploads(fake, lambda: model(inputs(fake), between=between)) for _ in range(12)]
     assert not calls and min(streamed) > 0
     assert fake.stats().peak_bytes <= fake.budget
@@ -93,7 +93,7 @@ def test_room_is_kept_for_activations_when_the_user_empties_the_cache_between_st
     for _ in range(8):
         model(inputs(fake), between=lambda index: activations.spike(48 * MiB) if index == 15 else None)
         activations.heap.empty_cache()
-        signatures.append(next(fake._signatures))
+        signatures.append(next(fake._device.signatures))
     assert signatures[-1] - signatures[3] == 4  # no weight got a new one in between
 
 

@@ -112,7 +112,7 @@ def test_weights_that_change_size_one_by_one_end_in_a_tidy_layout():
 
 
 def test_nothing_is_kept_for_the_activations_of_a_dropped_model(fake):
-    torch_, ledger = Activations(fake), fake._ledger
+    torch_, ledger = Activations(fake), fake._device.budget
     model = aimdo.offload(chain(1, 64), device="cpu")
     model[0].register_forward_hook(lambda *_: torch_.spike(16 * MiB))
     model(torch.ones(64)), model(torch.ones(64))

@@ -82,7 +82,7 @@ def test_models_stay_resident_displace_each_other_and_keep_the_budget(switched_o
         assert uploads(pager, lambda model=model: model(x)) == 0 and pager.stats().used_bytes <= pager.budget
     allow(pager, 8 * LAYER)
     assert all(torch.equal(model(x), expected[1]) for _ in range(4))
-    assert uploads(pager, lambda: model(x)) > 0 and not pager._has_virtual_memory
+    assert uploads(pager, lambda: model(x)) > 0 and not pager._device.has_virtual_memory
 
 
 class Experts(nn.Module):
@@ -121,4 +121,4 @@ def test_a_vbar_by_hand_refuses_every_fault_and_a_buffer_is_allocated_whole(swit
     small = buffer.get(10).fill_(7)
     assert buffer.size == 3 * PAGE and torch.equal(buffer.get(2 * PAGE)[:10], small)
     with pytest.raises(torch.OutOfMemoryError, match="takes its whole max_size"):
-        pager.buffer(2 * pager._ledger.total).get(1)
+        pager.buffer(2 * pager._device.budget.total).get(1)

@@ -43,7 +43,7 @@ def test_demand_is_the_same_at_any_budget_and_decisions_are_not(pager):
     assert roomy == tight and Counter(event[0] for event in tight) == {"use": 36, "begin": 3, "end": 3}
     assert [weight.name for weight in trace.weights] == [f"layers.{i}.weight" for i in range(12)]
     assert not kinds(traces[0].decisions)["stream"] and kinds(traces[1].decisions)["stream"]
-    assert trace.note == "mine" and trace.hardware.link > 1e8 and pager._listener is None
+    assert trace.note == "mine" and trace.hardware.link > 1e8 and pager._device.listener is None
 
 
 @pytest.mark.parametrize("use", [aimdo.Trace.save, aimdo.Trace.export, aimdo.simulate, aimdo.compare])
@@ -128,13 +128,13 @@ def test_a_replay_starts_as_the_recording_did(host, before, during):
 def test_time_is_the_programs_own(host, monkeypatch):
     model, x = aimdo.offload(Chain(3, width=128), device="cpu"), torch.randn(1, 128)
     keep_resident(host, 0)
-    clock, upload = [0.0], host._backend.upload
+    clock, upload = [0.0], host._device.backend.upload
     monkeypatch.setattr(stopwatch, "perf_counter", lambda: clock[0])
 
     def spend(seconds):
         clock[0] += seconds
 
-    monkeypatch.setattr(host._backend, "upload", lambda *arguments: (upload(*arguments), spend(7)))
+    monkeypatch.setattr(host._device.backend, "upload", lambda *arguments: (upload(*arguments), spend(7)))
     with aimdo.record() as trace:
         for _ in range(3):
             model(x, between=lambda index: spend(index / 1000))

@@ -17,9 +17,10 @@ from tests.support import PAGE, ROOT, MiB, assert_clean, paged, run_child, touch
 FREE = Hardware(link=PAGE * 1e3, page_size=PAGE, map_us=0, unmap_us=0, miss_us=0, stream_us=0)  # a page takes 1 ms
 
 
-def loop(layers=40, steps=8, device_us=1000.0):
+def loop(layers=40, steps=8, device_us=1000.0, host_waits=False):
     script = Script(FREE)
     script.steps(script.model("loop", [PAGE] * layers), steps, device_us)
+    script.trace.events = [event._replace(waits=host_waits) for event in script.trace.events]
     return script.trace
 
 
@@ -30,13 +31,19 @@ def test_with_room_a_step_takes_its_compute_and_uploads_once():
 
 
 def test_the_same_hits_take_other_times():
-    """About half is streamed. Spread out, its copies hide. In one piece, most do not. LRU hides nothing."""
+    """About half is streamed. Spread out, its copies hide. In one piece, most do not. LRU copies all."""
     spread, watermark, lru = (aimdo.simulate(loop(), name, 24 * PAGE) for name in ("spread", "watermark", "lru"))
     assert spread.hit_ratio == pytest.approx(watermark.hit_ratio, abs=0.03) and lru.hit_ratio == 0
     assert spread.step_seconds == pytest.approx(0.040, rel=0.01)
-    assert lru.step_seconds == pytest.approx(0.080, rel=0.01) and lru.stall_seconds > 0.25
     quick = [aimdo.simulate(loop(device_us=500), name, 24 * PAGE).step_seconds for name in ("spread", "watermark")]
     assert quick[0] * 1.2 < quick[1]
+    assert aimdo.simulate(loop(device_us=500), "lru", 24 * PAGE).step_seconds == pytest.approx(0.040, rel=0.01)
+
+
+def test_the_copy_of_a_miss_overlaps_earlier_kernels_unless_the_host_waits_for_those():
+    ahead, waiting = (aimdo.simulate(loop(host_waits=waits), "lru", 24 * PAGE) for waits in (False, True))
+    assert ahead.step_seconds == pytest.approx(0.040, rel=0.01)
+    assert waiting.step_seconds == pytest.approx(0.080, rel=0.01) and waiting.stall_seconds > 0.25
 
 
 def test_link_speed_and_page_size_can_be_changed():
@@ -64,7 +71,7 @@ def test_a_host_that_waits_cannot_run_ahead():
 
 def test_a_policy_that_prefetches_hides_copies_in_under_fifty_lines():
     path = ROOT / "examples" / "lookahead.py"
-    ahead, plain = (aimdo.simulate(loop(), policy, 24 * PAGE) for policy in (path, "lru"))
+    ahead, plain = (aimdo.simulate(loop(host_waits=True), policy, 24 * PAGE) for policy in (path, "lru"))
     assert ahead.step_seconds < 0.55 * plain.step_seconds and len(path.read_text().splitlines()) < 50
     aimdo.check_policy(path)
 
@@ -160,7 +167,7 @@ def test_an_empty_trace():
 
 
 def test_a_simulation_needs_neither_torch_nor_a_pager():
-    code = "import sys, aimdo; aimdo.simulate('llm'); print('torch' in sys.modules, aimdo.registry._pagers)"
+    code = "import sys, aimdo; aimdo.simulate('llm'); print('torch' in sys.modules, aimdo.registry._devices)"
     assert_clean(run_child(code), "False {}")
 
 

@@ -62,7 +62,7 @@ def test_a_model_called_inside_another_does_not_take_turns_with_it(pager):
 
     for _ in range(4):
         step()
-    with counting(pager._backend, "map", "unmap") as calls:
+    with counting(pager._device.backend, "map", "unmap") as calls:
         step()
     assert not calls
 
@@ -206,7 +206,7 @@ def test_thousands_of_dropped_models_leave_nothing_behind(pager):
     x = torch.randn(1, 64, device=pager.device)
     nn.Linear(64, 64).to(pager.device)(x)
     gc.collect()
-    free = pager._backend.memory().free
+    free = pager._device.backend.memory().free
     for lap in range(2000):
         model = aimdo.offload(nn.Linear(64, 64), device=pager.device)
         model(x)
@@ -217,10 +217,10 @@ def test_thousands_of_dropped_models_leave_nothing_behind(pager):
     gc.collect()
     stats = pager.stats()
     assert (last(), stats.resident_bytes, stats.host_bytes, stats.locked_bytes) == (None, 0, 0, 0)
-    assert not pager._ledger.ranges
+    assert not pager._device.budget.ranges
     if pager.device != "cpu":
         torch.cuda.empty_cache()
-        assert pager._backend.memory().free >= free - 2 * LAYER
+        assert pager._device.backend.memory().free >= free - 2 * LAYER
 
 
 def test_closing_the_pager_returns_everything_to_the_driver(fake, driver):

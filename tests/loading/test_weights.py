@@ -123,7 +123,7 @@ def test_a_failure_leaves_the_model_on_the_meta_device(fake, driver, path, monke
     reference, model, x = Chain(2), on_meta(Chain, 2), inputs(fake)
     with monkeypatch.context() as patch, pytest.raises((ValueError, KeyboardInterrupt)):
         if cause == "interrupt":
-            patch.setattr(fake, "vbar", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+            patch.setattr(fake._device, "open_table", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         aimdo.offload(
             model, weights=saved(reference, path), device="cpu", budget=LAYER // 2 if cause == "budget" else None
         )

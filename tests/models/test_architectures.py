@@ -168,13 +168,13 @@ def test_a_weight_keeps_its_alignment(host):
 def test_a_thousand_tiny_resident_layers_never_wait_or_dispatch(pager, monkeypatch):
     model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(1000)))
     reference, x = copy.deepcopy(model).to(pager.device), torch.randn(1, 64, device=pager.device)
-    with counting(pager._backend, "map") as calls:
+    with counting(pager._device.backend, "map") as calls:
         aimdo.offload(model, device=pager.device)
     assert not calls  # nothing is mapped, and so nothing touched, until it is used
     model(x)
     monkeypatch.setattr(WeightTensor, "__torch_dispatch__", None)
     transfers = "synchronize", "finish", "download", "wait", "upload", "map"
-    with counting(pager._backend, *transfers) as calls, torch.profiler.profile() as profile:
+    with counting(pager._device.backend, *transfers) as calls, torch.profiler.profile() as profile:
         output = model(x)
     layers = [event.time_range.start for event in profile.events() if event.name == "aten::linear"]
     names = {event.name for event in profile.events() if event.time_range.start < max(layers)}

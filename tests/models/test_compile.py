@@ -10,7 +10,17 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import aimdo
-from tests.support import Chain, allow, assert_clean, keep_resident, offloaded, on_meta, run_child, saved
+from tests.support import (
+    Chain,
+    allow,
+    assert_clean,
+    keep_resident,
+    offloaded,
+    on_meta,
+    run_child,
+    saved,
+    streamer_of,
+)
 
 D = 128
 
@@ -98,7 +108,7 @@ def test_a_sequential_is_compiled_and_copies_run_ahead(pager, counter):
     model, reference = offloaded(pager, nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(6))), share=0)
     run, x = torch.compile(model, backend=counter, fullgraph=True), torch.randn(2, 1024, device=pager.device)
     assert all(torch.equal(run(x), reference(x)) for _ in range(3))
-    assert counter.frame_count == 1 and pager._streamer.ring._ahead
+    assert counter.frame_count == 1 and streamer_of(pager).ring._ahead
 
 
 def test_a_graph_break_with_a_view_of_a_weight_across_it(pager, counter):

@@ -93,14 +93,14 @@ def test_training_stays_within_the_budget_and_the_backward_pass_is_learned(pager
         model = peft.get_peft_model(base, lora(1, r"layers\.\d+"))
         aimdo.offload(base, device=pager.device)
     allow(pager, 12 * LAYER)
-    pager._ledger.peak = 0
+    pager._device.budget.peak = 0
     for _ in range(5):
         model.zero_grad()
         with torch.enable_grad():
             model(x).sum().backward()
     grads = [parameter.grad for parameter in model.parameters() if parameter.requires_grad]
     assert all(torch.equal(*pair) for pair in zip(grads, expected, strict=True))
-    assert pager.stats().peak_bytes <= pager.budget and len(base.forward.model.plan._tail) >= 23
+    assert pager.stats().peak_bytes <= pager.budget and len(base.forward.model._plan._tail) >= 23
 
 
 def test_a_model_with_tied_embeddings_is_merged_and_unloaded(pager):

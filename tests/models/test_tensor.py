@@ -212,7 +212,7 @@ def test_an_address_holds_until_the_call_ends(pager, pair):
     def between(index):
         addresses.append(model.layers[0].weight[7].data_ptr())
         evict_everything(pager)
-        pager._backend.download(seen.data_ptr(), addresses[0], seen.nbytes, 0)
+        pager._device.backend.download(seen.data_ptr(), addresses[0], seen.nbytes, 0)
         assert torch.equal(seen, reference.layers[0].weight[7].cpu())
 
     model(inputs(pager), between=between)

@@ -46,7 +46,7 @@ def test_an_uneven_model_is_laid_out_anew_once(pager, mode):
             assert torch.equal(model(x), reference(x))
             vbars += pager.vbars
     assert vbars[0] is not vbars[1] is vbars[3] and vbars[3].watermark == 0
-    assert sum(region.name.startswith("slow") for region in vbars[3]._regions[-4:]) >= 3
+    assert sum(region.name.startswith("slow") for region in vbars[3]._pages.regions[-4:]) >= 3
 
 
 def test_an_even_model_is_not_laid_out_anew(pager):

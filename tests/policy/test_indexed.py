@@ -84,7 +84,7 @@ def by_hand(policy, seed):
             else:
                 vbar.close()
                 models[index] = new()
-            history.append([bytes(vbar._addresses.mapped) for vbar, _ in models])
+            history.append([bytes(vbar._pages.addresses.mapped) for vbar, _ in models])
     return history
 
 
@@ -168,8 +168,8 @@ def test_a_subclass_need_not_call_its_base():
 def test_hits_report_to_the_indexes_once(host):
     region = host.vbar(2 << 20).alloc(1 << 20)
     region.fault(), region.unpin(), host.stats()
-    notes, note = [], region._note
-    region._note = lambda: notes.append(note())
+    notes, note = [], region._state.mark_stale
+    region._state.mark_stale = lambda: notes.append(note())
     for _ in range(100):
         region.fault(), region.unpin()
     assert len(notes) == 1

@@ -93,7 +93,7 @@ def test_the_policy_can_change_while_a_model_lives(pager):
     for policy in "auto", "watermark", LRU(), "spread":
         pager.policy = policy
         assert all(torch.equal(model(x), expected) for _ in range(3))
-        layouts.append([region.name for region in pager.vbars[0]._regions])
+        layouts.append([region.name for region in pager.vbars[0]._pages.regions])
         assert pager.stats().used_bytes <= pager.budget
     assert layouts[0] == layouts[3] != layouts[1] == [f"layers.{i}.weight" for i in range(12)]
 

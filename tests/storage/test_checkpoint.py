@@ -45,13 +45,13 @@ def assert_loads(weights, reference):
 
 def assert_refused(weights, error, *parts):
     model = on_meta(small)
-    pagers = dict(registry._pagers)
+    pagers = dict(registry._devices)
     with pytest.raises(error) as caught:
         aimdo.offload(model, weights=weights, device="cpu")
     parts = [repr(str(part)) if isinstance(part, Path) else part for part in parts]
     assert all(part in str(caught.value) for part in parts), caught.value
     assert all(type(p) is torch.nn.Parameter and p.is_meta for p in model.parameters())
-    assert "forward" not in vars(model) and registry._pagers == pagers
+    assert "forward" not in vars(model) and registry._devices == pagers
 
 
 def test_an_index_a_folder_and_a_list(tmp_path, shards, reference):

@@ -17,7 +17,7 @@ from aimdo.backends import mappings, platforms
 from aimdo.storage import files, lender
 from aimdo.storage.checksums import Checksums, Span
 from aimdo.storage.files import File
-from tests.support import Chain, MiB, assert_clean, counting, on_meta, run_child, saved
+from tests.support import Chain, MiB, assert_clean, counting, on_meta, run_child, saved, streamer_of
 
 WIDTH = 128
 SIZE = 4 * WIDTH**2
@@ -123,8 +123,10 @@ def test_a_shard_is_overwritten_before_its_first_read(host, tmp_path, how):
 
 
 def test_a_write_between_the_check_and_the_copy_fails_the_next_call(fake, path, monkeypatch):
-    model, upload = load(saved(Chain(1, WIDTH), path), layers=1, resident=None), fake._backend.upload
-    monkeypatch.setattr(fake._backend, "upload", lambda *args: (flip(path, "layers.0.weight"), upload(*args)))
+    model, upload = load(saved(Chain(1, WIDTH), path), layers=1, resident=None), fake._device.backend.upload
+    monkeypatch.setattr(
+        fake._device.backend, "upload", lambda *args: (flip(path, "layers.0.weight"), upload(*args))
+    )
     model(X)
     with pytest.raises(OSError, match=CHANGED):
         model(X)
@@ -291,9 +293,9 @@ def test_the_cache_takes_new_memory_before_mappings_run_out(fake, path, monkeypa
 def test_a_full_cache_looks_at_no_more_victims_than_it_needs(fake, tmp_path):
     first, second = (load(saved(Chain(40, WIDTH), tmp_path / name), 40, host_budget=40 * SIZE) for name in "ab")
     first(X)
-    shelf, seen = first.forward.model.shelf, []
+    shelf, seen = first.forward.model.cache, []
     shelf.least_needed = lambda real=shelf.least_needed: (seen.append(copy) or copy for copy in real())
-    with counting(fake._streamer.store.ram, "put") as calls:
+    with counting(streamer_of(fake).source.ram, "put") as calls:
         second(X)
     assert len(seen) == 40 and calls["put"] == 80
 
@@ -349,7 +351,7 @@ def test_a_forked_child_reads_while_its_parents_reads_are_under_way(tmp_path):
         for stored in torch.float32, torch.float64:  # glibc's threads, and Python's
             reference = Chain(16, WIDTH).to(stored)
             model = load(saved(reference, path), 16, host_budget=SIZE)
-            expected, store = reference.float()(X), aimdo.init("cpu")._streamer.store
+            expected, store = reference.float()(X), aimdo.init("cpu")._device.close_first.streamer.source
             model(X), model(X), store._ring.reset(), go.clear()
             copy = model.layers[0].weight._use.weight.copy
             platforms.current().read = lambda *args: (os.getpid() == parent and go.wait(), real(*args))[1]

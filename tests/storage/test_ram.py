@@ -36,10 +36,10 @@ def test_weights_are_locked_where_they_are_and_the_memory_comes_back(pager):
 
 
 def test_when_locking_fails_only_speed_is_affected(pager, monkeypatch, caplog):
-    backend, lock = pager._backend, pager._backend.lock_host
+    backend, lock = pager._device.backend, pager._device.backend.lock_host
 
     def lock_two(address, nbytes, read_only):
-        if pager._counters.locked_bytes < 2 * LAYER:
+        if pager._device.counters.locked_bytes < 2 * LAYER:
             return lock(address, nbytes)
         lock(4096, nbytes)  # a real driver really fails at this
         backend.unlock_host(4096)

@@ -31,6 +31,7 @@ from tests.support import (
     reads,
     run_child,
     saved,
+    streamer_of,
     uploads,
 )
 
@@ -83,7 +84,7 @@ def test_the_files_own_pages_are_locked_where_the_driver_can(pager, path):
     model, _ = from_file(pager, path)
     model(inputs(pager))
     mapped = [each for each in psutil.Process().memory_maps(grouped=False) if each.path == str(path)]
-    assert sum(each.size for each in mapped) // LAYER == (12 if pager._backend.locks_files else 0)
+    assert sum(each.size for each in mapped) // LAYER == (12 if pager._device.backend.locks_files else 0)
     assert all(each.perms == "r--s" for each in mapped)
 
 
@@ -93,8 +94,8 @@ def test_otherwise_no_page_of_a_file_is_ever_given_to_the_driver(fake, driver, p
     if why == "the driver refuses":
         driver.locks_files = False
     else:
-        fake._backend.locks_files = False
-    upload, from_files = fake._backend.upload, []
+        fake._device.backend.locks_files = False
+    upload, from_files = fake._device.backend.upload, []
 
     def checked(address, source, nbytes, stream):
         for each in psutil.Process().memory_maps(grouped=False):
@@ -107,7 +108,7 @@ def test_otherwise_no_page_of_a_file_is_ever_given_to_the_driver(fake, driver, p
     model, reference = from_file(fake, path, layers=3, share=0)
     kept = model.layers[0].state_dict()
     monkeypatch.setattr("aimdo.storage.reader._FEWEST_SLOTS", 1)
-    monkeypatch.setattr(fake._backend, "upload", checked)
+    monkeypatch.setattr(fake._device.backend, "upload", checked)
     x = inputs(fake)
     assert torch.equal(model(x), reference(x)) and kept and not from_files
     assert fake.stats().locked_bytes == sum(driver.locked.values()) > LAYER
@@ -139,7 +140,7 @@ def test_reads_run_ahead_and_any_order_is_right(fake, driver, path):
     x, rng = inputs(fake), random.Random(0)
     for _ in range(3):
         model(x)
-    assert fake._streamer.store._ring._pieces
+    assert streamer_of(fake).source._ring._pieces
     for _ in range(8):
         order = rng.choices(range(8), k=6)
         for _ in range(rng.choice([1, 3])):
@@ -362,7 +363,7 @@ class FaultyReads:
 
 @pytest.fixture(params=[0.5, 12], ids=["through the ring", "into the cache"])
 def faulty(request, pager, monkeypatch):
-    pager._backend.locks_files = False
+    pager._device.backend.locks_files = False
     cache(pager, request.param)
     return FaultyReads(monkeypatch)
 
@@ -398,8 +399,8 @@ def test_a_file_that_is_truncated_later_is_an_error_and_no_crash(pager, path, la
     x = inputs(pager)
     if warm:
         model(x)
-        stays_mapped = pager._backend.locks_files and not WINDOWS  # which shortens no file that is mapped
-        pager._backend.synchronize() if stays_mapped else aimdo.release(model)
+        stays_mapped = pager._device.backend.locks_files and not WINDOWS  # which shortens no file that is mapped
+        pager._device.backend.synchronize() if stays_mapped else aimdo.release(model)
     os.truncate(path, LAYER)
     for action in lambda: model(x), model.state_dict, lambda: aimdo.restore(model):
         with pytest.raises(OSError, match=r"layers.\d.weight' at offset \d+ of .*model.safetensors.*truncated"):

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import aimdo
-from aimdo.models import tensor
+from aimdo.models import access, tensor
 from aimdo.models.patches import run_step
-from aimdo.streaming.weight import Weight
-from tests.support import LAYER, ROOT, Chain, allow, inputs, offloaded, uploads
+from aimdo.streaming.weight import Use
+from tests.support import LAYER, ROOT, Chain, allow, inputs, offloaded, streamer_of, uploads
 
 
 def test_copies_run_ahead_of_use_and_across_the_end_of_a_step(pager):
@@ -31,7 +31,7 @@ def test_a_steady_step_neither_checks_its_copies_again_nor_makes_views(pager):
     for _ in range(6):
         model(x)
     with (
-        mock.patch.object(Weight, "will_be_streamed", autospec=True, side_effect=Weight.will_be_streamed) as asked,
+        mock.patch.object(Use, "will_be_streamed", autospec=True, side_effect=Use.will_be_streamed) as asked,
         mock.patch.object(tensor, "tensor_at", side_effect=tensor.tensor_at) as viewed,
     ):
         assert torch.equal(model(x), reference(x))
@@ -49,7 +49,7 @@ def test_copies_ahead_are_planned_anew_as_soon_as_a_weight_is_evicted(host):
             host.vbars[0].set_watermark(0)
 
     assert torch.equal(model(x, between=evict), reference(x))
-    ahead = [slot.contents[0] for slot in host._streamer.ring._ahead]
+    ahead = [slot.contents[0] for slot in streamer_of(host).ring._ahead]
     assert ahead == [layer.weight._use.weight.identity for layer in model.layers[:4]]
 
 
@@ -100,12 +100,12 @@ def test_every_kernel_reads_its_own_weight_whichever_stream_is_late(fake, driver
             def work(addresses, index=index):
                 driver.launch(driver.current_stream, lambda: seen.append((index, driver.read(addresses[0], 1)[0])))
 
-            paged.streamer.run([model.layers[index].weight._use], work)
+            access.run([model.layers[index].weight._use], work)
 
     for lap in range(8):
         driver.current_stream = 102 - lap % 2
         run_step(paged, step, (range(10) if lap != 5 else [9, 2, 7, 7, 0],), {})
-    fake._backend.synchronize()
+    fake._device.backend.synchronize()
     assert sorted(seen) == [(index, index) for index in sorted(wanted)]
 
 
@@ -114,7 +114,7 @@ def test_every_kernel_reads_its_own_weight_whichever_stream_is_late(fake, driver
 def test_slow_copies_slow_kernels_changing_streams_and_changing_order_on_the_gpu(cuda, late):
     model, reference = offloaded(cuda, Chain(), share=0.25)
     x, streams = inputs(cuda), [torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()]
-    copies = torch.cuda.ExternalStream(cuda._streamer.ring.stream)
+    copies = torch.cuda.ExternalStream(streamer_of(cuda).ring.stream)
     orders = [range(12)] * 4 + [range(0, 12, 3), range(11, -1, -1), range(12), range(12)]
     expected, outputs = [reference(x, order) for order in orders], []
     torch.cuda.synchronize()
@@ -132,7 +132,9 @@ def test_slow_copies_slow_kernels_changing_streams_and_changing_order_on_the_gpu
 
 def assert_sound(pager, model, x, expected):
     pager.check()
-    assert pager.stats().pinned_pages == 0 and not pager._staging.pinned and not pager._ledger.callers
+    assert (
+        pager.stats().pinned_pages == 0 and not pager._device.staging.pinned and not pager._device.budget.callers
+    )
     assert not torch.is_grad_enabled()
     assert torch.equal(model(x), expected)
 

@@ -73,7 +73,7 @@ def test_a_sliced_weight_can_still_be_used_whole_edited_and_laid_out_anew(pager,
     model, reference = offloaded(pager, Mixture("integer"), share)
     x, route = torch.randn(3, D, device=pager.device), [0, 7]
     model(x, route)
-    assert [region.name for region in pager.vbars[0]._regions[:2]] == ["stack[0]", "stack[1]"]
+    assert [region.name for region in pager.vbars[0]._pages.regions[:2]] == ["stack[0]", "stack[1]"]
     for edit in lambda m: m.stack.mul_(2), lambda m: m.stack[7].add_(1), lambda m: m.stack[2:5, 3].zero_():
         edit(model), edit(reference)
         assert torch.equal(model(x, route), reference(x, route))

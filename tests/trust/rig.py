@@ -12,6 +12,7 @@ import torch
 import aimdo
 from aimdo import registry
 from aimdo.backends import platforms
+from aimdo.models import access
 from aimdo.storage import files
 from tests.backends.fake_cuda import FakeBackend, FakeDriver, Refused, Status
 from tests.support import Chain, on_meta, saved
@@ -138,7 +139,7 @@ class Rig:
 
     def open(self):
         self.pager = aimdo.init("cpu", page_size=PAGE, headroom=0)
-        self.backend = self.pager._backend
+        self.backend = self.pager._device.backend
 
     def _watch(self, platform, name):
         real, driver = getattr(platform, name), self.driver
@@ -177,7 +178,7 @@ class Rig:
             for index in order:
                 data = reference.layers[index].weight.detach().numpy().tobytes()
                 use = model.layers[index].weight._use
-                paged.streamer.run([use], lambda at, data=data: driver.expect(stream, at[0], data))
+                access.run([use], lambda at, data=data: driver.expect(stream, at[0], data))
         finally:
             paged.end(0, completed=True)
             driver.current_stream = 0
@@ -185,7 +186,7 @@ class Rig:
     def assert_at_rest(self):
         self.pager.check()
         stats = self.pager.stats()
-        assert not (stats.pinned_pages or self.pager._staging.pinned or self.pager._ledger.callers)
+        assert not (stats.pinned_pages or self.pager._device.staging.pinned or self.pager._device.budget.callers)
         assert gc.isenabled() and not self.driver.breaches
 
     def assert_all_comes_back(self):
@@ -203,7 +204,7 @@ def rigged(folder, virtual_memory=True):
         try:
             yield rig
         finally:
-            registry._pagers.clear()  # first, so that one failure does not become the next test's
+            registry._devices.clear()  # first, so that one failure does not become the next test's
             rig.driver.outage = Outage()
             rig.driver._cuCtxSynchronize()
             rig.pager.close()

@@ -120,7 +120,7 @@ class Fake:
 
     def serve(self, pager):
         self._torch = self._torch or Activations(pager)
-        pager._ledger.tenant, self._torch.account.pager = self._torch.account, pager
+        pager._device.budget.tenant, self._torch.account.pager = self._torch.account, pager
 
     def stream(self, thread):
         return nullcontext()

@@ -13,6 +13,7 @@ import torch
 
 import aimdo
 from aimdo.storage import aio, reader
+from aimdo.streaming.model import PagedModel
 from tests.backends.fake_cuda import Status
 from tests.trust.rig import PAGE, SOURCES, WIDTH, Outage, fail_reads, rigged
 
@@ -136,13 +137,13 @@ def test_ctrl_c_may_come_before_or_within_any_layer(tmp_path, source, virtual_me
                 raise KeyboardInterrupt
             return torch.nn.functional.linear(*args)
 
-        def pin(*args, real=rig.pager._streamer.pin):
+        def pin(*args, real=PagedModel.pin):
             if outage.strikes("before"):
                 raise KeyboardInterrupt
             return real(*args)
 
         rig.patch.setattr("aimdo.models.fast_path.functional", SimpleNamespace(linear=linear))
-        rig.patch.setattr(rig.pager._streamer, "pin", pin)
+        rig.patch.setattr(PagedModel, "pin", pin)
 
     failed = at_every_position(tmp_path, source, False, arm, [KeyboardInterrupt], virtual_memory)
     assert failed == {"before", "within"}

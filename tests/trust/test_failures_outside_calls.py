@@ -59,7 +59,7 @@ def at_every_position(folder, prepare, arm, virtual_memory=True):
                             scene.action()
                         rig.assert_at_rest()
                         assert scene.when_done() and scene.always()
-                    if has_failed or not rig.pager._closed:
+                    if has_failed or not rig.pager._device.closed:
                         rig.assert_all_comes_back()
                     assert not rig.driver.leaks()
                 except Exception as error:
@@ -111,20 +111,20 @@ def starting(rig):
 
 def changing_settings(rig):
     _, is_right = in_use(rig, "cached file")
-    before = rig.pager._settings
+    before = rig.pager._device.settings
 
     def action():
         try:
             aimdo.init("cpu", budget=PAGE, host_budget=1, policy="watermark")
         except BaseException:
-            assert rig.pager._settings is before
+            assert rig.pager._device.settings is before
             raise
 
     return Scene(action, is_right, lambda: rig.pager.stats().used_bytes <= rig.pager.budget == PAGE)
 
 
 def offloading(rig, source):
-    reference, before = Chain(2, WIDTH), rig.pager._settings
+    reference, before = Chain(2, WIDTH), rig.pager._device.settings
     model = copy.deepcopy(reference) if source == "RAM" else on_meta(Chain, 2, WIDTH)
     weights = None if source == "RAM" else saved(reference, rig.folder / "model.safetensors")
 
@@ -132,7 +132,7 @@ def offloading(rig, source):
         try:
             aimdo.offload(model, weights=weights, device="cpu", budget=8 * PAGE)
         except BaseException:
-            assert rig.pager._settings is before and not is_offloaded(model) and not rig.pager.vbars
+            assert rig.pager._device.settings is before and not is_offloaded(model) and not rig.pager.vbars
             raise
 
     def always():
@@ -342,7 +342,7 @@ def test_an_offload_that_fails_takes_its_keywords_back(tmp_path, is_open):
         with pytest.raises(aimdo.PolicyError, match="layout"):
             aimdo.offload(model, device="cpu", policy=Forgetful(), budget=8 * PAGE, host_budget=PAGE)
         rig.pager = pager = aimdo.init("cpu")
-        assert (type(pager.policy), pager.budget, pager._settings.host_budget) == (policy, None, None)
+        assert (type(pager.policy), pager.budget, pager._device.settings.host_budget) == (policy, None, None)
         assert not is_open or is_right()
         assert torch.equal(model(X), aimdo.offload(model, device="cpu")(X))
         rig.assert_all_comes_back()

@@ -155,7 +155,7 @@ class Machine(stateful.RuleBasedStateMachine):
     @rule(numbers=st.lists(picks, min_size=1, max_size=8), keep=st.booleans())
     def fault(self, numbers, keep):
         for region in (pick(self.regions, number) for number in numbers):
-            if region.owner._vbar._closed:
+            if region.owner._state.table.closed:
                 continue
             with self.attempt():
                 if (signature := region.owner.fault()) is None:
@@ -188,7 +188,7 @@ class Machine(stateful.RuleBasedStateMachine):
     @rule(number=picks, verb=st.sampled_from(["prioritize", "deprioritize", "close"]))
     def command(self, number, verb):
         vbar = pick(self.pager.vbars, number)
-        if verb != "close" or not vbar._model():
+        if verb != "close" or not vbar._pages.is_managed:
             getattr(vbar, verb)()
 
     @rule(number=picks, nbytes=sizes)
@@ -241,7 +241,7 @@ class Machine(stateful.RuleBasedStateMachine):
         except torch.OutOfMemoryError:
             stats = self.pager.stats()
             assert self.driver.free < PAGE or stats.used_bytes + PAGE > (self.pager.budget or 1 << 60)
-            assert not any(vbar._evictable_bytes() for vbar in self.pager.vbars)
+            assert not any(vbar._pages.view.evictable_bytes for vbar in self.pager.vbars)
 
     @having("models")
     @rule(number=picks, layer=picks, through_state_dict=st.booleans())
@@ -273,10 +273,10 @@ class Machine(stateful.RuleBasedStateMachine):
         try:
             self.pager.budget = budget
         except ValueError:
-            assert self.pager.budget == before and budget < PAGE + self.pager._buffer_bytes()
+            assert self.pager.budget == before and budget < PAGE + self.pager._device.budget.buffers.nbytes
         else:
             is_kept = budget is None or self.pager.stats().used_bytes <= budget
-            assert is_kept or not any(vbar._evictable_bytes() for vbar in self.pager.vbars)
+            assert is_kept or not any(vbar._pages.view.evictable_bytes for vbar in self.pager.vbars)
 
     @rule(host_budget=st.sampled_from([None, 1, READ_RING, READ_RING + 2 * PAGE]))
     def set_host_budget(self, host_budget):
@@ -308,17 +308,17 @@ class Machine(stateful.RuleBasedStateMachine):
         self.pager.check()
         stats, mapped = self.pager.stats(), sum(self.driver.mappings.values())
         assert not self.driver.breaches
-        assert stats.used_bytes == mapped if self.pager._has_virtual_memory else stats.used_bytes >= mapped
-        assert self.pager._counters.locked_bytes == sum(self.driver.locked.values())
+        assert stats.used_bytes == mapped if self.pager._device.has_virtual_memory else stats.used_bytes >= mapped
+        assert self.pager._device.counters.locked_bytes == sum(self.driver.locked.values())
         assert stats.used_bytes <= max(self.pager.budget or self.driver.total, self.used)
         self.used = stats.used_bytes
 
     @invariant()
     def only_the_programs_own_pins_are_left(self):
-        held = {region.owner: region.pins for region in self.regions if region.pins}
-        regions = (region for vbar in self.pager._all_vbars() for region in vbar._regions)
-        assert held == {region: region._pins for region in regions if region._pins}
-        assert not (self.pager._staging.pinned or self.pager._ledger.callers)
+        held = {region.owner._state: region.pins for region in self.regions if region.pins}
+        regions = (region for table in self.pager._device.ranking.all() for region in table.regions)
+        assert held == {region: region.pins for region in regions if region.pins}
+        assert not (self.pager._device.staging.pinned or self.pager._device.budget.callers)
 
     @invariant()
     def what_cannot_be_evicted_keeps_its_bytes(self):

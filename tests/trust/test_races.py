@@ -135,7 +135,7 @@ def test_a_child_that_is_forked_beside_a_call_can_use_every_model(tmp_path, sour
                 if not os.fork():
                     signal.alarm(20)
                     right = all(torch.equal(model(x), expected) for model in (idle, served))
-                    at_rest = not (pager.check() or pager.stats().pinned_pages or pager._ledger.callers)
+                    at_rest = not (pager.check() or pager.stats().pinned_pages or pager._device.budget.callers)
                     as_ever = gc.isenabled() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
                     os._exit(0 if right and at_rest and as_ever else 1)
                 assert os.wait()[1] == 0

@@ -11,7 +11,7 @@ import torch
 import aimdo
 from aimdo.core.lock import setting_up
 from aimdo.util.interrupts import Uninterrupted
-from tests.support import ROOT, assert_clean, run_child
+from tests.support import ROOT, assert_clean, run_child, streamer_of
 from tests.trust.rig import PAGE, WIDTH, rigged
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX's signals")
@@ -100,7 +100,9 @@ def test_a_handler_may_raise_at_any_moment(tmp_path, handlers, source, policy, a
             if not raises_with_a_signal_at(moment, lambda: action(model, other, x)):
                 break
             assert_all_is_switched_on()
-            assert not any(lock._is_owned() for lock in (setting_up, rig.pager._streamer.lock, rig.pager._lock))
+            assert not any(
+                lock._is_owned() for lock in (setting_up, streamer_of(rig.pager).lock, rig.pager._device.mutex)
+            )
             rig.assert_at_rest()
             assert torch.equal(model(x), reference(x)) and torch.is_autocast_cache_enabled()
             other(x)
@@ -138,7 +140,7 @@ def test_a_signal_during_aimdos_own_collection_is_not_lost(handlers, host):
     cycle.itself = cycle
     with pytest.raises(TimeoutError):
         del cycle
-        host._leftovers.collect()
+        host._device.garbage.collect()
 
 
 def test_a_handler_in_c_stays_in_place():

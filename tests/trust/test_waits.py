@@ -13,13 +13,17 @@ import pytest
 import torch
 
 import aimdo
+from aimdo import VBAR
 from aimdo.backends import hip, probe
 from aimdo.backends.child import Child
 from aimdo.backends.mappings import Mapping
+from aimdo.compat.pages import SavedPages
 from aimdo.lab import calibration
 from aimdo.lab.conformance import Script
 from aimdo.lab.records import Hardware
 from aimdo.lab.replay import Replay
+from aimdo.models import access
+from aimdo.pager import fault
 from aimdo.settings import Settings
 from aimdo.storage import aio, reader
 from aimdo.storage.checkpoint import Checkpoint
@@ -54,18 +58,62 @@ def written_late(rig):
 # Device memory
 
 
-@needs("vbar.VBAR._unmap: wait_for_device", "lock.Guard.wait_for_device: synchronize")
+@needs("page_table.PageTable.unmap: wait", "last_users.LastUsers.wait_for_device: synchronize")
 def a_page_is_evicted_under_a_kernel(rig):
     vbar, _ = written_late(rig)
     vbar.evict(PAGE)
 
 
-@needs("lock.Guard.call_client: wait_for_device")
+def evict_under_a_layer(rig, current_stream, is_first):
+    model, reference = rig.model(2)
+    (vbar,) = rig.pager.vbars
+    if not is_first:
+        rig.launch_layers(model, reference, [0, 1])
+        vbar.evict(PAGE), vbar.prioritize()
+    rig.launch_layers(model, reference, [0, 1])
+    rig.driver.current_stream = current_stream
+    vbar.evict(2 * PAGE)
+
+
+@needs("last_users.LastUsers._wait_on: finish")
+def a_weight_is_evicted_under_a_kernel_whose_end_was_recorded(rig):
+    evict_under_a_layer(rig, 0, is_first=False)
+
+
+@needs("last_users.LastUsers._wait_on: finish 2")
+def the_first_weight_is_evicted_under_a_kernel_on_this_stream(rig):
+    evict_under_a_layer(rig, LATE, is_first=True)
+
+
+@needs("last_users.LastUsers._wait_on: wait_for_device")
+def the_first_weight_is_evicted_under_a_kernel_on_another_stream(rig):
+    evict_under_a_layer(rig, 0, is_first=True)
+
+
+def with_page_out(rig, save):
+    device = rig.pager._device
+    with device.lock.changing():
+        table = device.open_table(PAGE, None, PAGE, SavedPages)
+        table.belong_to(rig)
+        table.save, region = save, table.alloc(PAGE, "page")
+    fault(device, region), region.unpin()
+    return VBAR(device, table, fault), region.address
+
+
+@needs("pages.SavedPages.unmap: wait_for_device")
 def a_client_saves_a_page_that_a_kernel_writes(rig):
-    (vbar, region), saved = written_late(rig), []
-    vbar._before_unmap = lambda page: saved.append(rig.driver.read(region.address, PAGE))
+    saved = []
+    vbar, address = with_page_out(rig, lambda page: saved.append(rig.driver.read(address, PAGE)))
+    rig.driver.write(LATE, address, DATA)
     vbar.evict(PAGE)
     assert saved == [DATA]
+
+
+@needs("pages.SavedPages.unmap: wait_for_device 2")
+def a_client_saves_a_page_with_a_late_copy(rig):
+    vbar, address = with_page_out(rig, lambda page: rig.driver.expect(LATE, address, DATA))
+    rig.driver.write(LATE, address, DATA)
+    vbar.evict(PAGE)
 
 
 @needs("addresses.AddressRange.release: synchronize")
@@ -86,7 +134,7 @@ def the_heap_is_trimmed_under_a_kernel(rig):
 # Weights
 
 
-@needs("streamer.Streamer._fill: wait")
+@needs("streamer.Streamer.fill: wait")
 def a_kernel_follows_a_late_upload(rig):
     rig.launch_layers(*rig.model(2), [0, 1], stream=0)
 
@@ -114,8 +162,8 @@ def the_ring_starts_afresh_under_a_late_kernel(rig):
     model, reference = rig.model(3, resident=0)
     rig.launch_layers(model, reference, [0])
     with suppress(ZeroDivisionError):
-        rig.pager._streamer.run([model.layers[1].weight._use], lambda at: 1 / 0)
-    rig.pager._streamer.run([model.layers[2].weight._use], lambda at: None)
+        access.run([model.layers[1].weight._use], lambda at: 1 / 0)
+    access.run([model.layers[2].weight._use], lambda at: None)
 
 
 @needs("streamer.Streamer._upload: synchronize")
@@ -128,7 +176,7 @@ def a_weight_is_edited_through_its_state_dict_under_a_late_kernel(rig):
     rig.launch_layers(model, reference, [0])
 
 
-@needs("streamer.Streamer.forget: synchronize")
+@needs("streamer.Streamer.invalidate: synchronize")
 def a_weight_is_edited_in_place_under_a_late_kernel(rig):
     model, reference = rig.model(1)
     rig.launch_layers(model, reference, [0])
@@ -146,7 +194,7 @@ def the_cache_shrinks_under_a_late_upload(rig):
 
 
 def host_buffer(rig):
-    rig.patch.setattr("aimdo.compat.state.pagers", lambda: [rig.pager])
+    rig.patch.setattr("aimdo.compat.state.devices", lambda: [rig.pager._device])
     return importlib.import_module("comfy_aimdo.host_buffer")
 
 
@@ -316,7 +364,7 @@ def the_link_is_measured_behind_a_long_kernel(rig):
         rig.patch.setattr(calibration, name, value)
     rig.driver.late.add(0)
     rig.driver.launch(0, lambda: delays.append(1000))
-    assert calibration.measure(rig.pager) == (PAGE, 1, 1)
+    assert calibration.measure(rig.pager._device) == (PAGE, 1, 1)
 
 
 @needs("recorder.Recorder.start: synchronize")

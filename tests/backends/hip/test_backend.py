@@ -65,7 +65,7 @@ def bound(request, rocm, monkeypatch):
     else:
         pytest.importorskip("hip")
     live, pager = rocm.state.live, aimdo.init("cpu", page_size=PAGE, headroom=0)
-    assert f"{rocm.path}, through {request.param}" in pager._backend.driver()
+    assert f"{rocm.path}, through {request.param}" in pager._device.backend.driver()
     yield pager
     pager.close()
     assert rocm.state.live == live
@@ -78,7 +78,7 @@ def test_offloaded_models_take_turns_and_give_the_references_results(bound, tmp_
         for model, reference in pairs * 3:
             assert all(torch.equal(model(x), reference(x)) for _ in range(2))
     stats = bound.stats()
-    assert bound._has_virtual_memory and stats.resident_bytes and stats.staging_bytes and stats.locked_bytes
+    assert bound._device.has_virtual_memory and stats.resident_bytes and stats.staging_bytes and stats.locked_bytes
     assert trace.hardware.name == "Stand-in"
 
 
@@ -89,26 +89,26 @@ def test_a_mapping_that_fails_is_a_refusal_and_leaves_nothing(bound, rocm, call,
     live = rocm.state.live
     rocm.fail(call, status)
     with pytest.raises(aimdo.DriverError, match=rf"{call} failed on cpu: .*\({status}\)"):
-        bound._backend.map(regions[0].address, PAGE)
+        bound._device.backend.map(regions[0].address, PAGE)
     assert touch(regions[0]) == [False] and rocm.state.live == live and not rocm.library.hipGetLastError()
     rocm.fail("")
 
 
 @pytest.mark.parametrize("lasts", [False, True], ids=["once", "for a while"])
 def test_any_call_of_mapping_and_unmapping_may_fail(bound, rocm, monkeypatch, lasts):
-    binding, failed = bound._backend._hip, set()
-    live, free, outage = rocm.state.live, bound._backend.memory().free, Outage()
+    binding, failed = bound._device.backend._hip, set()
+    live, free, outage = rocm.state.live, bound._device.backend.memory().free, Outage()
 
     def call(name, *args, real=binding.call):
         return (1,) if name != "hipGetLastError" and outage.strikes(name) else real(name, *args)
 
-    def overlay(*args, real=bound._backend._host.unmap):
+    def overlay(*args, real=bound._device.backend._host.unmap):
         if outage.strikes("overlay"):
             raise aimdo.DriverError("mmap failed")
         real(*args)
 
     monkeypatch.setitem(vars(binding), "call", call)
-    monkeypatch.setattr(bound._backend._host, "unmap", overlay)
+    monkeypatch.setattr(bound._device.backend._host, "unmap", overlay)
     rocm.set(leftover=1)
     for position in itertools.count():
         for carries_on in True, False:
@@ -122,9 +122,9 @@ def test_any_call_of_mapping_and_unmapping_may_fail(bound, rocm, monkeypatch, la
             if carries_on:
                 vbar.prioritize()
                 with region.pinned() as signature:
-                    assert signature and bound._backend.memory().free == free - 2 * PAGE, outage.struck
+                    assert signature and bound._device.backend.memory().free == free - 2 * PAGE, outage.struck
             vbar.close()
-            assert (rocm.state.live, bound._backend.memory().free) == (live, free), outage.struck
+            assert (rocm.state.live, bound._device.backend.memory().free) == (live, free), outage.struck
             assert not (binding.handles or rocm.state.breaches), outage.struck
         if not outage.struck:
             break
@@ -134,20 +134,20 @@ def test_any_call_of_mapping_and_unmapping_may_fail(bound, rocm, monkeypatch, la
 
 def test_a_capture_is_seen_and_a_failure_to_see_it_is_named(bound, rocm):
     rocm.set(capturing=1)
-    assert bound._backend.is_capturing(5)
+    assert bound._device.backend.is_capturing(5)
     rocm.set(capturing=0)
     rocm.fail("hipStreamIsCapturing", 1)
     with pytest.raises(aimdo.DriverError, match="hipStreamIsCapturing failed"):
-        bound._backend.is_capturing(5)
+        bound._device.backend.is_capturing(5)
 
 
 def test_a_driver_that_knows_no_granularity_still_starts(rocm):
     rocm.fail("hipMemGetAllocationGranularity", 801)
-    assert aimdo.init("cpu")._backend.granularity == PAGE
+    assert aimdo.init("cpu")._device.backend.granularity == PAGE
 
 
 def test_memory_is_not_page_locked_twice(bound):
-    backend, memory = bound._backend, torch.empty(3 * PAGE, dtype=torch.uint8).data_ptr()
+    backend, memory = bound._device.backend, torch.empty(3 * PAGE, dtype=torch.uint8).data_ptr()
     backend.lock_host(memory + PAGE, PAGE)
     for start, nbytes in (0, PAGE + 1), (PAGE + 1, 1), (2 * PAGE - 1, PAGE), (0, 3 * PAGE):
         with pytest.raises(aimdo.DriverError, match="already"):
@@ -179,7 +179,7 @@ def test_it_starts_before_torch_after_it_and_once_the_gpu_is_in_use(rocm, tmp_pa
     code = f"""
         import sys, late_torch, aimdo
         {before}
-        print("torch" in sys.modules, aimdo.init()._has_virtual_memory, repr(aimdo.allocator.obstacle()))
+        print("torch" in sys.modules, aimdo.init()._device.has_virtual_memory, repr(aimdo.allocator.obstacle()))
     """
     assert_clean(
         run_child(code, PYTHONPATH=os.pathsep.join([str(tmp_path), str(ROOT)])), f"{bool(before)} True ''"
@@ -247,7 +247,7 @@ def test_the_pluggable_allocator_maps_through_hip(rocm):
     ctypes.memset(address := allocate(512 * MiB, 1, 0), 1, 512 * MiB)
     print(vbar.resident_bytes // MiB, pager.stats().torch_bytes // MiB)
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(addresses[1])(address)
-    pager._ledger.tenant.trim()
+    pager._device.budget.tenant.trim()
     print(pager.stats().torch_bytes, rocm.state.breaches)
     """
     assert_clean(run_child(PRETEND + code), "256 512\n0 0")

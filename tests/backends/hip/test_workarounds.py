@@ -79,20 +79,20 @@ def a_range_that_ends_within_a_page(setting):
 def evicted_pages_are_free(setting):
     setting.rocm.set(leftover=1)
     pager = start()
-    free, (vbar, regions) = pager._backend.memory().free, paged(pager, 4)
+    free, (vbar, regions) = pager._device.backend.memory().free, paged(pager, 4)
     touch(*regions)
     vbar.evict("1g")
-    assert pager._backend.memory().free == free
+    assert pager._device.backend.memory().free == free
 
 
 @shows(workarounds.CHECK_RELEASE)
 def a_driver_that_never_frees(setting):
     setting.rocm.set(version=60440000, release_leaks=1)
     pager = start()
-    free = pager._backend.memory().free
+    free = pager._device.backend.memory().free
     assert results_are_right(pager)
     pager.close()
-    assert pager._backend.memory().free == free
+    assert pager._device.backend.memory().free == free
 
 
 @shows(workarounds.RECYCLE)
@@ -116,9 +116,9 @@ def torch_sees_no_error_of_ours(setting):
     setting.rocm.fail("hipMemCreate", 2)
     assert touch(*paged(pager, 1)[1]) == [False]
     assert not setting.rocm.library.hipGetLastError()
-    event = pager._backend.create_event()
+    event = pager._device.backend.create_event()
     setting.rocm.set(pending=1)
-    assert not pager._backend.is_done(event) and not setting.rocm.library.hipGetLastError()
+    assert not pager._device.backend.is_done(event) and not setting.rocm.library.hipGetLastError()
 
 
 @shows(workarounds.DESCRIPTORS)
@@ -141,15 +141,15 @@ def pages_are_written_at_once_on_gfx12(setting):
     pager = start()
     setting.rocm.set(settling_us=2000)
     sent, received = ctypes.c_char(b"x"), ctypes.c_char()
-    pager._backend.lock_host(ctypes.addressof(sent), 1)
+    pager._device.backend.lock_host(ctypes.addressof(sent), 1)
     try:
         for region in paged(pager, 50)[1]:
             with region.pinned():
-                pager._backend.upload(region.address, ctypes.addressof(sent), 1, 0)
-                pager._backend.download(ctypes.addressof(received), region.address, 1, 0)
+                pager._device.backend.upload(region.address, ctypes.addressof(sent), 1, 0)
+                pager._device.backend.download(ctypes.addressof(received), region.address, 1, 0)
                 assert received.value == b"x"
     finally:
-        pager._backend.unlock_host(ctypes.addressof(sent))
+        pager._device.backend.unlock_host(ctypes.addressof(sent))
 
 
 @shows(workarounds.STAGE_FILES)
@@ -196,7 +196,10 @@ def mapping_never_returns(setting):
 @shows(workarounds.DXGI_BUDGET)
 def windows_lowers_the_budget(setting):
     on_windows(setting)
-    adapter, pagers = FakeDxgi(LUID, 256 * MiB + 8 * PAGE, lambda: sum(each._ledger.used for each in pagers)), []
+    adapter, pagers = (
+        FakeDxgi(LUID, 256 * MiB + 8 * PAGE, lambda: sum(each._device.budget.used for each in pagers)),
+        [],
+    )
     adapter.install(setting.monkeypatch)
     pagers.append(start())
     vbar, regions = paged(pagers[0], 16)
@@ -210,7 +213,9 @@ def windows_lowers_the_budget(setting):
 def an_integrated_gpu_with_little_ram(setting):
     setting.rocm.set(integrated=1)
     pagers, locked = [], setting.rocm.state.locked_bytes
-    setting.patch(SystemMemory, "read", lambda self: Memory(6 * LAYER - sum(p._ledger.used for p in pagers), GiB))
+    setting.patch(
+        SystemMemory, "read", lambda self: Memory(6 * LAYER - sum(p._device.budget.used for p in pagers), GiB)
+    )
     pagers.append(pager := start())
     assert results_are_right(pager) and setting.rocm.state.locked_bytes == locked
     held = pager.stats().host_bytes
@@ -260,7 +265,7 @@ def test_without_the_workaround(setting, workaround):
     setting.patch(workarounds, "ALL", [each for each in workarounds.ALL if each is not workaround])
     with pytest.raises((AssertionError, aimdo.DriverError, subprocess.TimeoutExpired)):
         SCENARIOS[workaround](setting)
-    for pager in aimdo.registry._pagers.values():
+    for pager in [each.pager for each in aimdo.registry._devices.values()]:
         with suppress(aimdo.DriverError):
             pager.close()
     setting.rocm.set(breaches=0)
@@ -270,7 +275,7 @@ def test_the_probes_answer_is_remembered_until_the_driver_changes(setting):
     code = """
         from aimdo.backends import probe
         probe.SECONDS_TO_MAP = 0.5
-        print(aimdo.init("cpu")._has_virtual_memory)
+        print(aimdo.init("cpu")._device.has_virtual_memory)
     """
     assert "no room for one page" in setting.child(code, STANDIN="crash=1,total=4096").stderr  # it learns nothing
     assert "mapping a page crashes" in setting.child(code, STANDIN="crash=1").stderr

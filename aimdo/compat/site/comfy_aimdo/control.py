@@ -12,6 +12,7 @@ from typing import Any
 
 from aimdo import allocator, registry
 from aimdo.compat import state, transfers
+from aimdo.pager import Pager
 
 from .malloc_graph import record as record
 
@@ -19,7 +20,7 @@ log = logging.getLogger("aimdo")
 
 
 def __getattr__(name: str) -> Any:
-    return [id(pager) for pager in state.pagers()] if name == "devctxs" else state.lib_attribute(__name__, name)
+    return [id(device) for device in state.devices()] if name == "devctxs" else state.lib_attribute(__name__, name)
 
 
 def detect_vendor() -> str | None:
@@ -48,24 +49,25 @@ def init(
 
 def init_devices(device_ids: Iterable[int | tuple[int, int]]) -> bool:
     """Each item is an index, or an index with extra headroom. `False` tells the caller to do without."""
-    if not state.library or state.devices:
+    if not state.library or state.cards:
         return False
     wanted, opened = dict(map(_index_and_headroom, device_ids)), []
     try:
         for index, extra in wanted.items():
-            is_new = not registry.has_pager(index)  # if not, the user has chosen its policy
+            is_new = not registry.is_open(index)  # if not, the user has chosen its policy
             pager = registry.init(index, headroom=state.HEADROOM + extra)
+            device = registry.in_use(index).device
             if is_new:
                 opened.append(pager)
                 pager.policy = "watermark"
-            if not pager._has_virtual_memory:
+            if not device.has_virtual_memory:
                 raise RuntimeError(f"{pager.device} has no working virtual memory")
-            if pager._settings.verify:
+            if device.settings.verify:
                 log.warning("AIMDO_VERIFY does not cover comfy_aimdo: only its caller knows a weight's source")
-            state.devices[index] = state.Device(pager, extra)
+            state.cards[index] = state.Card(device, extra)
     except (RuntimeError, ValueError) as error:
         log.warning("comfy_aimdo cannot start: %s", error)
-        state.devices.clear()
+        state.cards.clear()
         for pager in opened:
             pager.close()
         return False
@@ -87,14 +89,14 @@ def init_device(device_id: int, extra_vram_headroom: int = 0) -> bool:
 
 def deinit() -> None:
     transfers.close_rings()
-    for pager in state.pagers():
-        pager.close()
-    state.devices.clear()
+    for device in state.devices():
+        device.close()
+    state.cards.clear()
     state.library, state.simple_headroom = None, state.HEADROOM
 
 
 def get_devctx(device_id: int) -> int:
-    return id(state.pager_of(device_id))
+    return id(state.device_of(device_id))
 
 
 def set_simple_vram_headroom(headroom: int) -> None:
@@ -112,25 +114,24 @@ def _set_headroom(headroom: int) -> None:
     if not 0 <= headroom <= state.LARGEST:
         raise ValueError(f"the headroom must be between 0 and 2**60 bytes, not {headroom!r}.")
     state.simple_headroom = int(headroom)
-    for device in state.devices.values():
-        pager = device.pager
-        with pager._lock:
-            pager._ledger.soft_budget = pager._ledger.total - state.simple_headroom - device.extra_headroom
-            pager._next_look = 0.0
+    for card in state.cards.values():
+        budget = card.device.budget
+        with card.device.mutex:
+            budget.set_soft_limit(budget.total - state.simple_headroom - card.extra_headroom)
 
 
 def get_total_vram_usage() -> int:
     used = 0
-    for pager in state.pagers():
-        with pager._lock:  # `stats` may not be called during an eviction, and so from a page-out callback
-            pager._ledger.measure()
-            used += pager._ledger.used
+    for device in state.devices():
+        with device.mutex:  # `stats` may not be called during an eviction, and so from a page-out callback
+            device.budget.measure()
+            used += device.budget.used
     return used
 
 
 def analyze() -> None:
-    for pager in state.pagers():
-        log.debug("%s", pager)
+    for device in state.devices():
+        log.debug("%s", Pager(device))
 
 
 set_log_none = functools.partial(log.setLevel, logging.CRITICAL + 1)

@@ -60,7 +60,7 @@ class _Memory:
 
     def unlock_from(self, offset: int) -> None:
         """A lock that outlived its memory would have later copies from that address read the old pages."""
-        starts, backends = {each for each in self.starts if each >= offset}, [p._backend for p in state.pagers()]
+        starts, backends = {each for each in self.starts if each >= offset}, [d.backend for d in state.devices()]
         self.starts -= starts
         for backend in backends:
             if starts and backend.can_wait():
@@ -82,8 +82,8 @@ class _Memory:
         """A finaliser can run anywhere: on a warming thread, or in a capture, which unlocking would spoil."""
         for _, future in self._warming:
             future.cancel()
-        if busy := [pager for pager in state.pagers() if not pager._backend.can_wait()]:
-            busy[0]._guard.chores.append(lambda: self.unlock_from(0))
+        if busy := [device for device in state.devices() if not device.backend.can_wait()]:
+            busy[0].lock.deferred.append(lambda: self.unlock_from(0))
         else:
             self.unlock_from(0)
 
@@ -118,8 +118,8 @@ class HostBuffer:
             if size:
                 memory = self._memory = self._memory or self._reserve()
                 memory.grow(start + size, min(self.prewarm, _MOST_AHEAD))
-                if register and state.devices:
-                    state.pager_of(None)._backend.lock_host(memory.address + start, size)
+                if register and state.cards:
+                    state.device_of(None).backend.lock_host(memory.address + start, size)
                 memory.starts.add(start)
                 self.size, self._last_chunk = start + size, start
             return self.get_raw_address() + start
@@ -142,12 +142,12 @@ class HostBuffer:
 
     def register(self, offset: int, size: int) -> None:
         with self._lock:
-            state.pager_of(None)._backend.lock_host(self._address(offset, size), int(size))
+            state.device_of(None).backend.lock_host(self._address(offset, size), int(size))
             assert self._memory is not None
             self._memory.starts.add(int(offset))
 
     def unregister(self, offset: int) -> None:
-        state.pager_of(None)._backend.unlock_host(self._address(offset, 1))
+        state.device_of(None).backend.unlock_host(self._address(offset, 1))
 
     def read_file_slice(
         self,
@@ -176,7 +176,7 @@ class HostBuffer:
 
 
 def _backend(device: int | None) -> Backend:
-    return state.pager_of(None if device == -1 else device)._backend
+    return state.device_of(None if device == -1 else device).backend
 
 
 def read_file_to_device(

@@ -14,8 +14,8 @@ class MallocGraph:
     peak_used = virtual_bytes = physical_bytes = rogue_count = 0
 
     def __init__(self, stream: Any) -> None:
-        device = state.devices.get(stream.device.index or 0)
-        self._pauses: weakref.WeakSet[object] = device.pager._backend.pauses if device else weakref.WeakSet()
+        card = state.cards.get(stream.device.index or 0)
+        self._pauses: weakref.WeakSet[object] = card.device.backend.pauses if card else weakref.WeakSet()
 
     def pause(self, sync: bool = False) -> None:
         """With `sync`, the caller has waited for the device, and eviction does not: a capture will begin."""

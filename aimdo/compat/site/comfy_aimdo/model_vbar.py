@@ -6,13 +6,15 @@ import functools
 import logging
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from aimdo.compat import state
+from aimdo.compat.pages import SavedPages
+from aimdo.core.page_table import ALIGNMENT, RegionState
 from aimdo.errors import DriverError
-from aimdo.region import Region
+from aimdo.pager import fault, fault_all
 from aimdo.util.sizes import MiB, format_size, round_up, touched
-from aimdo.vbar import ALIGNMENT
+from aimdo.vbar import VBAR
 
 log = logging.getLogger("aimdo")
 __getattr__ = functools.partial(state.lib_attribute, __name__)
@@ -25,26 +27,28 @@ Allocation = tuple["ModelVBAR", int, int]
 
 
 class _Span(NamedTuple):
-    whole: Region  # in no VBAR's list: it is what the policy is shown at a miss
-    pages: list[Region]
+    whole: RegionState  # in no VBAR's list: it is what the policy is shown at a miss
+    pages: list[RegionState]
 
 
 class ModelVBAR:
     def __init__(self, size: int, device: int, pageout_callback: Callable[[int, int], object] | None = None):
         """`pageout_callback(offset, length)` can save a page that is about to be evicted."""
         self.max_size, self.device, self.offset = state.to_bytes(size), device, 0
-        self._pager = pager = state.pager_of(device)
-        nbytes = max(min(round_up(self.max_size, PAGE), pager._ledger.total // PAGE * PAGE), PAGE)
+        self._device = target = state.device_of(device)
+        nbytes = max(min(round_up(self.max_size, PAGE), target.budget.total // PAGE * PAGE), PAGE)
         try:
-            self._vbar = vbar = pager.vbar(nbytes, page_size=PAGE)
+            with target.lock.changing():
+                self._table = table = cast(SavedPages, target.open_table(nbytes, None, PAGE, SavedPages))
+                table.belong_to(self)
         except DriverError as error:
             raise MemoryError(str(error)) from error
-        self.base_addr = vbar._addresses.address
+        self.base_addr = table.addresses.address
+        self._vbar = VBAR(target, table, fault)
         self._spans: dict[tuple[int, int], _Span] = {}
-        self._callback = pageout_callback
-        if pageout_callback:
-            vbar._before_unmap = functools.partial(_page_out, weakref.ref(self))
-        self._close = pager._guard.after_death(self, vbar._abandon)
+        if pageout_callback:  # it may keep this object alive, so the table must not keep it
+            self._callback = pageout_callback
+            table.save = functools.partial(_call_weakly, weakref.WeakMethod(self._page_out))
         self.prioritize()
 
     def alloc(self, num_bytes: int) -> Allocation:
@@ -58,70 +62,53 @@ class ModelVBAR:
 
     def fault(self, alloc: int, size: int) -> Signature | None:
         """Map and pin the pages under `size` bytes at the address `alloc`. `None` means that there is no room."""
-        pager, signatures = self._pager, []
-        with pager._lock:
+        with self._device.mutex:
             span = self._spans.get((alloc, size)) or self._new_span(alloc, size)
-            if span is None:
+            if span is None or (signatures := fault_all(self._device, span.pages, span.whole)) is None:
                 return None
-            whole, pages = span
-            is_hit = all([page._resident for page in pages])  # noqa: C419  (a list is quicker)
-            if not is_hit:
-                for page in pages:
-                    page._count()
-                whole._signature = None
-                if not pager._fault(whole, pager._is_calm()):
-                    return None
-            try:
-                for page in pages:
-                    if not (signature := page.fault() if is_hit else page._pin()):
-                        return None
-                    signatures.append(signature)
-            finally:
-                if len(signatures) < len(pages):
-                    for page in pages[: len(signatures)]:
-                        page.unpin()
-        return (*signatures, 0, 0)[: whole.nbytes // PAGE + 2]
+        return (*signatures, 0, 0)[: span.whole.nbytes // PAGE + 2]
 
     def unpin(self, alloc: int, size: int) -> None:
         """It is no error if nothing is pinned."""
-        with self._pager._lock:
+        with self._device.mutex:
             span = self._spans.get((alloc, size))
             failure = None
             for page in span.pages if span else self._pages_under(alloc, size):
                 try:
-                    if page._pins:
+                    if page.pins:
                         page.unpin()
                 except DriverError as error:
                     failure = error
             if failure:
                 raise failure
 
-    def _pages_under(self, alloc: int, size: int) -> list[Region]:
+    def _pages_under(self, alloc: int, size: int) -> list[RegionState]:
         start = int(alloc) - self.base_addr
         if start < 0:
             raise RuntimeError(f"the address {int(alloc):#x} is not in this VBAR.")
         pages = touched(start, start + state.to_bytes(size), PAGE)
-        return self._vbar._regions[pages.start : pages.stop]
+        return self._table.regions[pages.start : pages.stop]
 
     def _new_span(self, alloc: int, size: int) -> _Span | None:
-        vbar, start, nbytes = self._vbar, int(alloc) - self.base_addr, state.to_bytes(size)
-        vbar._check_open()
-        if start + nbytes > vbar.size:
+        table, start, nbytes = self._table, int(alloc) - self.base_addr, state.to_bytes(size)
+        table.check_open()
+        if start + nbytes > table.size:
             return None
-        while vbar._extent * PAGE < start + nbytes:
-            vbar.alloc(PAGE, f"page {vbar._extent}")
+        while table.extent * PAGE < start + nbytes:
+            self._vbar.alloc(PAGE, f"page {table.extent}")
         if len(self._spans) >= _MOST_SPANS:
             self._spans.clear()
         pages = self._pages_under(alloc, size)
-        self._spans[alloc, size] = span = _Span(Region(vbar, start, nbytes, f"offset {start}"), pages)
+        whole = RegionState(table, start, nbytes, f"offset {start}", is_listed=False)
+        self._spans[alloc, size] = span = _Span(whole, pages)
         return span
 
     def prioritize(self, malloc_async_clamp: object = None) -> None:
         """Another model's turn has come, so what torch needed for the last one says nothing."""
-        with self._pager._lock:
+        with self._device.mutex:
             self._vbar.prioritize()
             self._spans.clear()
-            self._pager._ledger.forget_steps()
+            self._device.budget.forget_steps()
 
     def deprioritize(self) -> None:
         self._vbar.deprioritize()
@@ -149,19 +136,21 @@ class ModelVBAR:
 
     def close(self) -> None:
         """Free every page, pinned or not, with no callback."""
-        with self._pager._guard.changing():
+        with self._device.lock.changing():
             self._spans.clear()
-            self._close()
+            self._table.abandon()
 
-
-def _page_out(owner: Callable[[], ModelVBAR | None], page: int) -> None:
-    model = owner()
-    if model and model._callback:
+    def _page_out(self, page: int) -> None:
         try:
-            model._callback(page * PAGE, min(PAGE, model.max_size - page * PAGE))
+            self._callback(page * PAGE, min(PAGE, self.max_size - page * PAGE))
         except Exception as error:
             log.exception("a page-out callback failed, so its page is kept")
             raise DriverError(f"the page-out callback failed at offset {page * PAGE}: {error!r}") from error
+
+
+def _call_weakly(method: Callable[[], Callable[[int], None] | None], page: int) -> None:
+    if alive := method():
+        alive(page)
 
 
 def vbar_fault(alloc: Allocation) -> Signature | None:
@@ -182,10 +171,10 @@ def vbar_signature_compare(a: Sequence[int] | None, b: Sequence[int] | None) -> 
 
 
 def vbars_reset_watermark_limits() -> None:
-    for pager in state.pagers():
-        pager.reset_watermark_limits()
+    for device in state.devices():
+        device.reset_watermark_limits()
 
 
 def vbars_analyze(device: int | None = None) -> int:
     """The mapped bytes of all VBARs on a device. This takes no lock, so any thread can poll it."""
-    return state.pager_of(device)._resident_bytes() if state.devices else 0
+    return state.device_of(device).budget.weights.nbytes if state.cards else 0

@@ -1,0 +1,292 @@
+"""The page table of one VBAR: its regions, its mapped pages and its watermark.
+
+Pins are counted on regions, so a hit takes the same time whatever the size. A page is pinned while any region
+on it is. Changes mark regions and pages as *stale*, and the indexes of `occupancy.py` catch up when asked.
+"""
+
+from __future__ import annotations
+
+import weakref
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from functools import partial
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any, Protocol
+
+from aimdo.core.addresses import Allocations
+from aimdo.core.services import Services
+from aimdo.util.sizes import format_size, round_up
+
+ALIGNMENT = 512
+
+_START, _STOP, _OFFSET = attrgetter("pages.start"), attrgetter("pages.stop"), attrgetter("offset")
+
+
+class RegionState:
+    """The range of one weight in a page table."""
+
+    def __init__(self, table: PageTable, offset: int, nbytes: int, name: str, *, is_listed: bool = True) -> None:
+        self.table, self.offset, self.nbytes, self.name = table, offset, nbytes, name
+        self.address = table.addresses.address + offset
+        self.pages = table.addresses.pages(offset, offset + nbytes)
+        self.resident = False  # granted, and not evicted since: the next fault is a hit
+        self.is_quick = False  # resident and stale already, so a hit has nothing to mark
+        self.signature: int | None = None  # `None` once any of its pages has been unmapped
+        self.pins = self.uses = self.last_used = 0
+        self.streams: set[int] | None = None  # those with work that may use it. `None` means any
+        self.refused_in = -1, 0  # the step of its latest refusal, and its table's `promotions` then
+        self.evicted_because = ""
+        self.is_listed = is_listed  # if not, it only stands for a span of the table's regions in a request
+        self.is_cut = False  # its parts have taken its place
+        self.owner: Callable[[], Any] = lambda: None  # a weak reference to whatever it was allocated for
+        self.view: Any = None  # what policies see of it
+        self._mutex, self._users = table.services.mutex, table.services.users
+
+    def absent_bytes(self) -> int:
+        return self.table.addresses.absent_bytes(self.pages)
+
+    def is_above_watermark(self) -> bool:
+        return self.pages.stop > self.table.watermark
+
+    def mark_stale(self) -> None:
+        """Note that its residency, its pins or its uses have changed, or are about to."""
+        if self.is_listed:
+            table = self.table
+            if not table.stale_regions:
+                table.index.note(table)
+            table.stale_regions.add(self)
+            table.changed_regions.add(self)
+            self.is_quick = self.resident
+
+    def set_resident(self, resident: bool) -> None:
+        self.resident = resident
+        self.mark_stale()
+
+    def unpin(self) -> None:
+        """End one granted fault, whose work has been queued."""
+        with self._mutex:
+            if not self.pins:
+                self.table.check_open()
+                raise RuntimeError(
+                    f"region {self.name!r} is not pinned. Call unpin() once for each fault() that did not "
+                    "return None."
+                )
+            if self.streams and self._users.is_recording:
+                self._users.record(self)
+            if self.is_quick:
+                self.pins -= 1
+                return
+            self.mark_stale()
+            self.pins -= 1
+            if not (self.resident or self.pins):
+                lock = self.table.services.lock
+                with lock.changing():
+                    lock.now_or_later(partial(self.table.unmap_passed, self.pages), reraise=True)
+
+
+class Index(Protocol):
+    """What keeps track of all the tables of a device."""
+
+    def note(self, table: PageTable) -> None: ...
+    def note_closed(self, table: PageTable) -> None: ...
+    def remove(self, table: PageTable) -> None: ...
+
+
+class PageTable:
+    """Its methods that change anything are called within `PagerLock.changing`."""
+
+    def __init__(self, services: Services, index: Index, nbytes: int, name: str, page_size: int) -> None:
+        self.services, self.index, self.size, self.name, self.page_size = services, index, nbytes, name, page_size
+        self.addresses = services.reserve(nbytes, page_size, Allocations, services.budget.weights)
+        self.regions: list[RegionState] = []  # by address
+        self.allocated = 0  # in bytes. The next four count pages
+        self.extent = 0  # the pages that have a region on them
+        self.watermark = self.ceiling = len(self.addresses.mapped)  # the watermark regrows up to the ceiling
+        self.limit = 0  # nothing below this is evicted
+        self.promotions = 0  # each makes it forget its refusals
+        self.closed = False
+        self.is_managed = False  # its owner reports the uses, and can follow a region to another address
+        self.owner: Callable[[], Any] = lambda: None
+        self.step_key: object = self  # whose steps its own are, in the budget
+        self.view: Any = None  # what policies see of it
+        self.stale_regions: set[RegionState] = set()
+        self.stale_pages: set[int] = set()
+        self.changed_regions: set[RegionState] = set()  # since the last `take_changes`
+
+    def belong_to(self, owner: object) -> None:
+        """Give the addresses back when `owner` is collected, if that has not been done by then."""
+        self.owner = weakref.ref(owner)
+        self._release_now = self.services.lock.after_death(owner, self._release)
+
+    def announce(self, command: str, nbytes: int = 0) -> None:
+        """Tell the recording that the user has called the VBAR's method of that name."""
+        if self.services.listener:
+            self.services.listener.commanded(self, command, nbytes)
+
+    # Regions
+
+    def alloc(self, nbytes: int, name: str) -> RegionState:
+        offset = round_up(self.allocated, ALIGNMENT)
+        if offset + nbytes > self.size:
+            raise ValueError(
+                f"cannot allocate {format_size(nbytes)} past the end of VBAR {self.name!r}: "
+                f"{format_size(max(0, self.size - offset))} of its {format_size(self.size)} is left. "
+                "Make the VBAR larger; addresses cost no memory."
+            )
+        self.regions.append(region := RegionState(self, offset, nbytes, name))
+        region.mark_stale()
+        self.allocated, self.extent = offset + nbytes, region.pages.stop
+        return region
+
+    def split(self, region: RegionState, cuts: Sequence[int]) -> list[RegionState]:
+        """Replace an unpinned region by its parts between the offsets `cuts`. They keep its contents."""
+        parts = [
+            RegionState(self, region.offset + start, stop - start, f"{region.name}[{number}]")
+            for number, (start, stop) in enumerate(pairwise([0, *cuts, region.nbytes]))
+        ]
+        for part in parts:
+            part.signature, part.streams = region.signature, copy(region.streams)
+            part.set_resident(region.resident)
+        index = bisect_left(self.regions, region.offset, key=_OFFSET)
+        self.regions[index : index + 1] = parts
+        region.is_cut = True
+        self.services.users.forget(region)
+        region.set_resident(False)
+        return parts
+
+    def regions_over(self, pages: range) -> list[RegionState]:
+        first = bisect_right(self.regions, pages.start, key=_STOP)
+        return self.regions[first : bisect_left(self.regions, pages.stop, first, key=_START)] if pages else []
+
+    def regions_on(self, page: int) -> list[RegionState]:
+        return self.regions_over(range(page, page + 1))
+
+    def take_changes(self) -> set[RegionState]:
+        """Return the regions that have been marked stale, or passed by the watermark, since the last call."""
+        with self.services.mutex:
+            changed, self.changed_regions = self.changed_regions, set()
+            return changed
+
+    # Pages
+
+    def pages_for(self, nbytes: int) -> int:
+        return min(self.addresses.pages(0, nbytes).stop, len(self.addresses.mapped))
+
+    def absent_bytes(self) -> int:
+        return self.addresses.absent_bytes(range(self.extent))
+
+    def is_pinned(self, page: int) -> bool:
+        return any(region.pins for region in self.regions_on(page))
+
+    def pinned_pages(self) -> set[int]:
+        return {page for region in self.regions if region.pins for page in region.pages}
+
+    def map(self, region: RegionState) -> None:
+        """Map all the pages that a region lacks, or none."""
+        self._mark_stale(region.pages)
+        pages = self.addresses.map(region.pages)
+        self.services.budget.note_taken()
+        if self.services.listener:
+            self.services.listener.mapped(region, pages)
+
+    def make_resident(self, region: RegionState) -> int:
+        """Return the signature of a region whose pages are mapped. It is new if the contents have been lost."""
+        if not region.signature:
+            region.address = self.addresses.provide(region.offset, region.nbytes)
+            region.signature = next(self.services.signatures)
+        region.set_resident(True)
+        return region.signature
+
+    def unmap(self, page: int, cause: str) -> None:
+        """Unmap an unpinned page. The driver does not wait for the kernels that use it, so this does."""
+        if self.addresses.mapped[page]:
+            evicted = [region for region in self.regions_on(page) if region.signature]
+            for region in evicted:
+                self.services.users.wait(region)
+                self.addresses.withdraw(region.offset)
+                region.signature, region.evicted_because = None, cause
+                region.set_resident(False)
+            self._mark_stale([page])
+            self.addresses.unmap(page)
+            if self.services.listener:
+                self.services.listener.unmapped(self, page, evicted, cause)
+
+    def discard(self, span: range, cause: str) -> None:
+        """Give up the regions at these offsets, and unmap the pages that no other region holds."""
+        first = bisect_left(self.regions, span.start, key=_OFFSET)
+        for region in self.regions[first : bisect_left(self.regions, span.stop, first, key=_OFFSET)]:
+            region.set_resident(False)
+        for page in self.addresses.pages(span.start, span.stop):
+            if not any(region.resident or region.pins for region in reversed(self.regions_on(page))):
+                self.unmap(page, cause)
+
+    def _mark_stale(self, pages: Iterable[int]) -> None:
+        self.index.note(self)
+        self.stale_pages.update(pages)
+
+    # The watermark
+
+    def lower_watermark(self, to: int, cause: str) -> None:
+        """Unmap the pages that the watermark passes. Those that are pinned go at their last unpin."""
+        passed = range(to, min(self.watermark, self.extent))
+        for page in reversed(passed):
+            if self.addresses.mapped[page]:
+                for region in self.regions_on(page):
+                    region.set_resident(False)
+                if not self.is_pinned(page):
+                    self.unmap(page, cause)
+        self.watermark = min(self.watermark, to)
+        self.changed_regions.update(self.regions_over(passed))
+
+    def raise_watermark(self, to: int) -> None:
+        self.watermark, self.ceiling = max(self.watermark, to), max(self.ceiling, to)
+        self.index.note(self)
+
+    def fix_watermark(self, to: int, cause: str) -> None:
+        """Move the watermark up or down, and keep it from regrowing past there."""
+        self.lower_watermark(to, cause)
+        self.ceiling = to
+        self.raise_watermark(to)
+
+    def set_limit(self, to: int) -> None:
+        passed = range(min(self.limit, to), min(max(self.limit, to), self.extent))
+        self.limit = to
+        self._mark_stale(passed)
+        for region in self.regions_over(passed):
+            region.mark_stale()
+
+    def unmap_passed(self, pages: range) -> None:
+        """Unmap those of `pages` that only a pin has kept above the watermark."""
+        for page in pages:
+            if page >= self.watermark and not self.is_pinned(page):
+                self.unmap(page, cause="the watermark had passed it while it was pinned")
+        self._release_if_empty()
+
+    # Closing
+
+    def close(self, cause: str) -> None:
+        if not self.closed:
+            self.lower_watermark(0, cause)
+            self.closed = True
+            self.index.note_closed(self)
+            self.services.lock.now_or_later(self._release_if_empty)
+
+    def _release_if_empty(self) -> None:
+        if self.closed and not self.addresses.mapped_bytes:
+            self._release_now()
+
+    def _release(self) -> None:
+        self.closed = True
+        self.index.note_closed(self)
+        self.services.unreserve(self.addresses)
+        for region in self.regions:
+            region.resident = region.is_quick = False
+            self.services.users.forget(region)
+        self.index.remove(self)
+        self.services.budget.forget_steps_of(self)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError(f"VBAR {self.name!r} is closed. Make a new one with pager.vbar().")

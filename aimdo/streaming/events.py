@@ -1,0 +1,47 @@
+"""What offloaded models tell a recording, besides what the pager does."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, TypeVar, cast
+
+from aimdo.core.events import Listener
+from aimdo.core.page_table import PageTable, RegionState
+from aimdo.device import Device
+from aimdo.streaming.weight import Use, Weight
+
+Model = TypeVar("Model")
+
+
+class ModelListener(Listener[PageTable, RegionState], Generic[Model]):
+    """Paging work may follow each demand of the program, up to `resumed`."""
+
+    def used(self, use: Use, as_layer: bool) -> None:
+        """The program asks for a weight."""
+
+    def began(self, model: Model, thread: int) -> None:
+        """A call of the model begins."""
+
+    def ended(self, model: Model, thread: int, completed: bool) -> None:
+        """A call of the model has ended."""
+
+    def dismissed(self, model: Model, command: str) -> None:
+        """The model gets the command "release" or "close"."""
+
+    def edited(self, weight: Weight) -> None:
+        """The weight's copies on the device are no longer trusted."""
+
+    def replaced(self, old: Weight, new: Weight) -> None:
+        """One weight has taken another's place in a model."""
+
+    def copied(self, use: Use, *, streamed: bool) -> None:
+        """A copy to the device has been queued."""
+
+    def paused(self) -> None:
+        """Paging work begins that the device does not wait for."""
+
+    def resumed(self) -> None:
+        """The program goes on."""
+
+
+def listener_of(device: Device) -> ModelListener[Any] | None:
+    return cast("ModelListener[Any] | None", device.listener)

@@ -1,0 +1,124 @@
+"""Eviction waits for the work that uses its victim, and for no other."""
+
+import pytest
+import torch
+
+import aimdo
+from aimdo.models import access
+from tests.support import ROOT, Chain, counting
+from tests.trust.rig import LATE, OTHER_LATE, PAGE, rigged
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with rigged(tmp_path) as rig:
+        yield rig
+        rig.driver.drain()
+
+
+def unrelated_kernel(rig, stream):
+    """Return a list that is empty until the kernel has run."""
+    ran = []
+    rig.driver.launch(stream, lambda: ran.append(True))
+    return ran
+
+
+@pytest.mark.parametrize("policy", ["lru", "mru", "s3fifo", ROOT / "examples" / "lookahead.py"], ids=str)
+@pytest.mark.parametrize("stream", [0, LATE])
+def test_steps_that_evict_never_wait_for_the_device(rig, policy, stream):
+    rig.driver.late.add(0)
+    aimdo.init("cpu", policy=policy, budget=4 * PAGE)
+    model, reference = rig.model(16)
+    rig.launch_layers(model, reference, range(16), stream)
+    elsewhere = unrelated_kernel(rig, OTHER_LATE)
+    with counting(rig.backend, "synchronize", "unmap") as calls:
+        for _ in range(3):
+            rig.launch_layers(model, reference, range(16), stream)
+    assert calls["unmap"] >= 30 and not calls["synchronize"] and not elsewhere
+
+
+def test_later_work_on_the_victims_own_stream_is_not_waited_for(rig):
+    model, reference = rig.model(3)
+    (vbar,) = rig.pager.vbars
+    rig.launch_layers(model, reference, range(3))
+    vbar.evict(PAGE)
+    rig.launch_layers(model, reference, range(3))
+    later = unrelated_kernel(rig, LATE)
+    assert vbar.evict(3 * PAGE) == 3 * PAGE and not later
+
+
+def test_each_stream_that_has_used_a_victim_is_waited_for(rig):
+    model, reference = rig.model(2)
+    (vbar,) = rig.pager.vbars
+    for _ in range(2):  # without events, and with them
+        rig.launch_layers(model, reference, range(2), LATE)
+        rig.launch_layers(model, reference, range(2), OTHER_LATE)
+        assert vbar.evict(2 * PAGE) == 2 * PAGE and not rig.driver.breaches
+
+
+def test_hits_record_no_events_once_evictions_have_stopped(rig):
+    model, reference = rig.model(4)
+    (vbar,) = rig.pager.vbars
+    records = []
+    rig.launch_layers(model, reference, range(4))
+    vbar.evict(PAGE)
+    for _ in range(6):
+        with counting(rig.backend, "record") as calls:
+            rig.launch_layers(model, reference, range(4))
+        records.append(calls["record"])
+    assert records[1] == 4 and records[-1] == 0
+    assert vbar.evict(4 * PAGE) == 4 * PAGE and not rig.driver.breaches  # the old events do not count
+
+
+def test_a_weight_that_was_prefetched_and_never_used_is_not_evicted_under_its_copy(rig):
+    class Eager(aimdo.policy.LRU):
+        def prefetch(self, view, region):
+            return region.model.regions
+
+    rig.pager.policy = Eager
+    model, _ = rig.model(3)
+    paged = model.forward.model
+    paged.pin(model.layers[0].weight._use).unpin()
+    assert rig.pager.vbars[0].evict(3 * PAGE) == 3 * PAGE and not rig.driver.breaches
+
+
+@torch.library.custom_op("aimdo_tests::read_elsewhere", mutates_args=())
+def read_elsewhere(weight: torch.Tensor) -> torch.Tensor:
+    read_elsewhere.launch(weight.data_ptr())
+    return torch.zeros(1)
+
+
+@pytest.mark.parametrize("way", ["data_ptr", "record_stream", "custom operator"])
+def test_a_weight_that_other_code_may_read_on_any_stream_waits_for_the_device(rig, way):
+    model, reference = rig.model(1)
+    weight, data = model.layers[0].weight, reference.layers[0].weight.detach().numpy().tobytes()
+    read_elsewhere.launch = launch = lambda address: rig.driver.expect(OTHER_LATE, address, data)
+    rig.launch_layers(model, reference, [0], stream=0)
+    if way == "data_ptr":
+        model.forward.model.begin(0)
+        launch(access.hold(weight._use.weight))
+        model.forward.model.end(0, completed=True)
+    elif way == "record_stream":
+        access.run([weight._use], lambda at: launch(at[0]))
+        torch.ops.aten.record_stream(weight, torch.Stream("cpu"))
+    else:
+        read_elsewhere(weight)
+    assert rig.pager.vbars[0].evict(PAGE) == PAGE and not rig.driver.breaches
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_side_stream", [False, True])
+def test_on_a_gpu_evictions_overtake_another_stream_and_keep_the_bits(cuda, on_side_stream):
+    model, x = Chain(12).cuda(), torch.randn(4096, 1024, device="cuda")
+    expected, stream = model(x), torch.cuda.Stream() if on_side_stream else torch.cuda.current_stream()
+    aimdo.offload(model.cpu(), policy="lru")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        model(x), model(x)
+        cuda.budget = cuda.stats().used_bytes - cuda.stats().resident_bytes // 2
+        model(x), model(x)
+        with torch.cuda.stream(elsewhere := torch.cuda.Stream()):
+            torch.cuda._sleep(4_000_000_000)
+        with counting(cuda._device.backend, "synchronize", "unmap") as calls:
+            outputs = [torch.equal(model(x), expected) for _ in range(3)]
+    assert outputs == [True] * 3 and calls["unmap"] and not calls["synchronize"] and not elsewhere.query()
