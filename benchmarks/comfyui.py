@@ -3,7 +3,6 @@
 Every run is a process of its own. They all import at once, and then take turns.
 """
 
-import argparse
 import itertools
 import json
 import resource
@@ -14,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import comfyui_drive as drive
-from tables import table
+import result_files
 
 SIZES = {"5gb": "3", "12gb": "8"}  # with the GiB of VRAM that each gets
 OPTIONS = ["--lora"], ["--grab-gb", "2"], ["--disable-pinned-memory"]
@@ -65,7 +64,7 @@ def run_all(folder, work, runs):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = result_files.parser(__doc__)
     parser.add_argument("folder")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-checksums", action="store_true")
@@ -86,10 +85,24 @@ def main():
     rows = []
     for size, measure in itertools.product(SIZES, MEASURES):
         (ours, unit), (theirs, _) = figure(measure, "aimdo", size), figure(measure, "comfy-aimdo", size)
-        rows.append([size, measure, f"{ours:.0f} {unit}", f"{theirs:.0f} {unit}", f"{ours / theirs:.3f}"])
-    table(["Model", "Measure", "aimdo", "comfy-aimdo", "Ratio"], *rows)
-    sums = ([who, " ".join(flags), *(run["checksum"] for run in out["runs"])] for (who, _, *flags), out in results)
-    table(["Contender", "Flags", "Checksum of the first run", "Of the second"], *sums)
+        model = size.replace("gb", " GB")
+        rows.append(
+            {
+                "model": model,
+                "measure": measure,
+                "unit": unit,
+                "aimdo": ours,
+                "peer": theirs,
+                "ratio": ours / theirs,
+            }
+        )
+    checksums = [
+        {"contender": who, "size": size, "flags": flags, "runs": [run["checksum"] for run in out["runs"]]}
+        for (who, size, *flags), out in results
+    ]
+    figures, (_, last) = {"medians": rows, "checksums": checksums}, results[-1]
+    versions = {"ComfyUI": last["comfyui"]}
+    result_files.save(options.out, "comfyui", "comfyui.py FOLDER", figures, gpu=last["gpu"], versions=versions)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def offloaded(leave_free):
         report("step", share=share, first_ms=first, second_ms=second, **steady, **more)
         aimdo.restore(flux.model)
         pager.close()
-    report("host", ratio=(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / flux.nbytes)
+    report("host", host_ratio=(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / flux.nbytes)
     if SIZE == "half":
         leave_free(None)
         overheads(flux)
@@ -73,7 +73,7 @@ def overheads(flux):
     region = aimdo.init().vbar("1GiB").alloc("100MiB")
     saved = region.fault()
     region.unpin()
-    report("hit", us=microseconds("region.fault() == saved; region.unpin()", region=region, saved=saved))
+    report("hit", hit_us=microseconds("region.fault() == saved; region.unpin()", region=region, saved=saved))
 
     aimdo.offload(flux.model)
     decoder = Decoder()
@@ -93,11 +93,14 @@ def take_turns(**workloads):
         report("turn", ms=workloads[line.strip()].turn())
 
 
+def spread(layers):
+    """The layout of aimdo's "spread" policy: layer `i` ranks by the fractional part of `i` golden ratios."""
+    return [layers[i] for i in sorted(range(len(layers)), key=lambda i: i * ((5**0.5 - 1) / 2) % 1)]
+
+
 def comfy(leave_free):
     from comfy_aimdo.model_vbar import ModelVBAR, vbar_fault, vbar_signature_compare, vbar_unpin
     from comfy_driver import Driver, take_layers
-
-    from aimdo.policy.spread import SpreadPolicy
 
     flux = Flux(*BLOCKS)
     layers = take_layers(flux)
@@ -107,7 +110,7 @@ def comfy(leave_free):
         time.sleep(2.1)  # it reads free memory every two seconds
         for layout, order, rings in (
             ("call order", layers, (512, 1024, 2048)),
-            ("spread", SpreadPolicy().layout(layers), (384,)),
+            ("spread", spread(layers), (384,)),
         ):
             for ring in rings:
                 driver = Driver(layers, order, ring * MiB)
@@ -121,7 +124,7 @@ def comfy(leave_free):
     saved = vbar_fault(region)
     vbar_unpin(region)
     assert saved is not None
-    report("hit", us=microseconds("same(fault(r), saved); unpin(r)", r=region, saved=saved, **names))
+    report("hit", hit_us=microseconds("same(fault(r), saved); unpin(r)", r=region, saved=saved, **names))
 
 
 def peer(leave_free):

@@ -4,14 +4,16 @@ Each kind takes a size, prepares, and returns the work. It runs on the pager of 
 """
 
 import copy
+import json
 import random
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import nn
 
 import aimdo
-from aimdo.lab.conformance import Script
 
 POLICIES = ["lru", "mru", "lfu", "random", "s3fifo", "watermark", "spread", "auto"]
 LAYER = 16 << 10
@@ -100,9 +102,21 @@ def models(count, policy):
 
 
 def simulation(count, policy):
-    script = Script()
-    script.steps(script.model("model", [2 << 20] * count), 2)
-    return lambda: repr(aimdo.simulate(script.trace, policy, "50%"))
+    """Two steps of a model whose weights take a page each."""
+    uses = [{"type": "use", "weight": index, "host_us": 10, "device_us": 100} for index in range(count)]
+    lines = [
+        {"type": "aimdo trace", "version": 1},
+        {"type": "hardware", "page_size": 2 << 20},
+        {"type": "model", "id": 0, "name": "model"},
+        *({"type": "weight", "id": i, "model": 0, "name": f"{i}.weight", "nbytes": 2 << 20} for i in range(count)),
+        *[{"type": "begin", "model": 0}, *uses, {"type": "end", "model": 0}] * 2,
+        {"type": "finish"},
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "trace.jsonl"
+        path.write_text("\n".join(map(json.dumps, lines)))
+        trace = aimdo.Trace.load(path)
+    return lambda: repr(aimdo.simulate(trace, policy, "50%"))
 
 
 # With the default policy
@@ -122,10 +136,11 @@ class Walk(nn.Module):
     def __init__(self, count):
         super().__init__()
         self.layers = nn.ModuleList(layers(count))
+        self.numbers = {layer: number for number, layer in enumerate(self.layers)}
+        self.by_number = list(self.layers)  # indexing a ModuleList is slow
 
     def forward(self, x, order):
-        modules = list(self.layers)
-        return [modules[index](x) for index in order]
+        return [self.by_number[number](x) for number in order]
 
 
 def uses_after_a_long_step(count):
@@ -156,12 +171,6 @@ def assignments(count, dtype, then):
             then(model, layer, X.to(dtype))
 
     return work
-
-
-def _call_with(model, layer, x):
-    """A step of the model that uses only this layer."""
-    model.forward.__wrapped__ = lambda: layer(x)
-    model()
 
 
 def each_weight(count, action):
@@ -220,7 +229,7 @@ _BETWEEN = {
     "alone": lambda model, layer, x: None,
     "each with a use": lambda model, layer, x: layer.weight.sum(),
     "each with a call of the layer": lambda model, layer, x: layer(x),
-    "each with a step": _call_with,
+    "each with a step": lambda model, layer, x: model(x, [model.numbers[layer]]),
 }
 OTHERS = {
     "Experts that never change": experts_that_never_change,

@@ -1,14 +1,15 @@
-"""Measure aimdo beside its peers on GPU 0, and print the tables of docs/benchmarks.md."""
+"""Measure aimdo beside its peers on GPU 0. Each part writes a results file of its own."""
 
-import argparse
 import json
 import sys
 import tempfile
 
-import tables
+import result_files
+import summaries
 from processes import Contender
-from tables import ALLOCATORS, PEERS, SHARES
+from summaries import ALLOCATORS, SHARES, select
 
+PEERS = ("comfy-aimdo", "diffusers", "mmgp", "accelerate")
 PEER_SHARES = (0.75, 0.5)
 ROUNDS = {"flux": 7, "decoder": 100}
 
@@ -35,7 +36,7 @@ def in_turn(contenders):
 
 def from_memory(peers):
     plain, others = start("plain"), start_peers(peers, PEER_SHARES)
-    staying = [*(start(name, *SHARES) for name in ALLOCATORS), start("baseline"), start("control")]
+    staying = [*(start(name, *SHARES.values()) for name in ALLOCATORS), start("baseline"), start("control")]
     for contender in plain, *staying, *others:
         contender.listen()
     for contender in plain, *staying:
@@ -61,44 +62,46 @@ def from_files(peers):
 def full_size(peers):
     results = list(in_turn([start("plain", size="full")]))
     yield from results
-    for plain in tables.select(results, "plain"):
-        shares = list(tables.shares_of_full_size(plain).values())
+    for plain in select(results, "plain"):
+        shares = list(summaries.shares_of_full_size(plain).values())
         ours = [start(name, *shares, size="full") for name in ALLOCATORS]
         yield from in_turn(ours + start_peers(peers, shares, "full"))
 
 
 PARTS = {
-    "memory": (from_memory, tables.from_memory),
-    "files": (from_files, tables.from_files),
-    "full": (full_size, tables.full_size),
+    "memory": (from_memory, summaries.from_memory),
+    "files": (from_files, summaries.from_files),
+    "full": (full_size, summaries.full_size),
 }
 
 
-def run(part, peers):
-    """Return whether every contender finished, with the right output."""
-    measure, show = PARTS[part]
+def run(part, peers, folder):
+    """Return whether every contender finished with the right output."""
+    measure, summarize = PARTS[part]
     results = []
     for result in measure(peers):
         print(json.dumps(result), file=sys.stderr, flush=True)
         results.append(result)
-    for plain in tables.select(results, "plain"):
-        tables.describe(plain)
-        show(results, plain)
-    failures = tables.select(results, "failure")
-    for failure in failures:
-        print(f"{failure['contender']} failed:\n{failure['error']}")
-    wrong = [result for result in results if not result.get("same", True)]
-    for result in wrong:
-        print(f"{result['contender']} gave another output than plain torch, in {result['measure']!r}")
-    return not (failures or wrong)
+    failures = [f"{each['contender']} failed:\n{each['error']}" for each in select(results, "failure")]
+    failures += [
+        f"{each['contender']} gave another output than plain torch, in {each['measure']!r}"
+        for each in results
+        if not each.get("same", True)
+    ]
+    print(*failures, sep="\n")
+    command = " ".join(["run.py --only", part, *([] if set(peers) == set(PEERS) else ["--peers", *peers])])
+    for plain in select(results, "plain"):
+        figures = {"plain_ms": plain["ms"], "weight_bytes": plain["nbytes"], **summarize(results, plain)}
+        result_files.save(folder, part, command, figures, gpu=plain["gpu"], link=plain["link"], failures=failures)
+    return not failures
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = result_files.parser(__doc__)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
     parser.add_argument("--only", choices=PARTS, help="12 GB from memory or from files, or the full 24 GB")
     options = parser.parse_args()
-    passed = [run(part, options.peers) for part in PARTS if options.only in (None, part)]
+    passed = [run(part, options.peers, options.out) for part in PARTS if options.only in (None, part)]
     return int(not all(passed))
 
 

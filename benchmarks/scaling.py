@@ -1,25 +1,17 @@
-"""How costs grow with ten times the size, and what a fault and a tiny resident layer cost. It needs no GPU.
-
-python benchmarks/scaling.py [SIZE]
-"""
+"""Measure how costs grow with ten times the size, and what a fault costs. It needs no GPU."""
 
 import copy
 import gc
-import json
-import platform
-import sys
 import time
 import timeit
-from pathlib import Path
 
+import result_files
 import torch
-from growth import BY_POLICY, KINDS, POLICIES
-from tables import table
+from growth import KINDS, POLICIES
 
 import aimdo
 
 PAGE, PAGES_IN_A_LAYER = 1 << 16, 3
-RESULTS = Path(__file__).parent / "results" / "scaling.json"
 
 
 def microseconds(regions, before=lambda: None):
@@ -61,7 +53,7 @@ def tiny_layers(layers=1000):
 
 @torch.no_grad()
 def seconds(kind, size):
-    """Of the processor. Python's collector is off, for its cost depends on all else in the process."""
+    """Processor time. Python's collector is off, because its cost depends on everything else in the process."""
     work = kind(size)
     gc.disable()
     start = time.process_time()
@@ -79,39 +71,27 @@ def growth(kind, size):
         small, large = min(small, seconds(kind, size)), min(large, seconds(kind, 10 * size))
         if large <= 12 * small:
             break
-    return {"seconds": [round(small, 4), round(large, 4)], "ratio": round(large / small, 1)}
+    return {"ms": [1e3 * small, 1e3 * large], "ratio": large / small}
 
 
-def main(size=100):
-    seconds(KINDS["`.data` of another size, each with a step"], 20)  # torch imports much at first
+def main():
+    parser = result_files.parser(__doc__)
+    parser.add_argument("--size", type=int, default=100, help="the smaller of the two sizes")
+    options = parser.parse_args()
+    seconds(KINDS["`.data` of another size, each with a step"], 20)  # torch imports a lot at first
     gc.freeze()
-    kinds = {name: growth(kind, size) for name, kind in KINDS.items()}
-    ratios = ([name, *(str(kinds[f"{name}, {policy}"]["ratio"]) for policy in POLICIES)] for name in BY_POLICY)
-    table(["Ten times the", *POLICIES], *ratios)
-    others = {name: kinds[name] for name in kinds if name.rpartition(", ")[2] not in POLICIES}
-    rows = (
-        [name, *(f"{1e3 * s:.0f} ms" for s in each["seconds"]), str(each["ratio"])]
-        for name, each in others.items()
-    )
-    table(["Work", f"{size:,}", f"{10 * size:,}", "Ratio"], *rows)
-
+    figures = {"sizes": [options.size, 10 * options.size], "by_policy": [], "other_work": []}
+    for name, kind in KINDS.items():
+        work, _, policy = name.rpartition(", ")
+        if policy in POLICIES:
+            figures["by_policy"].append({"work": work, "policy": policy, **growth(kind, options.size)})
+        else:
+            figures["other_work"].append({"work": name, **growth(kind, options.size)})
     few, many = dict(costs(500)), dict(costs(5000))
-    rows = ([name, f"{few[name]:.1f} us", f"{many[name]:.1f} us", f"{many[name] / few[name]:.2f}"] for name in few)
-    table(["Fault", "500 layers", "5,000 layers", "Ratio"], *rows)
-    tiny = tiny_layers()
-    print("A tiny resident layer: {:.1f} us, and {:.1f} us in plain torch".format(*tiny))
-
-    results = {
-        "python": platform.python_version(),
-        "torch": torch.__version__,
-        "sizes": [size, 10 * size],
-        "kinds": kinds,
-        "fault_us_at_500_and_5000_layers": {name: [round(few[name], 2), round(many[name], 2)] for name in few},
-        "tiny_layer_us_offloaded_and_plain": [round(each, 2) for each in tiny],
-    }
-    RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    figures["faults"] = [{"fault": name, "us": [few[name], many[name]]} for name in few]
+    figures["tiny_layer_us"] = dict(zip(["offloaded", "plain"], tiny_layers(), strict=True))
+    result_files.save(options.out, "scaling", "scaling.py", figures)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

@@ -1,14 +1,13 @@
-"""Compare the simulator with GPU 0, and measure what recording costs and how quick a replay is."""
+"""Compare the simulator's predictions with runs on GPU 0, and measure what recording costs."""
 
 import gc
 import os
 import statistics
-import time
 
+import result_files
 import torch
 import traces
-from tables import table
-from workloads import empty_caches, timed
+from workloads import empty_caches, machine, timed
 
 import aimdo
 
@@ -35,7 +34,7 @@ def cost_of_recording(step, times):
 
 
 def measure(workload):
-    """Yield a row for each policy and budget."""
+    """Return the cost of recording, and a row for each policy and budget."""
     (model,), step, times, _ = workload()
     weights, others = traces.offload([model], step)
 
@@ -48,54 +47,48 @@ def measure(workload):
         return aimdo.init()
 
     with start("auto", RECORDED_AT):
-        print(
-            f"{workload.__name__}: a recorded step takes {cost_of_recording(step, times // 2):.3f} of a plain one"
-        )
+        cost = cost_of_recording(step, times // 2)
         with aimdo.record() as trace:
             traces.run(step, times)
+    rows = []
     for policy in POLICIES:
         for share in SHARES:
             with start(policy, share) as pager:
                 ms, uploaded = steps(step, times // 2 if policy == "lru" else times)
-                held = [event.nbytes for event in trace.events if event.kind == "memory"][-1]
+                held = next((event.nbytes for event in trace.events[::-1] if event.kind == "memory"), 0)
                 cache = pager.stats().torch_bytes - held
                 result, informed = (aimdo.simulate(trace, policy, pager.budget - less) for less in (0, cache))
                 errors = [each.uploaded_bytes / len(each.steps) / uploaded - 1 for each in (result, informed)]
-                yield workload.__name__, policy, share, ms, result.step_seconds * 1e3, cache, *errors
+                row = {
+                    "workload": workload.__name__,
+                    "policy": policy,
+                    "share": share,
+                    "measured_ms": ms,
+                    "simulated_ms": result.step_seconds * 1e3,
+                    "time_error": result.step_seconds * 1e3 / ms - 1,
+                    "byte_error": errors[0],
+                    "cache_mib": cache / 2**20,
+                    "corrected_byte_error": errors[1],
+                }
+                print(row, flush=True)
+                rows.append(row)
+    return cost, rows
 
 
-def accuracy():
-    rows = [row for workload in (traces.diffusion, traces.llm) for row in measure(workload)]
-    lines, errors = [], []
-    for name, policy, share, ms, our_ms, cache, *in_bytes in rows:
-        errors.append((our_ms / ms - 1, *in_bytes))
-        figures = f"{ms:.1f} ms", f"{our_ms:.1f} ms", *(f"{error:+.1%}" for error in errors[-1])
-        lines.append([name, policy, f"{share:.0%}", *figures, f"{cache / 2**20:+.0f} MiB"])
-    print()
-    kinds = "Error in time", "Error in bytes", "The same, told of torch's cache"
-    table(["Workload", "Policy", "Fits", "Measured", "Simulated", *kinds, "That cache, over the trace's"], *lines)
-    for what, column in zip(kinds, zip(*errors, strict=True), strict=True):
-        print(f"{what}: median {statistics.median(map(abs, column)):.1%}, worst {max(map(abs, column)):.1%}")
-
-
-def replay_speed():
-    def rate(name, policy, budget, times):
-        trace = aimdo.Trace.load(name)
-        trace.events *= times
-        start = time.perf_counter()
-        aimdo.simulate(trace, policy, budget, warm=False)
-        return f"{sum(event.kind == 'use' for event in trace.events) / (time.perf_counter() - start):,.0f}"
-
-    cases = [("diffusion", "auto", "110%"), ("diffusion", "auto", "75%"), ("diffusion", "auto", "25%")]
-    cases += [("moe", "auto", "50%"), ("diffusion", "lru", "75%")]
-    rows = ([*case, rate(*case, 3), rate(*case, 30)] for case in cases)
-    table(["Trace", "Policy", "Budget", "Uses a second", "With ten times the trace"], *rows)
+@torch.no_grad()
+def main():
+    options, card = result_files.parser(__doc__).parse_args(), machine()
+    gc.freeze()  # or a collection walks through all of torch
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ by more than the errors
+    costs, runs = {}, []
+    for workload in traces.diffusion, traces.llm:
+        costs[workload.__name__], rows = measure(workload)
+        runs += rows
+    errors = [abs(row["time_error"]) for row in runs]
+    summary = {"median": statistics.median(errors), "worst": max(errors)}
+    figures = {"runs": runs, "time_error": summary, "recording_cost": costs}
+    result_files.save(options.out, "simulator", "simulator.py", figures, **card)
 
 
 if __name__ == "__main__":
-    gc.freeze()  # or a collection walks through all of torch
-    if torch.cuda.is_available():
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ by more than the errors
-        with torch.no_grad():
-            accuracy()
-    replay_speed()
+    main()

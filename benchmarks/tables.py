@@ -1,124 +1,267 @@
-"""The tables of docs/benchmarks.md, from the contenders' results."""
+"""Rewrite the tables in the README and the docs from benchmarks/results: `python benchmarks/tables.py`.
 
-import functools
-import statistics
+A table stands between the lines `<!-- table: NAME -->` and `<!-- end -->`. NAME is a function in this file.
+"""
 
-ALLOCATORS = ("native", "pluggable")
-PEERS = ("comfy-aimdo", "diffusers", "mmgp", "accelerate")
-SHARES = (0.9, 0.75, 0.65, 0.5, 0.25)
+import json
+import re
+from pathlib import Path
 
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
+TABLES = {}
 
-def select(results, measure, **wanted):
-    return [each for each in results if each["measure"] == measure and wanted.items() <= each.items()]
-
-
-def table(*rows):
-    for row in rows[0], ["---"] * len(rows[0]), *rows[1:]:
-        print("|", " | ".join(row), "|")
-    print()
-
-
-def describe(plain):
-    print(
-        f"{plain['gpu']}, torch {plain['torch']}, link {plain['link'] / 1e9:.1f} GB/s, "
-        f"weights {plain['nbytes'] / 1e9:.1f} GB, plain step {plain['ms']:.1f} ms\n"
-    )
-
-
-def upload_ms(plain, share):
-    return share * plain["nbytes"] / plain["link"] * 1e3
+CONTENDERS = {
+    "floor": "floor",
+    "native": "aimdo, native",
+    "pluggable": "aimdo, pluggable",
+    "comfy-aimdo": "comfy-aimdo",
+    "diffusers": "diffusers",
+    "mmgp": "mmgp",
+    "accelerate": "accelerate",
+    "comfy-aimdo, spread": "control: comfy-aimdo with aimdo's layout",
+    "control": "control: plain torch",
+}
+OUTCOMES = {name.title(): f"{{{name}:,}}" for name in ("identical", "wrong", "crashed", "refused", "skipped")}
 
 
-def floor(plain, share):
-    return max(plain["ms"], upload_ms(plain, 1 - share))
+def load(name):
+    return json.loads((RESULTS / f"{name}.json").read_text("utf-8"))
 
 
-def step_table(results, plain, heading, shares):
-    """`shares` has the share of the weights that fits, by the title of its column."""
-    floors = {share: floor(plain, share) for share in shares.values()}
+def cell(template, row):
+    """Fill in the template. A figure that was not measured leaves the cell empty."""
+    try:
+        return template.format(**row)
+    except KeyError:
+        return ""
 
-    def steps(**wanted):
-        """The best run at each share."""
-        for share, least in floors.items():
-            best = min(select(results, "step", share=share, **wanted), key=lambda run: run["ms"], default=None)
-            wrong = "" if not best or best["same"] else ", output differs"
-            yield f"{best['ms']:.0f} ms ({best['ms'] / least:.2f}{wrong})" if best else ""
 
+def markdown(header, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def listing(rows, columns):
+    """A line for each row. `columns` has a template for each heading."""
+    return markdown(list(columns), [[cell(template, row) for template in columns.values()] for row in rows])
+
+
+def grid(rows, corner, down, across, text, labels=None):
+    """A line for each value of the field `down`, and a column for each value of the field `across`."""
+    cells = {(row[down], row[across]): text(row) for row in rows}
+    columns = list(dict.fromkeys(row[across] for row in rows))
+    labels = labels or {row[down]: row[down] for row in rows}
+    lines = [[label, *(cells.get((key, column), "") for column in columns)] for key, label in labels.items()]
+    return markdown([corner, *columns], [line for line in lines if any(line[1:])])
+
+
+def caption(name, root):
+    """Say where a file's figures come from. `root` leads from the page to the repository's root."""
+    content = load(name)
+    machine = content["machine"]
+    how = "transcribed from printed output" if content["source"] == "transcribed" else ""
+    parts = [machine["gpu"] or machine["cpu"], machine["link"] and f"link {machine['link']}", how]
+    link = f"[{name}.json]({root}benchmarks/results/{name}.json)"
+    return f"\n*{', '.join(filter(None, [link, *parts]))}.*\n"
+
+
+def table(*names, root="../"):
+    """Register a function that makes a table from the figures in the files `names`."""
+
+    def register(make):
+        def text():
+            return make(*(load(name)["figures"] for name in names)) + "".join(caption(n, root) for n in names)
+
+        TABLES[make.__name__] = text
+        return make
+
+    return register
+
+
+def step_cell(row):
+    return f"{row['ms']:.0f} ms" + cell(" ({ratio:.2f})", row)
+
+
+@table("memory", root="")
+def headline(figures):
+    labels = {
+        "floor": "floor",
+        "native": "**aimdo**",
+        "comfy-aimdo": "comfy-aimdo, driven with prefetch",
+        "mmgp": "mmgp",
+        "diffusers": "diffusers group offload",
+        "accelerate": "accelerate",
+    }
+    rows = [row for row in figures["steps"] if row["fits"] in ("75%", "50%")]
+    corner = "Share of the weights that fits"
+    return grid(rows, corner, "contender", "fits", lambda row: f"{row['ms']:.0f} ms", labels)
+
+
+@table("memory")
+def steps(figures):
+    return grid(figures["steps"], "Share of the weights that fits", "contender", "fits", step_cell, CONTENDERS)
+
+
+@table("full")
+def full_size(figures):
+    return grid(figures["steps"], "Free VRAM", "contender", "fits", step_cell, CONTENDERS)
+
+
+@table("timeline")
+def timeline(figures):
+    columns = {"Weights": "{weights}"}
+    columns |= {name.title(): f"{{{name}_ms:.0f}} ms" for name in ("step", "host", "kernels", "uploads")}
+    return listing(figures["steps"], columns | {"Uploaded": "{uploaded_gb:.2f} GB at {gb_per_second:.1f} GB/s"})
+
+
+@table("memory")
+def overheads(figures):
+    measures = {
+        "Resident FLUX step, relative to plain torch": "{flux[1]:.3f} ({flux[0]:.2f} to {flux[2]:.2f})",
+        "Resident decoder, relative to plain torch": "{decoder[1]:.2f} ({decoder[0]:.2f} to {decoder[2]:.2f})",
+        "A hit: fault, compare the signature, unpin": "{hit_us:.3g} us",
+        "`offload()` and the first step": "{first_ms:,.0f} ms",
+        "The second step, which changes the layout": "{second_ms:,.0f} ms",
+        "Peak host memory, relative to the weights": "{host_ratio:.2f}",
+    }
+    rows = figures["overheads"]
+    lines = [[label, *(cell(template, row) for row in rows)] for label, template in measures.items()]
+    return markdown(["Measure", *(CONTENDERS[row["contender"]] for row in rows)], lines)
+
+
+@table("scaling")
+def scaling_by_policy(figures):
+    return grid(figures["by_policy"], "Ten times the", "work", "policy", lambda row: f"{row['ratio']:.1f}")
+
+
+@table("scaling")
+def scaling(figures):
+    small, large = figures["sizes"]
+    columns = {"Work": "{work}", f"Size {small:,}": "{ms[0]:,.0f} ms", f"Size {large:,}": "{ms[1]:,.0f} ms"}
+    return listing(figures["other_work"], columns | {"Ratio": "{ratio:.1f}"})
+
+
+@table("scaling")
+def faults(figures):
+    columns = {"Fault": "{fault}", "500 layers": "{us[0]:.1f} us", "5,000 layers": "{us[1]:.1f} us"}
+    layer = "A resident `Linear(64, 64)` takes {offloaded:.1f} us on the CPU, and {plain:.1f} us in plain torch."
+    return f"{listing(figures['faults'], columns)}\n{layer.format(**figures['tiny_layer_us'])}\n"
+
+
+@table("two_commits")
+def two_commits(figures):
+    def quartiles(key):
+        return f"{{{key}[1]:.4g}} ({{{key}[0]:.4g}} to {{{key}[2]:.4g}})"
+
+    columns = {"Measure": "{measure}", "This checkout": quartiles("this"), figures["other"]: quartiles("other")}
+    return listing(figures["quartiles"], columns)
+
+
+@table("files")
+def loads(figures):
+    labels = {
+        "with_aimdo": "`aimdo.from_pretrained`",
+        "with_group_offload": "diffusers, group offload with streams and `low_cpu_mem_usage`",
+        "with_diffusers": "diffusers, `from_pretrained(...).cuda()`",
+        "with_accelerate": "accelerate, `load_checkpoint_and_dispatch`",
+    }
+    corner = "Share of the weights that fits"
+    return grid(figures["loads"], corner, "way", "fits", lambda row: f"{row['seconds']:.2f} s", labels)
+
+
+@table("files")
+def steps_from_files(figures):
+    labels = {
+        "cached": ("A step at {share:.0%}, with the streamed weights cached", "the floor"),
+        "uncached": ("Read rate at {share:.0%}, with a `host_budget` of 1 GiB", "threads that only read"),
+        "switch": ("A step when two models alternate, and 1.25 of one fits", "the missing uploads plus a step"),
+        "four": ("Peak RAM growth, with four models that total three times `host_budget`", "`host_budget`"),
+    }
     rows = [
-        ["floor", *(f"{least:.0f} ms" for least in floors.values())],
-        *([f"aimdo, {name}", *steps(contender=name)] for name in ALLOCATORS),
-        ["comfy-aimdo", *steps(contender="comfy-aimdo", layout="call order")],
-        *([name, *steps(contender=name)] for name in PEERS[1:]),
-        ["control: comfy-aimdo with aimdo's layout", *steps(contender="comfy-aimdo", layout="spread")],
+        row | {"label": labels[row["measure"]][0].format(**row), "against": labels[row["measure"]][1]}
+        for row in figures["steady"]
     ]
-    table([heading, *shares], *(row for row in rows if any(row[1:])))
+    columns = {"Measure": "{label}", "aimdo": "{aimdo:.3g} {unit}"}
+    return listing(rows, columns | {"Reference": "{against}: {reference:.3g} {unit}", "Ratio": "{ratio:.2f}"})
 
 
-def shares_of_full_size(plain):
-    """As at every share, 1 GiB of what is free is for the activations."""
-    return {f"{free} GiB": ((free - 1) << 30) / plain["nbytes"] for free in (16, 12, 8)}
+@table("comfyui")
+def comfyui(figures):
+    columns = {"Model": "{model}", "Measure": "{measure}", "aimdo": "{aimdo:,.0f} {unit}"}
+    return listing(figures["medians"], columns | {"comfy-aimdo": "{peer:,.0f} {unit}", "Ratio": "{ratio:.2f}"})
 
 
-def full_size(results, plain):
-    step_table(results, plain, "Free VRAM", shares_of_full_size(plain))
+@table("simulator")
+def simulator(figures):
+    columns = {
+        "Workload": "{workload}",
+        "Policy": "{policy}",
+        "Fits": "{share:.0%}",
+        "Measured": "{measured_ms:.1f} ms",
+        "Simulated": "{simulated_ms:.1f} ms",
+        "Time error": "{time_error:+.1%}",
+        "Byte error": "{byte_error:+.1%}",
+        "Cache difference": "{cache_mib:+.0f} MiB",
+        "Corrected byte error": "{corrected_byte_error:+.1%}",
+    }
+    errors = "The time error has a median of {median:.1%}, and is {worst:.1%} at worst."
+    costs = " and ".join(f"{ratio:.2f} for `{name}`" for name, ratio in figures["recording_cost"].items())
+    summary = f"{errors.format(**figures['time_error'])} Recording multiplies a step's time by {costs}."
+    return f"{listing(figures['runs'], columns)}\n{summary}\n"
 
 
-def from_memory(results, plain):
-    find = functools.partial(select, results)
-    step_table(results, plain, "Share of the weights that fits", {f"{share:.0%}": share for share in SHARES})
-
-    def over_plain(name, workload):
-        ours, theirs = (
-            [t["ms"] for t in find("turn", contender=c, workload=workload)] for c in (name, "baseline")
-        )
-        if len(ours) < 2:
-            return ""
-        low, median, high = statistics.quantiles(a / b for a, b in zip(ours, theirs, strict=False))
-        return f"{median:.3f} ({low:.2f} to {high:.2f})"
-
-    def worst(measure, name, key, scale=1):
-        values = [each[key] * scale for each in find(measure, contender=name) if key in each]
-        return f"{max(values):.3g}" if values else ""
-
-    names = [*ALLOCATORS, "comfy-aimdo", "control"]
-    table(
-        ["Measure", *(f"aimdo, {name}" for name in ALLOCATORS), "comfy-aimdo", "control: plain torch"],
-        ["Step with everything resident, over plain torch", *(over_plain(name, "flux") for name in names)],
-        ["The same for launch-bound decoding", *(over_plain(name, "decoder") for name in names)],
-        ["fault + compare + unpin on a hit, us", *(worst("hit", name, "us") for name in names)],
-        ["offload() and the first step, s", *(worst("step", name, "first_ms", 1e-3) for name in names)],
-        ["The second step, s", *(worst("step", name, "second_ms", 1e-3) for name in names)],
-        ["Peak host memory, over the weights' size", *(worst("host", name, "ratio") for name in names)],
-    )
+@table("replay")
+def replay(figures):
+    columns = {"Trace": "{trace}", "Policy": "{policy}", "Budget": "{budget}", "Uses a second": "{short:,.0f}"}
+    rates = listing(figures["uses_per_second"], columns | {"With ten times the trace": "{long:,.0f}"})
+    peak = "Replaying `{trace}` at {budget} peaks at {short:.1f} MB, and at {long:.1f} MB for ten times the trace."
+    return f"{rates}\n{peak.format(**figures['peak_mb'][0])}\n"
 
 
-def from_files(results, plain):
-    find = functools.partial(select, results)
+@table("policies")
+def default_policy(figures):
+    return grid(figures["runs"], "Trace", "trace", "budget", lambda row: f"{row['ratio']:.2f}")
 
-    def first(name, share):
-        return min((run["ms"] for run in find("first", way=f"with_{name}", share=share)), default=None)
 
-    def firsts(name):
-        for share in None, 0.5:
-            ms, ours = first(name, share), first("aimdo", share)
-            yield f"{ms / 1e3:.2f} s ({ms / ours:.1f})" if ms and ours else ""
+@table("operators-cpu", "operators-cuda")
+def operators(cpu, gpu):
+    rows = [{"device": device, **each, **each["checks"]} for device, each in [("CPU", cpu), ("GPU", gpu)]]
+    return listing(rows, {"Device": "{device}", "Samples": "{samples}", "Operators": "{names}", **OUTCOMES})
 
-    lines = [
-        [name.replace("_", " "), *firsts(name)] for name in ("aimdo", "diffusers", "group_offload", "accelerate")
-    ]
-    table(["From the file to the first output", "All fits", "50% fits"], *lines)
 
-    rows = [("Step, all streamed weights cached", run, floor(plain, run["share"])) for run in find("cached")]
-    rows += [("Switch", run, upload_ms(plain, run["missing"]) + plain["ms"]) for run in find("switch")]
-    lines = [
-        [f"{name}, {run['share']:.0%} fits", f"{run['ms']:.0f} ms", f"{bound:.0f} ms", f"{run['ms'] / bound:.2f}"]
-        for name, run, bound in rows
-    ]
-    for run in find("uncached"):
-        rate, best = run["read"] / run["ms"] / 1e6, max(each["rate"] for each in find("threads")) / 1e9
-        name = f"Reading with a `host_budget` of 1 GiB, {run['share']:.0%} fits"
-        lines.append([name, f"{rate:.1f} GB/s", f"{best:.1f} GB/s", f"{rate / best:.2f}"])
-    for run in find("four"):
-        peak, budget = run["peak"] / 1e9, run["budget"] / 1e9
-        lines.append(["Peak RAM with four models", f"{peak:.2f} GB", f"{budget:.2f} GB", f"{peak / budget:.2f}"])
-    table(["Measure", "aimdo", "Yardstick", "Ratio"], *lines)
+@table("architectures")
+def architectures(figures):
+    labels = {
+        "forward": "The forward pass",
+        "generate": "`generate`",
+        "backward": "Gradients",
+        "save": "`save_pretrained`, loaded by the library",
+        "load": "`from_pretrained` in float32: every parameter and buffer",
+        "load_half": "The same in float16",
+        "weights": "`offload(weights=...)` in bfloat16",
+    }
+    rows = [counts | {"check": labels.get(check, check)} for check, counts in figures["checks"].items()]
+    built = "Of {architectures} architectures, {checked} could be built.".format(**figures)
+    return f"{built}\n\n{listing(rows, {'Check': '{check}', **OUTCOMES})}"
+
+
+@table()
+def setups():
+    lines = []
+    for path in sorted(RESULTS.glob("*.json")):
+        content = load(path.stem)
+        known = content["versions"] | {"driver": content["machine"]["driver"]}
+        versions = ", ".join(f"{name} {version}" for name, version in known.items() if version)
+        lines.append([path.name, f"`{content['command']}`", content["source"], versions])
+    return markdown(["File", "Command", "Source", "Versions"], lines)
+
+
+def updated(text):
+    return MARKED.sub(lambda match: match[1] + TABLES[match[2]]() + match[3], text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(updated(page.read_text("utf-8")), "utf-8", newline="\n")

@@ -3,11 +3,11 @@
 import statistics
 import time
 
+import result_files
 import torch
 from hog import hog
-from tables import table
 from torch.profiler import DeviceType, ProfilerActivity, profile
-from workloads import Flux, GiB, empty_caches, link_speed, timed
+from workloads import Flux, GiB, empty_caches, machine, timed
 
 import aimdo
 
@@ -42,8 +42,9 @@ def row(name, flux):
     before = aimdo.init().stats().uploaded_bytes
     kernels, uploads = busy_ms(flux.step)
     nbytes = (aimdo.init().stats().uploaded_bytes - before) / STEPS
-    times = (f"{ms:.0f} ms" for ms in (steady["ms"], host, kernels, uploads))
-    return [name, *times, f"{nbytes / 1e9:.2f} GB at {nbytes / uploads / 1e6:.1f} GB/s" if nbytes else ""]
+    times = {"step_ms": steady["ms"], "host_ms": host, "kernels_ms": kernels, "uploads_ms": uploads}
+    traffic = {"uploaded_gb": nbytes / 1e9, "gb_per_second": nbytes / uploads / 1e6} if nbytes else {}
+    return {"weights": name, **times, **traffic}
 
 
 def rows(flux, fits, leave_free):
@@ -54,18 +55,18 @@ def rows(flux, fits, leave_free):
     empty_caches()
     leave_free(fits + GiB)
     aimdo.offload(flux.model)
-    yield row(f"{name}, {(flux.nbytes - fits) / 1e9:.2f} GB over", flux)
+    yield row(f"{name}, {(flux.nbytes - fits) / 1e9:.2f} GB does not fit", flux)
     aimdo.init().close()
     leave_free(None)
 
 
 def main():
-    print(f"{torch.cuda.get_device_name()}, link {link_speed() / 1e9:.1f} GB/s\n")
+    options, card = result_files.parser(__doc__).parse_args(), machine()
     with torch.no_grad(), hog() as leave_free:
         half = Flux()
         lines = list(rows(half, int(0.65 * half.nbytes), leave_free))
         lines += rows(Flux(19, 38), 15 * GiB, leave_free)
-    table(["Weights", "Step", "Host", "Kernels", "Uploads", "Uploaded"], *lines)
+    result_files.save(options.out, "timeline", "timeline.py", {"steps": lines}, **card)
 
 
 if __name__ == "__main__":

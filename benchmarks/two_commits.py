@@ -1,9 +1,8 @@
-"""This checkout beside another, on GPU 0: `two_commits.py OTHER_CHECKOUT [JSON]`.
+"""Compare this checkout with another one, on GPU 0.
 
 Each has a process of its own. They take turns at every measure, so that drift cancels.
 """
 
-import json
 import os
 import statistics
 import sys
@@ -11,8 +10,8 @@ import tempfile
 import timeit
 from pathlib import Path
 
+import result_files
 from processes import Contender, report, say_ready
-from tables import table
 
 ROUNDS = {
     "A hit, us": 15,
@@ -102,29 +101,34 @@ def serve(checkout, folder):
         say_ready()
 
 
-def main(other, path=None):
-    checkouts = {"this": Path(__file__).parents[1], "other": Path(other).resolve()}
+def main():
+    parser = result_files.parser(__doc__)
+    parser.add_argument("other", type=Path, help="the folder of the other checkout")
+    parser.add_argument("--name", help="what the table calls it, such as its commit (default: the folder's name)")
+    options = parser.parse_args()
+    checkouts = {"this": Path(__file__).resolve().parents[1], "other": options.other.resolve()}
+    if not (checkouts["other"] / "aimdo" / "__init__.py").exists():
+        parser.error(f"{options.other} is not a checkout of aimdo")
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
         pair = [Contender(Path(__file__).name, "serve", each, f"{folder}/flux") for each in checkouts.values()]
         (machine,), _ = (each.listen() for each in pair)
-        results = {key: machine[key] for key in ("gpu", "torch", "link")} | {"quartiles": {}}
+        if machine["measure"] == "failure":
+            sys.exit(machine["error"])
         for name, rounds in ROUNDS.items():
             turns = [[each.ask("again" if lap else "next") for each in pair] for lap in range(rounds + 1)]
             if failures := [each for turn in turns for (each,) in turn if each["measure"] == "failure"]:
                 sys.exit(failures[0]["error"])
             values = zip(*([each["value"] for (each,) in turn] for turn in turns[1:]), strict=True)
             quartiles = ([round(value, 3) for value in statistics.quantiles(each)] for each in values)
-            results["quartiles"][name] = dict(zip(checkouts, quartiles, strict=True))
+            rows.append({"measure": name, **dict(zip(checkouts, quartiles, strict=True))})
+            print(rows[-1], flush=True)
         for each in pair:
             each.stop()
-    rows = (
-        [name, *(f"{q[1]:.4g} ({q[0]:.4g} to {q[2]:.4g})" for q in each.values())]
-        for name, each in results["quartiles"].items()
-    )
-    table(["Median and quartiles", *checkouts], *rows)
-    if path:
-        Path(path).write_text(json.dumps(results, indent=1) + "\n")
+    figures = {"other": options.name or checkouts["other"].name, "quartiles": rows}
+    command = "two_commits.py OTHER_CHECKOUT"
+    result_files.save(options.out, "two_commits", command, figures, gpu=machine["gpu"], link=machine["link"])
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[2:]) if sys.argv[1] == "serve" else main(*sys.argv[1:])
+    serve(*sys.argv[2:]) if sys.argv[1:2] == ["serve"] else main()

@@ -119,7 +119,7 @@ def empty_caches():
 
 
 def machine():
-    return {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "link": link_speed()}
+    return {"gpu": torch.cuda.get_device_name(), "link": link_speed()}
 
 
 def link_speed():
