@@ -73,7 +73,7 @@ class RegionState:
                     f"region {self.name!r} is not pinned. Call unpin() once for each fault() that did not "
                     "return None."
                 )
-            if self.streams and self._users.is_recording:
+            if self._users.is_recording and self.streams:
                 self._users.record(self)
             if self.is_quick:
                 self.pins -= 1
