@@ -25,7 +25,7 @@ _BRANCHES = {
 
 
 class _Assembler(Assembler):
-    """Instructions as words, and methods for the common ones."""
+    """Takes instructions as 32-bit words, and has methods for the common ones."""
 
     def __call__(self, instruction: int) -> None:
         self.code += struct.pack("<I", instruction)
@@ -52,7 +52,7 @@ class _Assembler(Assembler):
         self(0xD61F0200)  # br x16
 
     def enter(self) -> None:
-        """The frame's last 32 bytes, from sp+80, are the routine's own."""
+        """Set up a stack frame. Its last 32 bytes, from sp+80, are for the routine's local variables."""
         self(0xA9B97BFD)  # stp x29, x30, [sp, #-112]!
         self(0x910003FD)  # mov x29, sp
         self(0xA90153F3)  # stp x19, x20, [sp, #16]

@@ -1,4 +1,4 @@
-"""A first-fit allocator of addresses. Memory is mapped under the blocks in use, and can leave the holes."""
+"""A first-fit allocator of addresses. Blocks in use are mapped, and the pages of holes can be unmapped."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Arena:
         return None
 
     def give_back(self, offset: int, nbytes: int) -> int:
-        """Return the size of the hole that the bytes join."""
+        """Free the bytes, and return the size of the hole that they become part of."""
         holes, start, stop = self._holes, offset, offset + nbytes
         first = last = bisect_left(holes, offset, key=lambda hole: hole.start)
         if first and holes[first - 1].stop == start:
@@ -43,7 +43,7 @@ class Arena:
         return stop - start
 
     def idle_pages(self) -> list[int]:
-        """The mapped pages that lie wholly in a hole."""
+        """Return the mapped pages that lie wholly in a hole."""
         mapped, size = self.addresses.mapped, self.addresses.page_size
         end = mapped.rfind(1) + 1
         return [

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-ATTEMPTS = 8  # how often a gate calls a callback that raises
+ATTEMPTS = 8  # how many times a gate calls a callback that raises
 
 
 class Routine(NamedTuple):
     code: bytes
-    unwind_info: bytes = b""  # how Windows walks past its frame, if it has one
+    unwind_info: bytes = b""  # tells Windows how to walk past its stack frame, if it has one
 
 
 class Throw(NamedTuple):
@@ -45,14 +45,14 @@ class Variant(Protocol):
         """Append the first argument, unless it is null, to a ring of `capacity` words: a power of two."""
 
     def plain_allocator(self, *, malloc: int, fail: int) -> Routine:
-        """Give `status malloc(void**, size)` the shape `void* allocate(size)`. `fail` throws."""
+        """Wrap `status malloc(void**, size)` as `void* allocate(size)`. On failure, jump to `fail` to throw."""
 
     def nothing(self) -> Routine:
-        """Return 0."""
+        """Do nothing, and return 0."""
 
 
 class Assembler:
-    """Code, and jumps to labels. A processor's own assembler adds the instructions."""
+    """Collects code and resolves jumps to labels. A subclass for each processor adds the instructions."""
 
     def __init__(self) -> None:
         self.code = bytearray()

@@ -29,12 +29,12 @@ def torch_library(name: str) -> str:
 
 
 def _c10() -> ctypes.CDLL:
-    """Symbols of the C++ runtime are found through it too, in the very copy that torch uses."""
+    """Open libc10. It also finds the symbols of the C++ runtime, in the copy that torch uses."""
     return ctypes.CDLL(torch_library("libc10.so"))
 
 
 def is_known() -> bool:
-    """Whether torch has the symbols that are used here. One built with another C++ library does not."""
+    """Return whether torch has the symbols used here. A build with another C++ library does not."""
     try:
         OutOfMemory()
         return hasattr(_c10(), _ERROR_CONSTRUCTOR)
@@ -58,7 +58,7 @@ class OutOfMemory:
 
 
 def new_error(message: str) -> int:
-    """A `c10::Error`, ready to be thrown."""
+    """Build a `c10::Error` that is ready to be thrown, and return its address."""
     c10, text = _c10(), message.encode()
     allocate, duplicate = c10["__cxa_allocate_exception"], c10["strdup"]
     allocate.restype = duplicate.restype = ctypes.c_void_p

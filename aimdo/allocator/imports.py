@@ -3,15 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 
-from aimdo.allocator import linux, windows
+from aimdo.backends import platforms
 from aimdo.errors import DriverError
-
-if sys.platform == "win32":
-    system = windows
-else:
-    system = linux
 
 
 def address_of(library: ctypes.CDLL, symbol: str) -> int:
@@ -19,8 +13,8 @@ def address_of(library: ctypes.CDLL, symbol: str) -> int:
 
 
 def provider(path: str, symbol: str) -> ctypes.CDLL:
-    """Where to find `symbol` and its siblings, in the very copy that the loaded library at `path` uses."""
-    library = system.provider(path, symbol)
+    """Return the copy of the library from which the loaded library at `path` takes `symbol`."""
+    library = platforms.current().provider(path, symbol)
     if library is None or not hasattr(library, symbol):
         raise DriverError(f"{path} is not linked to a library that has {symbol}")
     return library
@@ -28,14 +22,8 @@ def provider(path: str, symbol: str) -> ctypes.CDLL:
 
 def redirect(path: str, symbol: str, target: int) -> None:
     """Make the calls of the loaded library at `path` to `symbol` go to `target`."""
-    slots = system.slots(path, symbol)
+    slots = platforms.current().import_slots(path, symbol)
     if not slots:
         raise DriverError(f"{path} has no import slot for {symbol}")
     for slot in slots:
-        write_slot(slot, target)
-
-
-def write_slot(slot: int, target: int) -> None:
-    """The loader may have made the slot read-only. If so, it is again afterwards."""
-    with system.writable(slot):
-        ctypes.c_uint64.from_address(slot).value = target
+        platforms.current().write_pointer(slot, target)

@@ -12,7 +12,7 @@ VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC
 
 
 def parse(text: str) -> dict[str, str]:
-    """A value may be a list in brackets, with commas and colons of its own."""
+    """Split the text into options. A value may be a list in brackets, with commas and colons of its own."""
     return dict(re.findall(r"(\w+):(\[[^\]]*\]|[^,]*)", re.sub(r"\s", "", text)))
 
 
@@ -29,7 +29,7 @@ def drop_async_backend(environment: MutableMapping[str, str]) -> None:
 
 
 def drop_any_backend(environment: MutableMapping[str, str]) -> None:
-    """torch fails an assertion if the environment names a backend while a pluggable allocator is in use."""
+    """Remove the `backend` option. With it, torch fails an assertion under a pluggable allocator."""
     for variable in VARIABLES:
         options = parse(environment.get(variable, ""))
         if options.pop("backend", None):
@@ -37,7 +37,7 @@ def drop_any_backend(environment: MutableMapping[str, str]) -> None:
 
 
 def for_hook(text: str) -> str:
-    """The user's options, which setting any option would reset, and those that the hook needs.
+    """Add the options that the hook needs to the user's. torch resets any option that is left out.
 
     Unless torch lets go of its mutex around `cudaMalloc`, a thread that waits for the GIL in the hook
     deadlocks with one that has the GIL and frees a tensor.

@@ -10,6 +10,7 @@ import torch
 
 from aimdo.allocator import cxx, figures, imports, options, trampoline
 from aimdo.allocator.heap import Heap
+from aimdo.backends import platforms
 from aimdo.backends.choice import gpu_backend
 from aimdo.backends.runtime import Runtime, library_name, malloc_name
 
@@ -80,4 +81,5 @@ class Pluggable:
             index = list((ctypes.c_uint64 * _MOST_METHODS).from_address(vtable)).index(method)
         except (OSError, AttributeError, ValueError):
             return  # a torch that is laid out otherwise keeps its own error
-        imports.write_slot(vtable + 8 * index, trampoline.Gate(cache_info, "KiK", fallback=method).address)
+        gate = trampoline.Gate(cache_info, "KiK", fallback=method)
+        platforms.current().write_pointer(vtable + 8 * index, gate.address)

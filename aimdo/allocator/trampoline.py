@@ -1,6 +1,6 @@
 """Functions that torch's C++ can call, written as machine code at run time. They hold no policy.
 
-A ctypes callback does not serve. It crashes when a tensor is freed while an exception unwinds, it swallows
+A ctypes callback will not do. It crashes when a tensor is freed while an exception unwinds, it swallows
 Ctrl-C, it cannot throw `torch.OutOfMemoryError`, and it goes on entering Python after Python has ended.
 
 Nothing made here is ever freed, because torch may call it until the process is gone.
@@ -11,16 +11,15 @@ from __future__ import annotations
 import atexit
 import ctypes
 import functools
-import os
-import platform
-import sys
 from collections.abc import Callable
 from typing import TypeVar
 
 from aimdo.allocator import aarch64, cxx, x86_64
 from aimdo.allocator.assembler import GateLinks, Routine, Variant
-from aimdo.allocator.imports import address_of, system
+from aimdo.allocator.imports import address_of
+from aimdo.backends import platforms
 from aimdo.backends.dynamo import never_compiled
+from aimdo.backends.platforms.base import at_fork, bytes_at
 from aimdo.errors import DriverError
 
 T = TypeVar("T")
@@ -33,26 +32,21 @@ _VARIANTS: dict[str, Variant] = {
 }
 
 
-def _platform() -> str:
-    name = f"{platform.machine()} {sys.platform}"
-    return name if sys.maxsize > 1 << 32 else f"32-bit Python on {name}"
-
-
 def _variant() -> Variant:
     check_platform()
-    return _VARIANTS[_platform()]
+    return _VARIANTS[platforms.target()]
 
 
 def check_platform() -> None:
-    if _platform() not in _VARIANTS:
+    if (target := platforms.target()) not in _VARIANTS:
         raise DriverError(
-            f"aimdo has a trampoline for x86-64 Linux, aarch64 Linux and x86-64 Windows, and this is {_platform()}"
+            f"aimdo has a trampoline for x86-64 Linux, aarch64 Linux and x86-64 Windows, and this is {target}"
         )
 
 
 def can_throw() -> bool:
-    """Whether C++ exceptions can be thrown here. `throwing` and `plain_allocator` need that."""
-    return _platform() in _VARIANTS and sys.platform == "linux" and cxx.is_known()
+    """Return whether C++ exceptions can be thrown here. `throwing` and `plain_allocator` need that."""
+    return _VARIANTS.get(platforms.target()) in (x86_64.SYSTEM_V, aarch64) and cxx.is_known()
 
 
 def forever(thing: T) -> T:
@@ -61,7 +55,7 @@ def forever(thing: T) -> T:
 
 
 def _load(routine: Routine) -> int:
-    address = system.load(routine)
+    address = platforms.current().load_code(*routine)
     if _variant() is aarch64:
         _cache_flusher()(address, address + len(routine.code))
     return address
@@ -69,19 +63,20 @@ def _load(routine: Routine) -> int:
 
 @functools.cache
 def _cache_flusher() -> Callable[[int, int], None]:
-    """For its own code it relies on Linux, which flushes a page when that first becomes executable."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(system.load(aarch64.cache_flusher()))
+    """Load the flusher. It needs no flush itself, because Linux flushes a page that first becomes executable."""
+    address = platforms.current().load_code(*aarch64.cache_flusher())
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address)
 
 
 def throwing(message: str) -> int:
-    """What a gate's callback returns, to have `torch.OutOfMemoryError` raised from the C++ call."""
+    """Return the value with which a gate's callback makes the C++ call raise `torch.OutOfMemoryError`."""
     return cxx.new_error(message) | _THROW
 
 
 class Gate:
     """A C function, at `address`, that calls a Python function and returns the integer that it returns.
 
-    `signature` has a letter for each of up to three arguments: "i" for an int, "K" for a pointer or a size.
+    `signature` has a character for each of up to three arguments: "i" for an int, "K" for a pointer or a size.
 
     An exception that escapes from the callback, such as Ctrl-C, cannot pass through C++. The callback is
     called again, so it must undo what it began; an exception of that type is then raised in the caller's
@@ -100,27 +95,26 @@ class Gate:
         )
         self.address = _load(_variant().gate(links))
         atexit.register(self.close)
-        if sys.platform != "win32":
-            os.register_at_fork(after_in_child=self.close)
+        at_fork(after_in_child=self.close)
 
     def close(self) -> None:
         self._is_open.value = False
 
 
 class Recorder:
-    """A C function, at `address`, that only notes its first argument in `slots`, from any thread.
+    """A C function, at `address`, that only records its first argument in `slots`, from any thread.
 
     The one reader takes the slots in order and zeroes each. It must not fall `capacity` behind.
     """
 
     def __init__(self, capacity: int = 1 << 20) -> None:
         variant, nbytes = _variant(), 8 * (capacity + 1)
-        start = system.allocate(nbytes)
+        start = platforms.current().allocate_small_pages(nbytes)
         self.capacity = capacity
-        self.slots = memoryview((ctypes.c_char * nbytes).from_address(start)).cast("B").cast("Q")
+        self.slots = bytes_at(start, nbytes).cast("Q")
         self.address = _load(variant.recorder(counter=start + 8 * capacity, slots=start, capacity=capacity))
 
 
 def plain_allocator(malloc: int) -> int:
-    """A C function that allocates with a `cudaMalloc`, and without Python."""
+    """Return the address of a C function that allocates with a `cudaMalloc`, and never enters Python."""
     return _load(_variant().plain_allocator(malloc=malloc, fail=cxx.throw_bad_alloc()))

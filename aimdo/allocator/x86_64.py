@@ -18,7 +18,7 @@ _UWOP_PUSH_NONVOL, _UWOP_ALLOC_SMALL = 0, 2
 
 
 class _Assembler(Assembler):
-    """Instructions in hex, and methods for those whose registers depend on the convention."""
+    """Takes instructions in hex, and has methods for those whose registers depend on the convention."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -12,15 +12,10 @@ import functools
 import weakref
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from typing import NamedTuple
 
+from aimdo.backends.platforms.base import Memory as Memory
 from aimdo.errors import DriverError
 from aimdo.util.interrupts import Uninterrupted
-
-
-class Memory(NamedTuple):
-    free: int
-    total: int
 
 
 class Backend(ABC):
@@ -47,7 +42,7 @@ class Backend(ABC):
 
     @abstractmethod
     def memory(self) -> Memory:
-        """Bytes on the device, with every process counted. `free` is negative if it is overcommitted."""
+        """Read the device's memory, with every process counted. `free` is negative if it is overcommitted."""
 
     @abstractmethod
     def reserve(self, nbytes: int) -> int:
@@ -66,13 +61,13 @@ class Backend(ABC):
         """Undo exactly one `map`. This does not wait for queued work: `synchronize` first."""
 
     def settle(self) -> None:  # noqa: B027
-        """Call this after one `map` or several, before the memory is used."""
+        """Wait until new mappings are ready for use. Call this after one `map` or several."""
 
     def tidy_up(self) -> None:  # noqa: B027
-        """Give back what the driver has refused to take: parts of mappings, and destroyed streams and events."""
+        """Retry the clean-up that the driver has refused: of failed mappings, streams and events."""
 
     def allocate(self, nbytes: int) -> int:
-        """Ordinary memory, which a GPU has even where its virtual memory does not work."""
+        """Allocate ordinary memory, which a GPU has even where its virtual memory does not work."""
         address = self.reserve(nbytes)
         try:
             self.map(address, nbytes)
@@ -107,15 +102,15 @@ class Backend(ABC):
 
     @abstractmethod
     def current_stream(self) -> int:
-        """The stream on which torch queues this thread's work."""
+        """Return the stream on which torch queues this thread's work."""
 
     @abstractmethod
     def is_capturing(self, stream: int) -> bool:
-        """Whether `stream` records a graph. Nothing may wait for the device while it does."""
+        """Return whether `stream` is capturing a graph. Nothing may wait for the device meanwhile."""
 
     @abstractmethod
     def create_stream(self) -> int:
-        """A stream that waits for no other unless it is told to."""
+        """Create a stream that waits for no other unless it is told to."""
 
     @abstractmethod
     def destroy_stream(self, stream: int) -> None: ...
@@ -146,25 +141,26 @@ class Backend(ABC):
         """Wait for the work that `event` stands for."""
 
     def product(self) -> str:
-        """What the device is sold as."""
+        """Return the device's product name."""
         return self.name
 
     @functools.cached_property
     def pauses(self) -> weakref.WeakSet[object]:
-        """While this has a member, nothing waits for the device: a client has done so, and captures a graph."""
+        """The clients that have synchronized and now capture a graph. Nothing waits while there is one."""
         return weakref.WeakSet()
 
     def can_wait(self) -> bool:
-        """Whether this thread may wait for the device."""
+        """Return whether this thread may wait for the device."""
         return not (self.pauses or self.is_capturing(self.current_stream()))
 
     def can_evict(self) -> bool:
+        """Return whether this thread can be sure that queued work is done, as it must be before an unmap."""
         return bool(self.pauses) or self.can_wait()
 
     def self_test(self, *, afresh: bool = False) -> None:
-        """Reserve, map, write, read and unmap, twice over: a driver can start and still refuse any one.
+        """Reserve, map, write, read and unmap, twice. A driver that starts may still refuse any of these.
 
-        `afresh` ignores whatever an earlier process has found.
+        With `afresh`, a result that an earlier process has cached is ignored.
         """
         nbytes, stream = self.granularity, 0
         with Uninterrupted():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass, field
+
+from aimdo.backends import platforms
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,11 +15,11 @@ class Card:
     architecture: str
     """As torch names it: "sm_90" or "gfx1100"."""
     version: tuple[int, ...]
-    """Of CUDA or HIP. ROCm 10.0 calls its HIP 7.15."""
+    """The version of CUDA or HIP. ROCm 10.0 calls its HIP 7.15."""
     has_virtual_memory: bool
-    """What the driver claims."""
+    """Whether the driver claims to have it. Only the self-test shows that it works."""
     is_integrated: bool
     pci: str = ""
     luid: bytes = b""
-    """What Windows knows the adapter by."""
-    system: str = field(default_factory=lambda: sys.platform)
+    """The identifier by which Windows knows the adapter."""
+    system: str = field(default_factory=platforms.system)

@@ -17,12 +17,12 @@ _MARK = "aimdo reports: "
 
 
 def report(message: object) -> None:
-    """In the child: send something to `Child.next`. The driver may have printed half a line."""
+    """Send a message from the child to `Child.next`, on a new line: the driver may have printed half of one."""
     print(f"\n{_MARK}{json.dumps(message)}", flush=True)
 
 
 class Child:
-    """Calls `function` of `module` with text arguments. It is a context manager, which kills it at the end."""
+    """A process that calls `function` of `module` with text arguments. Leaving the `with` block kills it."""
 
     def __init__(self, module: str, function: str, *arguments: str, lifetime: float) -> None:
         """It ends by itself after `lifetime` seconds, in case its parent is killed. Ctrl-C does not reach it."""
@@ -32,7 +32,7 @@ class Child:
         )
         self.status: int | None = None
         self._process = subprocess.Popen(
-            [sys.executable, "-c", code, _search_path(), *arguments],
+            [sys.executable, "-c", code, json.dumps([os.fspath(each) for each in sys.path]), *arguments],
             start_new_session=True,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -53,7 +53,7 @@ class Child:
         self._messages.put(None)
 
     def next(self, deadline: float) -> Any:
-        """Its next report. Raise `TimeoutError` when `monotonic` reaches `deadline`, or `ChildProcessError`."""
+        """Return the next report. Raise `TimeoutError` at `deadline`, or `ChildProcessError` if it exits."""
         try:
             message = self._messages.get(timeout=max(deadline - monotonic(), 0))
             if message is not None:
@@ -70,7 +70,3 @@ class Child:
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # it may be stuck in the kernel
             self._process.wait(1)
-
-
-def _search_path() -> str:
-    return json.dumps([os.fspath(each) for each in sys.path])

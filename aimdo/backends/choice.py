@@ -10,11 +10,11 @@ from aimdo.backends.gpu import GpuBackend
 from aimdo.backends.hip import HipBackend
 from aimdo.errors import DriverError, NoRoom
 
-_PLENTY = 64  # pages
+_PLENTY_OF_PAGES = 64
 
 
 def is_hip() -> bool:
-    """torch has been imported. That `cuda.bindings` imports proves nothing: an AMD package has that name too."""
+    """Ask torch, which must be imported. `cuda.bindings` is no guide, because an AMD package has that name."""
     return bool(sys.modules["torch"].version.hip)
 
 
@@ -23,12 +23,12 @@ def gpu_backend(index: int) -> GpuBackend:
 
 
 def obstacle(backend: Backend, *, afresh: bool = False) -> str:
-    """Why virtual memory does not work, or nothing if it does. On a full device, raise `NoRoom`."""
+    """Return why virtual memory does not work, or "" if it does. On a full device, raise `NoRoom`."""
     try:
         backend.self_test(afresh=afresh)
     except DriverError as error:
         # A virtual GPU reports its lack of virtual memory as a lack of memory.
-        if isinstance(error, NoRoom) and backend.memory().free < _PLENTY * backend.granularity:
+        if isinstance(error, NoRoom) and backend.memory().free < _PLENTY_OF_PAGES * backend.granularity:
             raise NoRoom(f"{backend.name} has no room for one page ({error}). Free some memory.") from error
         return str(error)
     return ""

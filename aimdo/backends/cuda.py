@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import importlib.metadata
-import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from aimdo.backends import gpu, libraries
+from aimdo.backends import gpu, platforms
 from aimdo.backends.base import Memory
 from aimdo.backends.card import Card
+from aimdo.backends.workarounds import DXGI_BUDGET
 from aimdo.errors import DriverError, NoRoom
 
 _NOT_INITIALIZED = 3
 _INVALID_CONTEXT = 201
-_LAST_DEFAULT_STREAM = 2  # these handles mean another stream in each context
+_LAST_DEFAULT_STREAM = 2  # handles up to this one mean a different stream in each context
 _HOST_REGISTER_READ_ONLY = 8
 
 
@@ -60,23 +61,23 @@ class CudaBackend(gpu.GpuBackend):
             return int(self._call(cu.cuDeviceGetAttribute, which, device))
 
         version = self._call(cu.cuDriverGetVersion)
-        status, luid, _ = cu.cuDeviceGetLuid(device) if sys.platform == "win32" else (1, b"", 0)
-        return Card(
+        card = Card(
             vendor="NVIDIA",
             product=self._call(cu.cuDeviceGetName, 128, device).partition(b"\0")[0].decode(errors="replace"),
             architecture=f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
             version=(version // 1000, version % 1000 // 10),
             has_virtual_memory=bool(attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED")),
             is_integrated=bool(attribute("INTEGRATED")),
-            luid=b"" if status else luid[:8].ljust(8, b"\0"),
         )
+        status, luid, _ = cu.cuDeviceGetLuid(device) if DXGI_BUDGET.applies(card) else (1, b"", 0)
+        return card if status else replace(card, luid=luid[:8].ljust(8, b"\0"))
 
     def driver(self) -> str:
-        paths = ", ".join(libraries.loaded(r"libcuda\.so|nvcuda\.dll"))
+        paths = ", ".join(platforms.current().loaded_libraries(r"libcuda\.so|nvcuda\.dll"))
         return f"{paths}, through cuda-bindings {importlib.metadata.version('cuda-bindings')}"
 
     def _check(self, function: Callable[..., Any], result: tuple[Any, ...]) -> Any:
-        """Turn a driver status into an exception, and return what came with it."""
+        """Turn a driver status into an exception, or return the call's outputs."""
         status = result[0]
         if status:
             kind = NoRoom if status == gpu.OUT_OF_MEMORY else DriverError
@@ -85,7 +86,7 @@ class CudaBackend(gpu.GpuBackend):
         return result[1] if len(result) == 2 else result[1:]
 
     def _in_context(self, function: Callable[..., Any], *args: Any) -> Any:
-        """A new thread has no context, and an old one may have another device's."""
+        """Call `function` in this device's context. A thread may have none, or that of another device."""
         self._cu.cuCtxPushCurrent(self._context)
         try:
             return function(*args)
@@ -96,7 +97,7 @@ class CudaBackend(gpu.GpuBackend):
         return self._check(function, self._in_context(function, *args))
 
     def _on_event(self, function: Callable[..., Any], *args: Any, stream: int | None = None) -> Any:
-        """Events and streams know their context. Each call lets go of the GIL, which is slow to get back."""
+        """Skip setting the context where the event or stream implies it. Each call gives up the GIL."""
         if stream is None or stream > _LAST_DEFAULT_STREAM:
             result = function(*args)
             if result[0] != _INVALID_CONTEXT:

@@ -1,51 +1,43 @@
-"""Second opinions on free memory, for where the driver's own figure misleads. The smallest counts."""
+"""Other sources of free memory, for cards on which the driver's own figure is too high."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from pathlib import Path
 
-from aimdo.backends import dxgi
 from aimdo.backends.card import Card
-from aimdo.backends.system import SystemMemory
+from aimdo.backends.platforms import dxgi, sysfs
+from aimdo.backends.platforms.ram import SystemMemory
 from aimdo.backends.workarounds import AVAILABLE_RAM, DXGI_BUDGET, GRAPHICS_CLIENTS, Workaround
 from aimdo.errors import DriverError
 from aimdo.util.interrupts import raise_if_from_handler
 from aimdo.util.sizes import MiB
 
-PCI_DEVICES = Path("/sys/bus/pci/devices")
-
 _DXGI_MARGIN = 256 * MiB  # on top of the headroom: Windows begins to spill before the budget is reached
 
-Gauge = Callable[[], int]
+Source = Callable[[], int]
 
 
-def gauges(card: Card, workarounds: Collection[Workaround]) -> Iterator[Gauge]:
+def sources(card: Card, workarounds: Collection[Workaround]) -> Iterator[Source]:
     if DXGI_BUDGET in workarounds and (adapter := dxgi.Adapter.find(card.luid)):
         yield lambda: _within_budget(adapter)
     if AVAILABLE_RAM in workarounds:
         ram = SystemMemory()
         yield lambda: ram.read().free
     if GRAPHICS_CLIENTS in workarounds:
-        yield lambda: _unused(PCI_DEVICES / card.pci)
+        yield lambda: sysfs.unused_vram(card.pci)
 
 
-def least(free: int, others: Collection[Gauge]) -> int:
-    """A gauge that cannot be read has no opinion: a container may hide sysfs, and an adapter may be reset."""
-    for gauge in others:
+def smallest(free: int, others: Collection[Source]) -> int:
+    """Return the smallest figure. Skip a source that fails: a container may hide sysfs, or a GPU be reset."""
+    for source in others:
         try:
-            free = min(free, gauge())
+            free = min(free, source())
         except (OSError, ValueError, DriverError) as error:
             raise_if_from_handler(error)
-            continue
     return free
 
 
 def _within_budget(adapter: dxgi.Adapter) -> int:
-    """Negative when Windows has lowered the budget below what the process holds."""
+    """Return what is left of the budget. That is negative if Windows has lowered it below the usage."""
     budget, usage = adapter.memory()
     return budget - usage - _DXGI_MARGIN
-
-
-def _unused(device: Path) -> int:
-    return int((device / "mem_info_vram_total").read_bytes()) - int((device / "mem_info_vram_used").read_bytes())

@@ -42,7 +42,7 @@ class GpuBackend(Backend):
         self.card, self.workarounds = card, workarounds.needed_by(card)
         self.shares_ram = workarounds.AVAILABLE_RAM in self.workarounds
         self.copies_files = workarounds.STAGE_FILES not in self.workarounds
-        self._gauges = list(free_memory.gauges(card, self.workarounds))
+        self._free_sources = list(free_memory.sources(card, self.workarounds))
 
     def _set_granularity(self, ask: Callable[[], int]) -> None:
         self.granularity = 2 * MiB
@@ -50,7 +50,7 @@ class GpuBackend(Backend):
             self.granularity = math.lcm(self.granularity, ask() or 1)
 
     def _undo(self, *steps: Step) -> None:
-        """Take steps that nobody will ask for again. What the driver refuses for now waits for `tidy_up`."""
+        """Run clean-up steps that no caller will retry. Those that the driver refuses wait for `tidy_up`."""
         with self._tidying, suppress(DriverError):
             self._to_undo += steps
             self.tidy_up()
@@ -64,21 +64,20 @@ class GpuBackend(Backend):
 
     @abstractmethod
     def driver(self) -> str:
-        """Which library is loaded, and what calls it."""
+        """Describe the loaded driver library, and the binding that calls it."""
 
     @abstractmethod
     def _reported_memory(self) -> Memory: ...
 
     def memory(self) -> Memory:
         free, total = self._reported_memory()
-        return Memory(free_memory.least(free, self._gauges), total)
+        return Memory(free_memory.smallest(free, self._free_sources), total)
 
     def product(self) -> str:
         return self.card.product
 
     def current_stream(self) -> int:
-        # Every use of a weight asks, and the public `torch.cuda.current_stream` takes sixty times as long.
-        # So the first call puts torch's raw getter in this method's place.
+        """Every use of a weight calls this, so the first call replaces the method with torch's raw getter."""
         import torch
 
         getter = functools.partial(torch._C._cuda_getCurrentRawStream, self.index)

@@ -1,8 +1,7 @@
-"""The AMD back end: HIP's virtual memory API. `workarounds.py` gives the reason for each detour."""
+"""The AMD back end: HIP's virtual memory API. `workarounds.py` gives the reason for each workaround."""
 
 from __future__ import annotations
 
-import importlib
 import logging
 import math
 import time
@@ -10,10 +9,9 @@ from bisect import bisect_left, insort
 from functools import partial
 from typing import Any
 
-from aimdo.backends import gpu, probe
+from aimdo.backends import gpu, platforms, probe
 from aimdo.backends.base import Memory
 from aimdo.backends.hip_binding import Binding, bind
-from aimdo.backends.host import HostBackend
 from aimdo.backends.workarounds import (
     CHECK_RELEASE,
     CLEAR_ERROR,
@@ -40,13 +38,14 @@ class HipBackend(gpu.GpuBackend):
         self._adapt_to(hip.card(index))
         self._kind, self._access = hip.descriptors(index)
         self._set_granularity(lambda: self._call("hipMemGetAllocationGranularity", self._kind, hip.minimum))
-        self._host = HostBackend()
         self._locked: list[tuple[int, int]] = []  # starts and ends, in order
-        self._most_handles = _spare_descriptors() if DESCRIPTORS in self.workarounds else math.inf
+        self._most_handles = math.inf
+        if DESCRIPTORS in self.workarounds:  # a quarter of them is left to the program
+            self._most_handles = platforms.current().raise_descriptor_limit() * 3 // 4
         self._has_warned = False
 
     def _check(self, name: str, result: tuple[Any, ...]) -> Any:
-        """Turn a driver status into an exception, and return what came with it."""
+        """Turn a driver status into an exception, or return the call's outputs."""
         if status := result[0]:
             self._clear_error()
             kind = NoRoom if status == gpu.OUT_OF_MEMORY else DriverError
@@ -79,18 +78,18 @@ class HipBackend(gpu.GpuBackend):
             return int(self._call("hipMemAddressReserve", size, self.granularity, 0, 0))
 
         if RECYCLE in self.workarounds:
-            return self._hip.recycler.take(self.index, nbytes, reserve, _ADDRESS_SPACE - self.memory().total)
+            return self._hip.recycler.reserve(self.index, nbytes, reserve, _ADDRESS_SPACE - self.memory().total)
         return reserve(nbytes)
 
     def release(self, address: int, nbytes: int) -> None:
         self.tidy_up()
         if RECYCLE in self.workarounds:
-            self._hip.recycler.give_back(self.index, address)
+            self._hip.recycler.release(self.index, address)
         else:
             self._call("hipMemAddressFree", address, nbytes)
 
     def map(self, address: int, nbytes: int) -> None:
-        """Only setting access reports a mapping that has failed. Releasing a mapped handle has had bugs."""
+        """A failed mapping only shows when access is set. The handle is kept: releasing it early has had bugs."""
         self.tidy_up()
         self._check_descriptors()
         handle = self._call("hipMemCreate", nbytes, self._kind, 0)
@@ -120,14 +119,14 @@ class HipBackend(gpu.GpuBackend):
             time.sleep(_SETTLING_SECONDS)
 
     def unmap(self, address: int, nbytes: int) -> None:
-        """After the first call the page is gone, so the caller must not take a later failure for a refusal."""
+        """The page is gone after `hipMemUnmap`, so a failure of the later steps is retried, and not raised."""
         self._call("hipMemUnmap", address, nbytes)
         handle = self._hip.handles.pop(address)
         self._undo(partial(self._overlay, address, nbytes), partial(self._call, "hipMemRelease", handle))
 
     def _overlay(self, address: int, nbytes: int) -> None:
         if OVERLAY in self.workarounds:
-            self._host.unmap(address, nbytes)
+            platforms.current().decommit(address, nbytes)
 
     def allocate(self, nbytes: int) -> int:
         return int(self._call("hipMalloc", nbytes))
@@ -136,7 +135,7 @@ class HipBackend(gpu.GpuBackend):
         self._call("hipFree", address)
 
     def lock_host(self, address: int, nbytes: int, *, read_only: bool = False) -> None:
-        """HIP takes the same bytes twice, and then the first `unlock_host` undoes both."""
+        """Refuse bytes that are locked already. HIP would accept them, and one unlock would undo both locks."""
         following = bisect_left(self._locked, (address + nbytes, 0))
         if following and self._locked[following - 1][1] > address:
             raise DriverError("the memory is page-locked already")
@@ -198,24 +197,16 @@ class HipBackend(gpu.GpuBackend):
 
     def self_test(self, *, afresh: bool = False) -> None:
         if PROBE in self.workarounds and self.card.has_virtual_memory:
-            probe.require_return(self.card, self._hip.path, self.index, afresh)
-        self.test_here()
+            probe.check_mapping_returns(self.card, self._hip.path, self.index, afresh)
+        self.self_test_in_process()
 
-    def test_here(self) -> None:
+    def self_test_in_process(self) -> None:
         super().self_test()
-        if CHECK_RELEASE in self.workarounds and all(self._keeps_memory() for _ in range(3)):
+        if CHECK_RELEASE in self.workarounds and all(self._leaks_memory() for _ in range(3)):
             raise DriverError("memory that is released does not come back")
 
-    def _keeps_memory(self) -> bool:
-        """Another program may take memory meanwhile, so one yes proves nothing."""
+    def _leaks_memory(self) -> bool:
+        """Return whether a self-test lowered free memory. Once proves nothing: another program may take some."""
         before = self._reported_memory().free
         super().self_test()
         return self._reported_memory().free <= before - self.granularity
-
-
-def _spare_descriptors() -> int:
-    """Raise the soft limit to the hard one, and return how many pages may have one."""
-    resource: Any = importlib.import_module("resource")  # which Windows lacks
-    most: int = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return most * 3 // 4

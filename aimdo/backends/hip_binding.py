@@ -15,7 +15,7 @@ from ctypes import c_char, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void
 from pathlib import Path
 from typing import Any, ClassVar
 
-from aimdo.backends import libraries
+from aimdo.backends import platforms
 from aimdo.backends.card import Card
 from aimdo.backends.recycling import Recycler
 from aimdo.errors import DriverError
@@ -75,7 +75,7 @@ class _Properties(ctypes.Structure):
 
 
 class Binding:
-    """Through ctypes. `call` returns the status, and then the outputs. Handles and addresses are integers."""
+    """Calls HIP through ctypes. `call` returns the status, then the outputs. Handles are integers."""
 
     description = "ctypes"
     minimum: Any = 0  # the kind of granularity
@@ -84,7 +84,7 @@ class Binding:
         self.path = path
         self._library = ctypes.CDLL(path)
         self._library.hipGetErrorName.restype = ctypes.c_char_p
-        # These are limits of the process, whichever back end comes up against them.
+        # The limits on handles and on addresses are the process's, so all back ends share these.
         self.handles: dict[int, int] = {}  # by the address at which each is mapped
         self.recycler = Recycler()
 
@@ -96,14 +96,14 @@ class Binding:
         return function(*outputs, *args), *(output.value for output in outputs)
 
     def descriptors(self, index: int) -> tuple[Any, Any]:
-        """A `hipMemAllocationProp` and a `hipMemAccessDesc`."""
+        """Return a `hipMemAllocationProp` and a `hipMemAccessDesc`."""
         return (c_int * 8)(_PINNED, 0, _ON_DEVICE, index), (c_int * 3)(_ON_DEVICE, index, _READ_WRITE)
 
     def error_name(self, status: int) -> str:
         return f"{(self._library.hipGetErrorName(status) or b'').decode()} ({status})"
 
     def is_capturing(self, stream: int) -> tuple[int, int]:
-        """hip-python raises ValueError when this call fails, and loses the status."""
+        """Always use ctypes here: hip-python raises ValueError when this call fails, and loses the status."""
         state = c_int()
         return self._library.hipStreamIsCapturing(c_void_p(stream), ctypes.byref(state)), state.value
 
@@ -116,7 +116,7 @@ class Binding:
         library.hipDeviceGetAttribute(ctypes.byref(integrated), _INTEGRATED, index)
         library.hipDeviceGetAttribute(ctypes.byref(virtual_memory), _VIRTUAL_MEMORY, index)
         library.hipDeviceGetPCIBusId(pci, len(pci), index)
-        library.hipGetLastError()  # what it would not say is taken to be absent
+        library.hipGetLastError()  # an attribute that could not be read counts as absent
         return Card(
             vendor="AMD",
             product=properties.name.decode(errors="replace"),
@@ -131,7 +131,7 @@ class Binding:
 
 class HipPython(Binding):
     def __init__(self, path: str, hip: Any) -> None:
-        """hip-python finds its library at its first call. It has no public way to be told which."""
+        """Point hip-python at the library at `path` before its first call. There is no public way to do so."""
         super().__init__(path)
         self._hip = hip
         self.minimum = hip.hipMemAllocationGranularity_flags.hipMemAllocationGranularityMinimum
@@ -169,21 +169,21 @@ class HipPython(Binding):
 
 @functools.cache
 def bind() -> Binding:
-    """torch has been imported. There is one binding for the process, as there is one library."""
-    paths = libraries.loaded(LIBRARY)
+    """Return the process's one binding. torch must have been imported."""
+    paths = platforms.current().loaded_libraries(LIBRARY)
     if len(paths) != 1:  # hip-python may be bound to the wrong one for good
         return Binding(_torchs_own(paths))
     try:
         from hip import hip
 
         binding = HipPython(paths[0], hip)
-    except (ImportError, AttributeError, RuntimeError):  # it is absent, or is not as it used to be
+    except (ImportError, AttributeError, RuntimeError):  # it is absent, or its internals have changed
         return Binding(paths[0])
-    return binding if libraries.loaded(LIBRARY) == paths else Binding(paths[0])
+    return binding if platforms.current().loaded_libraries(LIBRARY) == paths else Binding(paths[0])
 
 
 def _torchs_own(paths: list[str]) -> str:
-    """A wheel of torch has its copy inside it, or in a package beside it."""
+    """Pick the copy of HIP that torch's wheel has brought, inside itself or in a package beside it."""
     packages = Path(sys.modules["torch"].__file__ or "").resolve().parent.parent
     own = [path for path in paths if packages in Path(path).resolve().parents]
     if len(own) != 1:

@@ -10,7 +10,7 @@ import ctypes
 
 from aimdo.backends import platforms
 from aimdo.backends.base import Backend, Memory
-from aimdo.backends.system import SystemMemory
+from aimdo.backends.platforms.ram import SystemMemory
 
 
 class HostBackend(Backend):

@@ -1,14 +1,14 @@
-"""Host memory that is new, or that shows a file, and that lives as long as one object does."""
+"""Mappings of host memory, anonymous or of a file, each of which lives as long as one object does."""
 
 from __future__ import annotations
 
 import weakref
+from bisect import bisect_right
 
 from aimdo.backends import platforms
 
-_MOST_OF_FILES = (
-    16_384  # Linux allows 65,530 mappings in all. Those of new memory merge, and those of files do not
-)
+# Linux allows 65,530 mappings in all. Anonymous ones merge with their neighbours, and those of files do not.
+_MOST_OF_FILES = 16_384
 _of_files: weakref.WeakSet[Mapping] = weakref.WeakSet()
 
 
@@ -17,10 +17,10 @@ def can_map_more_files() -> bool:
 
 
 class Mapping:
-    """`nbytes` at `address`, which go back to the system when this object dies. It never writes to a file.
+    """`nbytes` at `address`, which go back to the system when this object is collected. It never writes to a file.
 
-    Without `file` it is new memory. With `file` it shows the bytes from `offset` on; if it is `writable`, a
-    page that is written to becomes a private copy.
+    Without `file` it is anonymous memory. With `file` it maps the bytes from `offset` on; if it is `writable`,
+    a page that is written becomes a private copy.
     """
 
     def __init__(self, nbytes: int, file: int = -1, offset: int = 0, *, writable: bool = True) -> None:
@@ -38,7 +38,7 @@ class Mapping:
             _of_files.add(self)
 
     def ends_in_ram(self) -> bool:
-        """Whether the system has the last page cached. Asking about all would take as long as mapping them."""
+        """Return whether the last page is cached. Asking about all pages would take as long as mapping them."""
         last = self.address + self.nbytes - 1
         return self._platform.is_cached(last - last % self._platform.page_size)
 
@@ -46,3 +46,13 @@ class Mapping:
         """Read some of the file's pages in. Unlike touching them, this is harmless if the file has shrunk."""
         lead = (self.address + start) % self._platform.page_size
         self._platform.populate(self.address + start - lead, lead + nbytes)
+
+
+class MappedFiles:
+    """The set of addresses that are mappings of files, whoever made them, as of its creation. Linux only."""
+
+    def __init__(self) -> None:
+        self._edges = [edge for span in platforms.current().file_backed_ranges() for edge in span]
+
+    def __contains__(self, address: int) -> bool:
+        return bisect_right(self._edges, address) % 2 == 1

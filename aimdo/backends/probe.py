@@ -24,13 +24,13 @@ SECONDS_TO_MAP = 6.0
 _RETURNS, _HANGS, _CRASHES = "returns", "never returns", "crashes"
 
 
-def require_return(card: Card, library: str, index: int, afresh: bool) -> None:
+def check_mapping_returns(card: Card, library: str, index: int, afresh: bool) -> None:
     """Raise `DriverError` unless it is safe to run the self-test in this process."""
-    file, answer = _file(card, library), None
+    file, answer = _cache_file(card, library), None
     with contextlib.suppress(OSError, ValueError):
         answer = None if afresh else file.read_text("utf-8-sig").strip().lower()
     if answer not in (_RETURNS, _HANGS, _CRASHES):
-        answer = _ask(library, index)
+        answer = _run_child(library, index)
         with contextlib.suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(answer, "utf-8")
@@ -38,14 +38,14 @@ def require_return(card: Card, library: str, index: int, afresh: bool) -> None:
         raise DriverError(f"mapping a page {answer} (a child process tried it; `aimdo doctor` tries again)")
 
 
-def _file(card: Card, library: str) -> Path:
+def _cache_file(card: Card, library: str) -> Path:
     setting = card, library, platform.release()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     return cache / "aimdo" / f"probe-{hashlib.sha256(repr(setting).encode()).hexdigest()[:16]}"
 
 
-def _ask(library: str, index: int) -> str:
-    """What says nothing about a mapping is an error, and so is not remembered."""
+def _run_child(library: str, index: int) -> str:
+    """Return what mapping a page does. Any other failure is raised, so that it is not cached."""
     lifetime, has_started = SECONDS_TO_START + SECONDS_TO_MAP + 1, False
     try:
         with Child(__name__, "in_child", library, str(index), lifetime=lifetime) as child:
@@ -69,12 +69,12 @@ def in_child(library: str, index: str) -> None:
     try:
         ctypes.CDLL(library)
     except OSError:
-        import torch  # noqa: F401  (slow, but it knows where the library's own needs are)
+        import torch  # noqa: F401  (slow, but it loads the library's dependencies)
     backend = HipBackend(int(index), Binding(library))
     backend.synchronize()
     report(True)
     try:
-        backend.test_here()
+        backend.self_test_in_process()
         report(["", False])
     except DriverError as error:
         report([str(error), isinstance(error, NoRoom)])

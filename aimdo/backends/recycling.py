@@ -10,16 +10,16 @@ from aimdo.util.sizes import format_size, round_up
 
 
 class Recycler:
-    """A reservation is reused whole: shared out, it would have mappings of several sizes."""
+    """Reuses each reservation whole. Split between users, it would have mappings of several sizes."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._sizes: dict[int, int] = {}  # by address
-        self._idle: dict[int, int] = {}  # by address, the device
+        self._idle: dict[int, int] = {}  # the device of each, by address
 
-    def take(self, device: int, nbytes: int, reserve: Callable[[int], int], cap: int) -> int:
-        """The smallest idle one that is large enough, or else a new one."""
-        size = round_up(nbytes, 1 << max(nbytes.bit_length() - 3, 0))  # few sizes, so that they come again
+    def reserve(self, device: int, nbytes: int, reserve_new: Callable[[int], int], cap: int) -> int:
+        """Return the smallest idle reservation that fits, or else a new one, keeping the total within `cap`."""
+        size = round_up(nbytes, 1 << max(nbytes.bit_length() - 3, 0))  # few sizes, so that they recur
         with self._lock:
             sizes, total = self._sizes, sum(self._sizes.values())
             fitting = [at for at, owner in self._idle.items() if owner == device and sizes[at] >= nbytes]
@@ -32,10 +32,10 @@ class Recycler:
                     f"this driver crashes beyond {format_size(cap)} of addresses, and {format_size(total)} "
                     "are reserved"
                 )
-            address = reserve(size)
+            address = reserve_new(size)
             sizes[address] = size
             return address
 
-    def give_back(self, device: int, address: int) -> None:
+    def release(self, device: int, address: int) -> None:
         with self._lock:
             self._idle[address] = device

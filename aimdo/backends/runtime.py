@@ -6,8 +6,8 @@ cuda-python has a runtime of its own, with its own current device and last error
 from __future__ import annotations
 
 import ctypes
-import sys
 
+from aimdo.backends import platforms
 from aimdo.backends.choice import is_hip
 from aimdo.backends.gpu import OUT_OF_MEMORY
 
@@ -21,8 +21,8 @@ def malloc_name() -> str:
 
 
 def library_name(stem: str) -> str:
-    """The file name of torch's GPU library "c10" or "torch"."""
-    return f"{stem}_{_vendor()}.dll" if sys.platform == "win32" else f"lib{stem}_{_vendor()}.so"
+    """Return the file name of torch's GPU library "c10" or "torch"."""
+    return platforms.current().library_file.format(f"{stem}_{_vendor()}")
 
 
 class Runtime:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 
-import psutil
 import torch
 from rich.console import Console
 from rich.table import Table
@@ -12,7 +11,8 @@ from rich.text import Text
 from torch import nn
 
 import aimdo
-from aimdo.util.display import print_any_letter
+from aimdo.backends.platforms.ram import machine_memory
+from aimdo.util.display import replace_unencodable_output
 from aimdo.util.sizes import MiB, format_size, parse_size
 
 _WIDTH = 1024
@@ -43,9 +43,9 @@ class Small(Stack):
     """Half the budget."""
 
 
-def _bar(vbar: aimdo.VBAR, page_bytes: float, colour: str) -> Text:
-    """One character for every `page_bytes` of addresses."""
-    pages, width = vbar.residency(), round(vbar.size / page_bytes)
+def _bar(vbar: aimdo.VBAR, cell_bytes: float, colour: str) -> Text:
+    """Draw the VBAR's residency, with one character for every `cell_bytes` of addresses."""
+    pages, width = vbar.residency(), round(vbar.size / cell_bytes)
     bar = Text()
     for column in range(width):
         resident = pages[(2 * column + 1) * len(pages) // (2 * width)] & aimdo.Residency.RESIDENT
@@ -55,16 +55,16 @@ def _bar(vbar: aimdo.VBAR, page_bytes: float, colour: str) -> Text:
 
 @torch.no_grad()
 def run(device: str | None, budget_text: str, policy: str) -> int:
-    budget, most = parse_size(budget_text, "--budget"), psutil.virtual_memory().available // 4
+    budget, most = parse_size(budget_text, "--budget"), machine_memory().free // 4
     if not _LEAST_BUDGET <= budget <= most:
         raise ValueError(f"the demo needs a --budget from {format_size(_LEAST_BUDGET)} to {format_size(most)}.")
-    print_any_letter()
+    replace_unencodable_output()
     console = Console(highlight=False)
     with aimdo.init(device, policy=policy) as pager:
         torch.manual_seed(0)
         large, small = Large(1.5 * budget), Small(0.5 * budget)
         x = torch.randn(16, _WIDTH, device=pager.device)
-        torch.tanh(x[0, :1])  # on a CPU, a process's first may give other bits if several threads share it
+        torch.tanh(x[0, :1])  # on a CPU, the first tanh may give other bits if several threads share it
         ordinary: dict[Stack, torch.Tensor] = {}
         for model in large, small:
             ordinary[model] = model.to(pager.device)(x)

@@ -13,14 +13,14 @@ from aimdo.util.display import printable
 
 
 def run(command_line: Sequence[str]) -> int:
-    """What the script raises is its own business, and so is its exit status."""
+    """Run the script. Its exceptions and its exit status pass through unchanged."""
     script = command_line[0] if command_line else ""
     if not os.path.isfile(script):
         print(f"aimdo: there is no script {printable(script)!r}. Usage: aimdo run main.py ...", file=sys.stderr)
         return 2
     compat.install()
     # A program may restart itself with `python`.
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(compat._SITE), os.environ.get("PYTHONPATH")]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(compat.SITE), os.environ.get("PYTHONPATH")]))
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     sys.argv = list(command_line)
     # `runpy` would take the module away again while the script's threads still run.

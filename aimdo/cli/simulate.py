@@ -13,7 +13,7 @@ from aimdo.lab.comparison import BUDGETS
 from aimdo.lab.simulation import LINKS
 from aimdo.lab.trace import shipped
 from aimdo.policy.naming import BUILT_IN
-from aimdo.util.display import print_any_letter
+from aimdo.util.display import replace_unencodable_output
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -47,11 +47,11 @@ def run(options: argparse.Namespace) -> int:
             warm=not options.cold,
         )
     formats = {"table": lambda: f"{comparison}\n", "json": comparison.to_json, "csv": comparison.to_csv}
-    print_any_letter()
+    replace_unencodable_output()
     print(formats[options.format](), end="")
     return 0
 
 
 def _split(values: list[str] | None) -> list[str]:
-    """At commas, except one between digits, which may be a decimal comma and is refused as a size."""
+    """Split at commas. One between digits may be a decimal comma, so it stays, and is refused as a size."""
     return [part for value in values or () for part in re.split(r"(?<!\d),|,(?!\d)", value) if part.strip()]

@@ -39,7 +39,7 @@ class OpenFile(NamedTuple):
             raise RuntimeError(f"cannot read at offset {start + count}: the file ends there. Is it truncated?")
 
     def read_to_ram(self, offset: int, nbytes: int, address: int) -> None:
-        """The caller waits for it, so every thread gets a share."""
+        """Read with all threads at once, because the caller is waiting."""
         threads.read(Piece(self, offset, nbytes), address, round_up(nbytes // THREADS + 1, MiB))
 
     def read_to_device(self, offset: int, nbytes: int, backend: Backend, address: int, stream: int) -> None:
@@ -52,11 +52,11 @@ class OpenFile(NamedTuple):
             platforms.current().write_from(self.descriptor, offset, address, nbytes)
 
     def write_from_device(self, offset: int, nbytes: int, backend: Backend, address: int, stream: int) -> None:
-        between = Mapping(min(nbytes, AT_ONCE))
+        staging = Mapping(min(nbytes, AT_ONCE))
         for at in range(0, nbytes, AT_ONCE):
             count = min(AT_ONCE, nbytes - at)
-            backend.download(between.address, address + at, count, stream)
-            self.write_from_ram(offset + at, count, between.address)
+            backend.download(staging.address, address + at, count, stream)
+            self.write_from_ram(offset + at, count, staging.address)
 
     def drop_from_cache(self, offset: int, nbytes: int) -> None:
         threads.submit(platforms.current().drop_cached, self.descriptor, offset, nbytes)

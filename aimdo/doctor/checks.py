@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import aimdo
 from aimdo import allocator
-from aimdo.backends import libraries
+from aimdo.backends import platforms
 from aimdo.backends.base import Backend
 from aimdo.backends.child import report
 from aimdo.backends.choice import gpu_backend, obstacle
@@ -112,7 +112,7 @@ def _card(backend: GpuBackend, memory: str) -> Iterator[Finding]:
     integrated = ", integrated" if card.is_integrated else ""
     yield Finding("card", OK, f"{card.product} ({card.architecture}{integrated}), {memory}")
     yield Finding("driver", OK, f"{api} {'.'.join(map(str, card.version))}: {backend.driver()}")
-    if len(copies := libraries.loaded(LIBRARY)) > 1:
+    if len(copies := platforms.current().loaded_libraries(LIBRARY)) > 1:
         remedy = "Take the system's ROCm out of PATH, LD_LIBRARY_PATH and LD_PRELOAD."
         yield Finding("driver", WARNING, f"several copies of HIP are loaded: {', '.join(copies)}", remedy)
     yield architecture.kernels(card, torch.cuda.get_arch_list())

@@ -26,7 +26,7 @@ class Span(NamedTuple):
 class Checksums:
     """The spans of each key, by their offsets in the file. A byte is hashed once, however it is read later.
 
-    Threads need no lock: in a race, two spans may overlap, but no byte is taken for covered that is not.
+    Threads need no lock: in a race, two spans may overlap, but a byte that is not covered never counts as covered.
     """
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Checksums:
         insort(self._spans.setdefault(key, []), span)
 
     def gaps(self, key: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """The start and stop of each part that no span covers."""
+        """Yield the start and stop of each part that no span covers."""
         spans = self._spans.get(key, [])
         index = max(0, bisect_right(spans, (start, sys.maxsize)) - 1)
         while start < stop and index < len(spans) and (span := spans[index]).start < stop:
@@ -48,7 +48,7 @@ class Checksums:
             yield start, stop
 
     def match(self, compute: Callable[[str, int, int], int]) -> bool:
-        """Whether `compute(key, start, stop)` gives each checksum again. What differed before is tried first."""
+        """Return whether `compute(key, start, stop)` gives each checksum again. The last mismatch goes first."""
         if any(compute(key, span.start, span.stop) != span.checksum for key, span in self._differing):
             return False
         for key, spans in self._spans.copy().items():

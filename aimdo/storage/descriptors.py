@@ -18,11 +18,11 @@ from pathlib import Path
 from aimdo.backends import platforms
 from aimdo.util.interrupts import Uninterrupted
 
-_FEWEST = 8  # that a checkpoint keeps when the program leaves few
+_FEWEST = 8  # a checkpoint keeps this many open, even if the program leaves few
 
 
 class ProcessLock:
-    """Call it for a lock. A forked child gets a new one, since the thread that held its parent's is gone."""
+    """Returns this process's lock when called. A forked child gets a new one, as the holder may be gone."""
 
     def __init__(self) -> None:
         self._locks: dict[int, threading.RLock] = {}
@@ -32,7 +32,7 @@ class ProcessLock:
 
 
 class Descriptor:
-    """It is closed when the last reference goes, so never under a thread that reads through it."""
+    """An open file. It is closed when the last reference goes, so never while a thread reads through it."""
 
     def __init__(self, path: Path) -> None:
         with Uninterrupted() if threading.current_thread() is threading.main_thread() else nullcontext():
@@ -42,7 +42,7 @@ class Descriptor:
 
 
 class Descriptors:
-    """Those of one checkpoint. Each lives no longer than its owner."""
+    """The open files of one checkpoint. Each is held no longer than its owner lives."""
 
     def __init__(self) -> None:
         self.held: weakref.WeakKeyDictionary[object, Descriptor] = weakref.WeakKeyDictionary()
@@ -61,9 +61,9 @@ class Descriptors:
                     raise OSError(errno.EMFILE, f"{error.strerror}. Raise `ulimit -n`", str(path)) from None
 
     def hold(self, owner: object, descriptor: Descriptor) -> None:
-        """Keep it open, in the place of others if need be."""
+        """Keep `descriptor` open for `owner`, and close others if there are too many."""
         with _lock():
-            if is_among_the_last(descriptor.number):  # the program has many itself
+            if is_near_limit(descriptor.number):  # the program has many itself
                 self._most = max(_FEWEST, len(self.held) - 1)
             while len(self.held) >= self._most:
                 self.held.popitem()
@@ -71,13 +71,13 @@ class Descriptors:
             self.held[owner] = descriptor
 
 
-def is_among_the_last(number: int) -> bool:
-    """Of a new descriptor, which gets the lowest number that is free. The last eighth is left to the program."""
+def is_near_limit(number: int) -> bool:
+    """Return whether a new descriptor, the lowest that was free, is in the eighth left to the program."""
     return 8 * number >= 7 * platforms.current().most_descriptors()
 
 
 def _close(count: int) -> bool:
-    """Return whether there was any to close."""
+    """Close up to `count` descriptors, and return whether there was any to close."""
     closed = False
     with _lock(), suppress(KeyError):
         for _ in range(count):

@@ -1,6 +1,6 @@
 """A file of weights. It is never written to, and it never gives bytes of two versions.
 
-What holds: every byte that has been used, from any file of a checkpoint, is what that file has now. A file's
+The invariant: every byte that has been used, from any file of a checkpoint, is what that file has now. A file's
 *stamp*, which is its size and times, shows every write, but also a `chmod`, a new link or a new name. So when
 the stamp changes, the checksums of the used bytes decide.
 """
@@ -44,7 +44,7 @@ class FileSet:
 
 
 class File:
-    """Renaming, replacing or deleting it does no harm while it is open. A change in place is an error.
+    """An open file. Renaming, replacing or deleting it does no harm. A change in place is an error.
 
     Windows may refuse to replace it, and while a part is mapped also to delete or shorten it.
     """
@@ -68,12 +68,15 @@ class File:
 
     @property
     def descriptor(self) -> int:
-        """One that stays open for as long as this object lives."""
+        """A descriptor that stays open for as long as this object lives."""
         self._kept = self.opened("header", 0)
         return self._kept.number
 
     def opened(self, key: str, offset: int) -> Descriptor:
-        """Keep the result for as long as its number is in use. `key` and `offset` are for messages."""
+        """Return the descriptor, reopening the file if need be. Hold it for as long as its number is in use.
+
+        Here and below, `key` and `offset` also say in an error what was being read.
+        """
         descriptors = self._set.descriptors
         if descriptor := descriptors.held.get(self):
             return descriptor
@@ -90,15 +93,15 @@ class File:
         return descriptor
 
     def check(self, key: str, offset: int) -> None:
-        """Raise unless the file has all the bytes that were used. While its stamp stays, this is one `fstat`."""
+        """Raise unless the file still has all the bytes that were used. This is usually one `fstat`."""
         descriptor = self.opened(key, offset)
         if self._platform.stamp(descriptor.number) != self._stamp:
             with self._set.lock():
-                # Its unused bytes may be new. Then another shard must not turn out to be new as well.
-                if stamp := self._verify(key, offset):
-                    others = {file: file._verify(key, offset) for file in self._set.files if file is not self}
+                # Its unused bytes may be new, so no other shard may have changed either.
+                if stamp := self.verify(key, offset):
+                    others = {file: file.verify(key, offset) for file in self._set.files if file is not self}
                     for file, verified in {self: stamp, **others}.items():
-                        file._stamp = verified or file._stamp
+                        file.accept(verified)
 
     def read(self, key: str, offset: int, target: memoryview) -> None:
         """Fill `target` with bytes of the tensor `key`."""
@@ -107,7 +110,7 @@ class File:
         self.admit(key, offset, target, verifications)
 
     def admit(self, key: str, offset: int, data: memoryview, verifications: int) -> None:
-        """`data` was read in a read that began at that count of `verifications`. Raise unless it may be used."""
+        """Check `data` before its use, and record its checksum. `verifications` is the count before the read."""
         self.check(key, offset)
         for start, stop in list(self._checksums.gaps(key, offset, offset + len(data))):
             self._checksums.add(key, Span(start, stop, checksum([data[start - offset : stop - offset]])))
@@ -115,7 +118,7 @@ class File:
             raise self._error(key, offset, _CHANGED)
 
     def note_use(self, key: str, offset: int, nbytes: int) -> None:
-        """Call this before bytes are used through a mapping, and `check` afterwards.
+        """Record the checksum of bytes that are about to be used through a mapping. Call `check` after the use.
 
         They are hashed by reading: a mapping of a file that shrinks meanwhile would kill the process.
         """
@@ -128,7 +131,7 @@ class File:
                 raise self._error(key, start, _CHANGED)
 
     def sample(self, key: str, offset: int, nbytes: int) -> None:
-        """Count both ends of a tensor as used, so that another in its place is noticed before it is ever read."""
+        """Checksum both ends of a tensor, so that a replacement is noticed even if it was never read."""
         count = min(nbytes, _SAMPLE)
         self.note_use(key, offset, count)
         self.note_use(key, offset + nbytes - count, count)
@@ -144,8 +147,8 @@ class File:
             self.check(key, offset)  # Windows maps nothing past the end
             raise
 
-    def _verify(self, key: str, offset: int) -> Stamp | None:
-        """If the stamp has changed, compare the contents. Return the stamp to expect from now on."""
+    def verify(self, key: str, offset: int) -> Stamp | None:
+        """If the stamp has changed, compare the checksums, and return the stamp to `accept`."""
         descriptor = self.opened(key, offset)
         stamp = self._platform.stamp(descriptor.number)
         if stamp == self._stamp:
@@ -158,6 +161,10 @@ class File:
             raise self._error(key, offset, _CHANGED)
         self.verifications += 1
         return self._stamp if is_ambiguous else stamp
+
+    def accept(self, stamp: Stamp | None) -> None:
+        """Expect the stamp that `verify` returned, now that the whole checkpoint has been verified."""
+        self._stamp = stamp or self._stamp
 
     def _check_size(self, key: str, offset: int, stamp: Stamp) -> None:
         if stamp.size < self.size:
@@ -175,7 +182,7 @@ class File:
         return checksum(parts())
 
     def _fill(self, key: str, offset: int, target: memoryview) -> None:
-        """Through short reads and passing errors."""
+        """Read until `target` is full, and retry after transient errors."""
         descriptor, pauses, done = self.opened(key, offset), iter(_PAUSES), 0
         while done < len(target):
             try:
@@ -204,7 +211,7 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
 
 
 def _seconds_ambiguous(stamp: Stamp) -> float:
-    """For how much longer a write could leave the stamp as it is. Some file systems count in whole seconds."""
+    """Return for how much longer a write could leave the stamp unchanged. Some file systems count seconds."""
     tick = _TICK if stamp.changed_ns % 10**9 else _COARSE_TICK + _TICK
     age = (time.time_ns() - stamp.changed_ns) / 1e9
     return tick - max(age, 0) if abs(age) < tick else 0

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from aimdo.backends.mappings import Mapping
-from aimdo.backends.system import SystemMemory
+from aimdo.backends.platforms.ram import SystemMemory
 from aimdo.errors import DriverError
 from aimdo.storage.copies import HostCopy, Loan
 from aimdo.util.sizes import format_size

@@ -20,7 +20,7 @@ from aimdo.util.interrupts import Uninterrupted
 from aimdo.util.sizes import KiB, MiB
 
 THREADS = min(14, max(4, (os.cpu_count() or 1) - 2))  # the model needs a core too
-CHUNK = 8 * MiB  # each costs a few changes of thread
+CHUNK = 8 * MiB  # each chunk costs a few thread switches
 _FEWEST_SLOTS = 16
 
 
@@ -40,12 +40,14 @@ def _chunks(piece: Piece, size: int) -> Iterator[Piece]:
 
 
 def _is_first_read(piece: Piece) -> bool:
-    """Its bytes will be hashed, which is work for the thread that reads them."""
+    """Return whether the piece has yet to be hashed, which only a Python thread can do as it reads."""
     extent = getattr(piece.source, "verbatim", None)  # only a `Stored` has it, and importing that imports torch
     return extent is not None and not extent.file.was_used(extent.key, extent.offset + piece.start, piece.nbytes)
 
 
 class Threads:
+    """A pool of reader threads, which starts at its first use, and again in a forked child."""
+
     def __init__(self) -> None:
         self._pool: ThreadPoolExecutor | None = None
         self._process = 0
@@ -69,7 +71,7 @@ class Threads:
     ) -> list[object]:
         """Call `work(start, count)` over `nbytes`, while this thread does `meanwhile`.
 
-        However this ends, no thread is still at it afterwards.
+        However this ends, no thread is still running `work` afterwards.
         """
         if nbytes <= chunk:
             meanwhile()
@@ -101,7 +103,7 @@ class Threads:
 
 class _Slot(NamedTuple):
     address: int
-    event: int  # the end of its latest copy
+    event: int  # marks the end of the latest copy from it
 
 
 class _Read(NamedTuple):
@@ -111,7 +113,7 @@ class _Read(NamedTuple):
 
 
 class ReadRing:
-    """Slots go round: free, being read into, being copied from, free. Reads run ahead of the copies."""
+    """Uploads from files through a ring of slots. A slot is free, then read into, then copied from."""
 
     def __init__(self, backend: Backend, threads: Threads, nbytes: int, chunk: int = CHUNK) -> None:
         self._backend, self._threads = backend, threads
@@ -123,7 +125,7 @@ class ReadRing:
         self._aio, self._process = aio.Aio(THREADS, len(self._starts)), os.getpid()
         self._reading: deque[_Read] = deque()
         self._copying: deque[_Slot] = deque()
-        # The pieces that are expected, in order. Those of their chunks that are not being read yet wait.
+        # The pieces that are expected, in order, and those of their chunks whose reads have not begun.
         self._pieces: deque[Piece] = deque()
         self._waiting: deque[Piece] = deque()
 
@@ -171,7 +173,7 @@ class ReadRing:
             raise
 
     def reset(self) -> None:
-        """Start afresh, from whatever state an exception has left."""
+        """Cancel all reads and free all slots, from whatever state an exception has left."""
         with Uninterrupted():
             self._drop_parents_reads()
             while self._reading:
@@ -189,7 +191,7 @@ class ReadRing:
             self._backend.destroy_event(self._slots.pop().event)
 
     def _drop_parents_reads(self) -> None:
-        """A forked child has none of the threads that were reading ahead."""
+        """In a forked child, forget the reads in progress. Their threads exist only in the parent."""
         if self._process != os.getpid():
             self._aio.abandon()
             self._aio, self._process = aio.Aio(THREADS, len(self._starts)), os.getpid()
@@ -227,5 +229,5 @@ class ReadRing:
             self._reading.append(_Read(chunk, slot, read or self._threads.submit(self._read, chunk, slot)))
 
     def _read(self, chunk: Piece, slot: _Slot) -> None:
-        """A method, so that a thread at work keeps the ring's memory alive."""
+        """Read one chunk. This is a method so that a running thread keeps the ring's memory alive."""
         chunk.source.read(chunk.start, bytes_at(slot.address, chunk.nbytes))

@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from aimdo.backends.libraries import MappedFiles
-from aimdo.backends.mappings import Mapping, can_map_more_files
+from aimdo.backends.mappings import MappedFiles, Mapping, can_map_more_files
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.storage.copies import HostCopy, InMemory, Loan
 from aimdo.storage.lender import Lender

@@ -1,4 +1,4 @@
-"""Tables that show themselves in a notebook, in a terminal and as plain text. Names in them stay text."""
+"""Tables for a notebook, a terminal and plain text. A name in a table is never treated as markup."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ _CELLS = 24
 
 
 def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
+    """Replace control characters with "?", so that a name from a file cannot command the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def name_or(name: str | None, default: str) -> str:
@@ -29,8 +30,8 @@ def name_or(name: str | None, default: str) -> str:
     return name or default
 
 
-def print_any_letter() -> None:
-    """For commands. A letter that the output's encoding lacks, as cp1252 lacks most, becomes "?" and no error."""
+def replace_unencodable_output() -> None:
+    """Make stdout print "?" for a character that its encoding lacks, as cp1252 lacks most, and not raise."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
         sys.stdout.reconfigure(errors="replace")
 
@@ -43,14 +44,14 @@ def no_such_weight(name: str, names: Iterable[str]) -> ValueError:
 
 
 class Bar(NamedTuple):
-    """Which parts of something are resident."""
+    """A bar that shows which parts of an address range are resident."""
 
     cells: tuple[bool, ...]
     share: float
 
     @classmethod
     def of(cls, spans: Iterable[tuple[int, int]], size: int) -> Bar:
-        """`spans` are the offsets and sizes of the resident parts."""
+        """Build a bar from the offsets and sizes of the resident parts."""
         filled, width = [0.0] * _CELLS, max(size, 1) / _CELLS
         for start, nbytes in spans:
             for cell in range(int(start / width), min(int((start + nbytes) / width) + 1, _CELLS)):
@@ -64,12 +65,12 @@ class Bar(NamedTuple):
 class Table(NamedTuple):
     title: str
     rows: list[list[str | Bar]]
-    """The first has the headings."""
+    """The first row has the headings."""
     note: str = ""
 
 
 class Shown:
-    """For a class that has a `_table`."""
+    """A mixin that renders the subclass's `_table` for rich, for `str` and for notebooks."""
 
     def _table(self) -> Table:
         raise NotImplementedError

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from aimdo.allocator import cxx, imports, linux, windows
+from aimdo.allocator import cxx, imports
 from aimdo.allocator.trampoline import Gate
-from aimdo.backends import libraries
+from aimdo.backends import platforms
+from aimdo.backends.platforms import posix
 from aimdo.errors import DriverError
 from tests.allocator.compiler import build, needs_gcc
 
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform not in ("linux", "win32"), reason="
 
 
 def protection(address):
-    return windows.protection(address) if ON_WINDOWS else libraries.permissions(address)
+    return platforms.current().protection(address)
 
 
 def linked_to_a_runtime(folder, answer, *options):
@@ -50,7 +51,7 @@ def test_the_provider_is_the_copy_that_the_library_uses(tmp_path):
 
 def test_a_slot_of_torch_keeps_its_protection():
     real = imports.address_of(imports.provider(C10, "strtol"), "strtol")
-    slot = imports.system.slots(C10, "strtol")[0]
+    slot = platforms.current().import_slots(C10, "strtol")[0]
     before, gate = protection(slot), Gate(lambda *_: 0, "KKi", fallback=real)
     gate.close()
     for target in gate.address, real:
@@ -76,16 +77,16 @@ def test_a_library_that_is_not_loaded_is_not_loaded_for_the_purpose(tmp_path):
 def test_code_and_unmapped_addresses_are_not_written_to():
     for address in Gate(lambda: 0, "").address, 8:
         with pytest.raises(DriverError, match="not in a page of data"):
-            imports.write_slot(address, 0)
+            platforms.current().write_pointer(address, 0)
 
 
 @pytest.mark.skipif(ON_WINDOWS, reason="Windows rounds to pages itself")
 def test_a_slot_is_written_where_pages_are_64_kib(monkeypatch):
-    size, calls, call = 1 << 16, [], linux._call
-    page = -(-linux.allocate(2 * size) // size) * size
-    linux._protect(page, size, linux._READ)
-    monkeypatch.setattr(linux.mmap, "PAGESIZE", size)
-    monkeypatch.setattr(linux, "_call", lambda *arguments: calls.append(arguments[1].value) or call(*arguments))
-    imports.write_slot(page + size - 8, 42)
+    size, calls, linux = 1 << 16, [], platforms.current()
+    page, mprotect = -(-linux.allocate(2 * size) // size) * size, linux._libc.mprotect
+    mprotect(page, size, posix.PROT_READ)
+    monkeypatch.setattr(linux, "page_size", size)
+    monkeypatch.setattr(linux._libc, "mprotect", lambda *given: calls.append(given[0]) or mprotect(*given))
+    linux.write_pointer(page + size - 8, 42)
     assert (calls, ctypes.c_uint64.from_address(page + size - 8).value) == ([page, page], 42)
     assert protection(page + size - 8) == b"r--"

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from aimdo.allocator import cxx, trampoline, windows
+from aimdo.allocator import cxx, trampoline
 from aimdo.allocator.trampoline import Gate, Recorder, plain_allocator
+from aimdo.backends import platforms
 from aimdo.errors import DriverError
 from tests.support import assert_clean, run_child
 
@@ -74,7 +75,7 @@ def test_a_callback_that_keeps_failing_falls_back_and_its_error_is_not_lost():
 def test_code_is_never_writable_and_executable_at_once():
     for address in Gate(lambda: 0, "").address, Recorder(16).address:
         if sys.platform == "win32":
-            assert windows.protection(address) == 0x20  # PAGE_EXECUTE_READ
+            assert platforms.current().protection(address) == 0x20  # PAGE_EXECUTE_READ
             continue
         with open("/proc/self/maps") as maps:
             spans = [line.replace("-", " ", 1).split()[:3] for line in maps]
@@ -202,8 +203,8 @@ def test_windows_walks_the_stack_through_a_gate():
     ],
 )
 def test_a_platform_without_a_variant_is_named(monkeypatch, machine, system, bits, named):
-    monkeypatch.setattr(trampoline, "platform", SimpleNamespace(machine=lambda: machine))
-    monkeypatch.setattr(trampoline, "sys", SimpleNamespace(platform=system, maxsize=(1 << bits - 1) - 1))
+    monkeypatch.setattr(platforms, "platform", SimpleNamespace(machine=lambda: machine))
+    monkeypatch.setattr(platforms, "sys", SimpleNamespace(platform=system, maxsize=(1 << bits - 1) - 1))
     assert not trampoline.can_throw()
     for make in trampoline.check_platform, Recorder, lambda: Gate(lambda: 0, ""):
         with pytest.raises(DriverError, match=f"this is {named}$"):

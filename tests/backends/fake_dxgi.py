@@ -11,7 +11,7 @@ from collections import Counter
 from ctypes import CFUNCTYPE, c_int32, c_uint32, c_void_p
 from types import SimpleNamespace
 
-from aimdo.backends import dxgi
+from aimdo.backends.platforms import dxgi
 
 LUID = bytes.fromhex("7a00f20000000080")
 NO_INTERFACE, NOT_FOUND, DEVICE_REMOVED = 0x80004002, 0x887A0002, 0x887A0005

@@ -46,6 +46,7 @@ class FakeWindows:
         self.mistakes = []  # an exception cannot leave a C function
         self.reservations, self.views, self.handles, self.pending, self.flags = {}, {}, {}, {}, {}
         self.committed, self.prefetched = set(), []
+        self.protections, self.flushed, self.function_tables, self.modules = {}, [], [], {}
         self._posix, self._ids, self._thread = Posix(), itertools.count(OTHERS), threading.local()
 
     def install(self, monkeypatch):
@@ -115,6 +116,33 @@ class FakeWindows:
         else:
             self._posix.release(address, self.reservations.pop(address))
         return True
+
+    @exported(BOOL, POINTER, SIZE, DWORD, POINTER)
+    def VirtualProtect(self, address, nbytes, protection, before):
+        assert before  # Windows fails without it
+        self.protections.update(dict.fromkeys(self._pages(address, nbytes), protection))
+        return True
+
+    @exported(SIZE, POINTER, POINTER, SIZE)
+    def VirtualQuery(self, address, region, nbytes):
+        assert nbytes == 48
+        DWORD.from_address(region + 36).value = self.protections.get(address // PAGE, 0)
+        return nbytes
+
+    @exported(BOOL, ctypes.c_ssize_t, POINTER, SIZE)
+    def FlushInstructionCache(self, process, address, nbytes):
+        assert process == -1
+        self.flushed.append((address, nbytes))
+        return True
+
+    @exported(ctypes.c_bool, POINTER, DWORD, POINTER)
+    def RtlAddFunctionTable(self, table, count, base):
+        self.function_tables.append((base, struct.unpack("<III", ctypes.string_at(table, 12 * count))))
+        return True
+
+    @exported(POINTER, ctypes.c_wchar_p)
+    def GetModuleHandleW(self, path):
+        return self.modules.get(path)
 
     @exported(BOOL, POINTER)
     def GlobalMemoryStatusEx(self, status):

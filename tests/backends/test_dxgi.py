@@ -3,7 +3,7 @@ import ctypes
 import pytest
 
 import aimdo
-from aimdo.backends.dxgi import Adapter
+from aimdo.backends.platforms.dxgi import Adapter
 from tests.backends.fake_dxgi import DEVICE_REMOVED, LUID, NO_INTERFACE, FakeDxgi
 from tests.support import GiB, reraise
 

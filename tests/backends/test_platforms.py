@@ -14,11 +14,11 @@ import torch
 import aimdo
 from aimdo.backends import platforms
 from aimdo.backends.mappings import Mapping
-from aimdo.backends.platforms import posix, windows
+from aimdo.backends.platforms import binaries, glibc_aio, posix, windows
 from aimdo.backends.platforms.base import bytes_at
-from aimdo.backends.system import SystemMemory
+from aimdo.backends.platforms.ram import SystemMemory
 from aimdo.errors import NoRoom
-from aimdo.storage import aio, files
+from aimdo.storage import files
 from aimdo.storage.files import File
 from tests.backends.fake_windows import FakeWindows
 from tests.support import LAYER, PAGE, GiB, MiB, from_file, inputs, reraise
@@ -33,7 +33,7 @@ def pretend(monkeypatch, name):
         briefly.setattr(sys, "platform", name)
         chosen = platforms.current.__wrapped__()
     monkeypatch.setattr(platforms, "current", lambda: chosen)
-    monkeypatch.setattr(aio, "_library", lambda: None)
+    monkeypatch.setattr(glibc_aio, "library", lambda: None)
     return chosen
 
 
@@ -207,3 +207,23 @@ def test_ctrl_c_leaves_windows_no_read_to_finish(kernel32, path, monkeypatch):
         briefly.setattr(ctypes, "get_last_error", lambda: reraise(KeyboardInterrupt()))
         read(file, 0, 99)
     assert not kernel32.leaks()
+
+
+def test_windows_is_given_executable_code_with_its_unwind_info(kernel32):
+    address = platforms.current().load_code(b"code!", b"info")
+    assert ctypes.string_at(address, 12) == b"code!\0\0\0info"
+    assert (kernel32.flushed, kernel32.function_tables) == ([(address, 8)], [(address, (0, 5, 8))])
+    with pytest.raises(aimdo.DriverError, match="not in a page of data"):
+        platforms.current().write_pointer(address, 0)
+    platforms.current().release(address, 0)
+
+
+def test_windows_writes_an_import_slot_and_leaves_it_read_only(kernel32, monkeypatch, path):
+    monkeypatch.setattr(binaries, "pe_slots", lambda path, symbol: {16: "runtime.dll"})
+    with pytest.raises(aimdo.DriverError, match="is not loaded"):
+        platforms.current().import_slots(str(path), "malloc")
+    library = Mapping(4096)
+    kernel32.modules[str(path)], kernel32.protections[library.address // 4096] = library.address, 2
+    (slot,) = platforms.current().import_slots(str(path), "malloc")
+    platforms.current().write_pointer(slot, 42)
+    assert (shown(library)[16], platforms.current().protection(slot)) == (42, 2)

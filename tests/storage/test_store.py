@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import aimdo
 from aimdo.backends import platforms
+from aimdo.backends.platforms import glibc_aio
 from aimdo.storage import aio, files, progress
 from tests.support import (
     LAYER,
@@ -146,7 +147,7 @@ def test_reads_run_ahead_and_any_order_is_right(fake, driver, path):
             assert torch.equal(model(x, order), reference(x, order))
 
 
-@pytest.mark.skipif(not aio._library(), reason="needs glibc")
+@pytest.mark.skipif(not glibc_aio.library(), reason="needs glibc")
 def test_skipping_a_read_ahead_does_not_strand_those_behind_it(path):
     code = """
         import sys
@@ -319,8 +320,8 @@ def test_a_model_can_be_saved_over_its_own_file(pager, path):
 @pytest.mark.parametrize("native", [True, False])
 def test_the_ring_reads_on_glibcs_threads_where_it_can_and_keeps_no_descriptors(fake, path, monkeypatch, native):
     if not native:
-        monkeypatch.setattr(aio, "_library", lambda: None)
-    elif not aio._library():
+        monkeypatch.setattr(glibc_aio, "library", lambda: None)
+    elif not glibc_aio.library():
         pytest.skip("needs glibc")
     cache(fake, 0.5)
     (model, reference), x = from_file(fake, path, share=0), inputs(fake)

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from aimdo.allocator import elf, pe
+from aimdo.backends.platforms.binaries import elf_slots, pe_slots
 from aimdo.errors import DriverError
 from aimdo.lab.trace import Trace
 from aimdo.storage.checkpoint import Checkpoint
@@ -139,24 +139,24 @@ def laid_out(*parts):
 
 # The least that imports `malloc`, so that nearly any damage hits something that is read.
 ELF = laid_out(
-    (0, "<6s12xH12xQ16xH", b"\x7fELF\x02\x01", 62, 64, 2),
-    (64, "<I4xQQ8xQ", 1, 0, 0, 344),  # the whole file is loaded
-    (120, "<I4xQQ8xQ", 2, 176, 176, 80),
-    (176, "<10Q", 5, 304, 6, 256, 23, 312, 2, 24, 0, 0),  # names, symbols, relocations and their size
-    (280, "<I", 1),
-    (304, "8s", b"\0malloc"),
-    (312, "<QIIq8x", 336, 7, 1, 0),
+    (0, "<7s9xHHI8xQ12xHHH", b"\x7fELF\x02\x01\x01", 3, 62, 1, 64, 64, 56, 2),
+    (64, "<I4xQQ8xQ", 1, 0, 0, 360),  # the whole file is loaded
+    (120, "<I4xQQ8xQ", 2, 176, 176, 96),
+    (176, "<12Q", 5, 320, 6, 272, 23, 328, 2, 24, 20, 7, 0, 0),  # names, symbols, relocations, their size and kind
+    (296, "<I", 1),
+    (320, "8s", b"\0malloc"),
+    (328, "<QIIq8x", 352, 7, 1, 0),
 )
 PE = laid_out(
     (0, "<2s58xI", b"MZ", 64),
-    (64, "<4s2xH12xH2xH106xI", b"PE\0\0", 1, 240, 0x20B, 16),
-    (208, "<I", 368),  # where the imports are, and the delayed ones
-    (304, "<I", 408),
-    (328, "<12xIII", 0, 512, 0),
-    (368, "<I8xII", 472, 500, 472),
-    (408, "<4xI4xII", 500, 472, 472),
-    (472, "<QQ", 488, 0),
-    (490, "10s12s", b"malloc", b"crt.dll"),
+    (64, "<4sHH12xH2xH30xII16xII44xI", b"PE\0\0", 0x8664, 1, 240, 0x20B, 512, 512, 1024, 512, 16),
+    (208, "<II", 512, 40),  # where the imports are, and the delayed ones
+    (304, "<II", 552, 64),
+    (328, "<8xIIII", 512, 512, 512, 512),
+    (512, "<I8xII", 616, 644, 616),
+    (552, "<II4xII", 1, 644, 616, 616),
+    (616, "<QQ", 632, 0),
+    (634, "10s380s", b"malloc", b"crt.dll"),
 )
 
 
@@ -205,12 +205,12 @@ def size(chance, path):
 
 def elf_file(chance, path):
     path.write_bytes(damaged(chance, ELF))
-    elf.slots(str(path), "malloc")
+    elf_slots(str(path), "malloc")
 
 
 def pe_file(chance, path):
     path.write_bytes(damaged(chance, PE))
-    pe.imports(str(path), "malloc")
+    pe_slots(str(path), "malloc")
 
 
 # Each with the errors that it may raise, and a word of their messages. A subclass would be one that has escaped.
@@ -240,7 +240,7 @@ def main(examples, seed="0"):
     endings = {parser.__name__: Counter() for parser in PARSERS}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "input")
-        for data, read in (ELF, elf.slots), (PE, pe.imports):
+        for data, read in (ELF, elf_slots), (PE, pe_slots):
             path.write_bytes(data)
             assert read(str(path), "malloc")
         for parser, (errors, word) in PARSERS.items():

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import aimdo
+from aimdo.backends.platforms import glibc_aio
 from aimdo.storage import aio, reader
 from tests.backends.fake_cuda import Status
 from tests.trust.rig import PAGE, SOURCES, WIDTH, Outage, fail_reads, rigged
@@ -88,7 +89,7 @@ def at_once(threads, work, *args):
 )
 @pytest.mark.parametrize("way", ["into the cache", "on threads", "on glibc's threads"])
 def test_any_read_may_fail(tmp_path, way, code, lasts):
-    if way == "on glibc's threads" and not aio._library():
+    if way == "on glibc's threads" and not glibc_aio.library():
         pytest.skip("needs glibc")
 
     def arm(rig, outage):
@@ -100,7 +101,7 @@ def test_any_read_may_fail(tmp_path, way, code, lasts):
         rig.patch.setattr(reader, "THREADS", 1000)  # a descriptor for each read
         rig.patch.setattr(aio, "os", SimpleNamespace(dup=duplicate, close=os.close))
         if way == "on threads":
-            rig.patch.setattr(aio, "_library", lambda: None)
+            rig.patch.setattr(glibc_aio, "library", lambda: None)
 
     source = "cached file" if way == "into the cache" else "uncached file"
     errors = [OSError] if lasts or code == errno.EACCES else []

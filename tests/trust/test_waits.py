@@ -16,6 +16,7 @@ import aimdo
 from aimdo.backends import hip, probe
 from aimdo.backends.child import Child
 from aimdo.backends.mappings import Mapping
+from aimdo.backends.platforms import glibc_aio
 from aimdo.lab import calibration
 from aimdo.lab.conformance import Script
 from aimdo.lab.records import Hardware
@@ -237,7 +238,7 @@ def a_host_buffer_shrinks_while_it_is_warmed(rig):
 
 @needs("aio.Read.cancel: _wait", "aio.Read.result: _wait")
 def reads_on_glibcs_threads_end(rig):
-    if not aio._library():
+    if not glibc_aio.library():
         pytest.skip("needs glibc")
     stored = Checkpoint(saved(Chain(1, WIDTH), rig.folder / "one.safetensors")).tensors["layers.0.weight"]
     requests, target = aio.Aio(2, 2), Mapping(2 * PAGE)
@@ -297,7 +298,9 @@ def timers_on_two_late_streams_are_read(rig):
 @needs("probe.in_child: synchronize")
 def the_probe_starts_the_device_before_its_short_time_limit_begins(rig):
     happened = []
-    backend = SimpleNamespace(**dict.fromkeys(["synchronize", "test_here"], lambda: happened.append("device")))
+    backend = SimpleNamespace(
+        **dict.fromkeys(["synchronize", "self_test_in_process"], lambda: happened.append("device"))
+    )
     rig.patch.setattr(hip, "HipBackend", lambda index, binding: backend)
     rig.patch.setattr("aimdo.backends.hip_binding.Binding", str)
     rig.patch.setattr(probe, "report", happened.append)

@@ -1,15 +1,18 @@
-"""The operating system's memory and files: one interface, and one implementation for each platform.
+"""The only code that calls the operating system, or asks which one it is.
 
-Each of these modules can be imported anywhere. None touches its system until it is chosen.
+`base.Platform` is the interface to memory, files and loaded libraries, and `current()` returns this system's
+implementation. Each of the other modules wraps one facility. All of them can be imported on any system.
 """
 
 from __future__ import annotations
 
 import functools
+import platform
 import sys
 
 from aimdo.backends.platforms.base import Platform
-from aimdo.backends.platforms.posix import Linux, Posix
+from aimdo.backends.platforms.linux import Linux
+from aimdo.backends.platforms.posix import Posix
 from aimdo.backends.platforms.windows import Windows
 
 _BY_NAME: dict[str, type[Platform]] = {"linux": Linux, "win32": Windows}
@@ -17,4 +20,14 @@ _BY_NAME: dict[str, type[Platform]] = {"linux": Linux, "win32": Windows}
 
 @functools.cache
 def current() -> Platform:
-    return _BY_NAME.get(sys.platform, Posix)()
+    return _BY_NAME.get(system(), Posix)()
+
+
+def system() -> str:
+    return sys.platform
+
+
+def target() -> str:
+    """Name the processor and the system that machine code must suit, such as "x86_64 linux"."""
+    name = f"{platform.machine()} {system()}"
+    return name if sys.maxsize > 1 << 32 else f"32-bit Python on {name}"

@@ -13,13 +13,15 @@ import ctypes
 import errno
 import mmap
 import os
+import re
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 MOST_AT_ONCE = 1 << 30
-"""Bytes in one read or write. macOS refuses 2 GiB, and Windows counts in 32 bits."""
+"""The most bytes in one read or write. macOS refuses 2 GiB, and Windows counts in 32 bits."""
 
 _WRITABLE = 0x200
 _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -28,18 +30,29 @@ _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
 
 
 def bytes_at(address: int, nbytes: int) -> memoryview:
-    """A writable view of memory. `ctypes` would keep a new array type for each size."""
+    """Return a writable view of memory. `ctypes` would keep a new array type for each size."""
     view: memoryview = _memory_view(address, nbytes, _WRITABLE)
     return view
 
 
 def address_of(view: memoryview) -> int:
-    """`view` is writable, and not empty."""
+    """Return the address of `view`, which must be writable and not empty."""
     return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """Register hooks as `os.register_at_fork` does. Do nothing on a system that cannot fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+class Memory(NamedTuple):
+    free: int
+    total: int
+
+
 class Stamp(NamedTuple):
-    """What any write to a file changes. A program can set `modified_ns` back, but not `changed_ns`."""
+    """The metadata that any write changes. A program can set `modified_ns` back, but not `changed_ns`."""
 
     size: int
     modified_ns: int
@@ -48,13 +61,18 @@ class Stamp(NamedTuple):
 
 class Platform(ABC):
     page_size = mmap.PAGESIZE
-    """What is committed or decommitted is a multiple of this: 4 KiB, or 16 on Apple's processors."""
+    """What is committed or decommitted is a multiple of this: 4 KiB, or up to 64 KiB on ARM."""
 
     file_alignment = mmap.PAGESIZE
     """A mapping of a file begins at a multiple of this."""
 
     most_workers = sys.maxsize
-    """In one pool of processes."""
+    """The most processes that one pool can have."""
+
+    library_file = "lib{}.so"
+    """The format of a shared library's file name."""
+
+    # Memory
 
     @abstractmethod
     def reserve(self, nbytes: int) -> int:
@@ -70,19 +88,25 @@ class Platform(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
-        """Reserve and commit in one."""
+        """Reserve and commit zeroed memory, in large pages where the system has them."""
+
+    def allocate_small_pages(self, nbytes: int) -> int:
+        """Reserve and commit zeroed memory of which little may ever be touched."""
+        address = self.reserve(nbytes)
+        self.commit(address, nbytes)
+        return address
 
     @abstractmethod
     def release(self, address: int, nbytes: int) -> None:
         """Undo one whole `reserve` or `allocate`."""
 
     def committable(self) -> int:
-        """How much more may be committed, where that is counted apart from RAM."""
+        """Return how much more may be committed, on a system that limits this apart from RAM."""
         return sys.maxsize
 
     @abstractmethod
     def map_file(self, descriptor: int, offset: int, nbytes: int, *, writable: bool) -> int:
-        """Show bytes that the file has. If it is `writable`, a page that is written to becomes a private copy."""
+        """Map a range that lies within the file. If `writable`, a page that is written becomes a private copy."""
 
     @abstractmethod
     def unmap_file(self, address: int, nbytes: int) -> None:
@@ -90,16 +114,16 @@ class Platform(ABC):
 
     @abstractmethod
     def is_cached(self, address: int) -> bool:
-        """Whether the page of a mapped file that begins at `address` is known to be in RAM."""
+        """Return whether the page of a mapped file that begins at `address` is known to be in RAM."""
 
     @abstractmethod
     def populate(self, address: int, nbytes: int) -> None:
         """Read a mapped file in, from the start of a page. It is a hint, so it never fails."""
 
-    # More hints, which not every system takes.
+    # Hints, which a system may ignore
 
     def prefer_large_pages(self, address: int, nbytes: int) -> None:  # noqa: B027
-        """For committed memory that will all be used."""
+        """Ask for large pages under committed memory that will all be used."""
 
     def warm(self, address: int, nbytes: int) -> None:  # noqa: B027
         """Give committed pages their RAM now. Another thread may be writing to them."""
@@ -109,22 +133,28 @@ class Platform(ABC):
         return False
 
     def drop_cached(self, descriptor: int, offset: int, nbytes: int) -> None:  # noqa: B027
-        """These bytes will not be read again soon."""
+        """Drop these bytes from the page cache, because they will not be read again soon."""
+
+    # Files
 
     @abstractmethod
     def open(self, path: Path) -> int:
-        """A descriptor for `read` and `map_file`, which keeps nobody from renaming or deleting the file."""
+        """Open a file for `read` and `map_file`. Other programs can still rename or delete it."""
 
     @abstractmethod
     def most_descriptors(self) -> int:
-        """How many this process may have open now."""
+        """Return how many file descriptors this process may have open now."""
+
+    def raise_descriptor_limit(self) -> int:
+        """Allow this process as many file descriptors as it can have, and return that number."""
+        return self.most_descriptors()
 
     def stamp(self, descriptor: int) -> Stamp:
         status = os.fstat(descriptor)
         return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def await_writes(self, descriptor: int) -> None:  # noqa: B027
-        """Where a write changes the stamp before it changes the bytes, return when those under way have ended."""
+        """Wait for the writes in progress, on a system where a write changes the stamp before the bytes."""
 
     @abstractmethod
     def read(self, descriptor: int, offset: int, target: memoryview) -> int:
@@ -151,3 +181,33 @@ class Platform(ABC):
             if not (count := self.write(descriptor, offset + done, source[done:])):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             done += count
+
+    # Libraries and machine code. Only Linux and Windows have these, and only a GPU needs them.
+
+    def loaded_libraries(self, pattern: str) -> list[str]:
+        """Return the paths of the loaded libraries whose file names match a regular expression."""
+        return sorted(path for path in self.mapped_paths() if re.match(pattern, Path(path).name, re.IGNORECASE))
+
+    def mapped_paths(self) -> set[str]:
+        """Return the paths of the files that are mapped into this process."""
+        raise NotImplementedError
+
+    def file_backed_ranges(self) -> list[tuple[int, int]]:
+        """Return the start and stop of each mapping of a file, in order. Only Linux has this."""
+        raise NotImplementedError
+
+    def import_slots(self, path: str, symbol: str) -> list[int]:
+        """Return the addresses of the pointers through which the loaded library at `path` calls `symbol`."""
+        raise NotImplementedError
+
+    def provider(self, path: str, symbol: str) -> ctypes.CDLL | None:
+        """Return a library in which to look up `symbol`, as the loaded library at `path` would resolve it."""
+        raise NotImplementedError
+
+    def load_code(self, code: bytes, unwind_info: bytes) -> int:
+        """Put machine code in new pages, which are never freed, nor writable and executable at once."""
+        raise NotImplementedError
+
+    def write_pointer(self, address: int, value: int) -> None:
+        """Overwrite a pointer in a page of data. If the page is read-only, it is so again afterwards."""
+        raise NotImplementedError

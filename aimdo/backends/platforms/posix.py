@@ -1,28 +1,27 @@
-"""macOS, through POSIX's calls, and Linux, which adds a few of its own."""
+"""The POSIX calls. macOS uses them as they are, and `linux.py` adds to them."""
 
 from __future__ import annotations
 
 import ctypes
 import errno
+import importlib
 import mmap
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from aimdo.backends.platforms.base import MOST_AT_ONCE, Platform, address_of
 from aimdo.errors import DriverError, NoRoom
 
-_PROT_NONE, _PROT_READ, _PROT_READ_WRITE = 0, 1, 3
+PROT_NONE, PROT_READ, PROT_READ_WRITE, PROT_READ_EXECUTE = 0, 1, 3, 5
 _MAP_SHARED, _MAP_PRIVATE, _MAP_FIXED = 0x1, 0x2, 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MADV_WILLNEED, _MADV_DONTNEED = 3, 4
-_MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 14, 22, 23  # Linux's
 
 
 class Posix(Platform):
-    _populating = _MADV_WILLNEED
+    _populate_advice = _MADV_WILLNEED
 
     def __init__(self) -> None:
         self._anonymous: int = _MAP_PRIVATE | mmap.MAP_ANON  # type: ignore[attr-defined]  # its number differs
@@ -37,18 +36,17 @@ class Posix(Platform):
         libc.pread.restype = ctypes.c_ssize_t
 
     def reserve(self, nbytes: int) -> int:
-        return self._map(0, nbytes, _PROT_NONE, self._anonymous)
+        return self._map(0, nbytes, PROT_NONE, self._anonymous)
 
     def commit(self, address: int, nbytes: int) -> None:
-        if self._libc.mprotect(address, nbytes, _PROT_READ_WRITE):
-            raise _failure("mprotect", nbytes)
+        self._protect(address, nbytes, PROT_READ_WRITE)
 
     def decommit(self, address: int, nbytes: int) -> None:
-        """A new mapping without access takes the place of whatever is there."""
-        self._map(address, nbytes, _PROT_NONE, self._anonymous | _MAP_FIXED)
+        """Replace whatever is at these addresses with a new mapping that allows no access."""
+        self._map(address, nbytes, PROT_NONE, self._anonymous | _MAP_FIXED)
 
     def allocate(self, nbytes: int) -> int:
-        return self._map(0, nbytes, _PROT_READ_WRITE, self._anonymous)
+        return self._map(0, nbytes, PROT_READ_WRITE, self._anonymous)
 
     def release(self, address: int, nbytes: int) -> None:
         if self._libc.munmap(address, nbytes):
@@ -56,7 +54,7 @@ class Posix(Platform):
 
     def map_file(self, descriptor: int, offset: int, nbytes: int, *, writable: bool) -> int:
         # Page-locking a private mapping would copy every page.
-        protection, flags = (_PROT_READ_WRITE, _MAP_PRIVATE) if writable else (_PROT_READ, _MAP_SHARED)
+        protection, flags = (PROT_READ_WRITE, _MAP_PRIVATE) if writable else (PROT_READ, _MAP_SHARED)
         return self._map(0, nbytes, protection, flags, descriptor, offset)
 
     unmap_file = release
@@ -66,7 +64,7 @@ class Posix(Platform):
         return not self._libc.mincore(address, 1, ctypes.byref(answer)) and bool(answer.value & 1)
 
     def populate(self, address: int, nbytes: int) -> None:
-        self._libc.madvise(address, nbytes, self._populating)
+        self._libc.madvise(address, nbytes, self._populate_advice)
 
     def forget_pages(self, address: int, nbytes: int) -> bool:
         return not self._libc.madvise(address, nbytes, _MADV_DONTNEED)
@@ -78,6 +76,12 @@ class Posix(Platform):
         limit: int = os.sysconf("SC_OPEN_MAX")  # type: ignore[attr-defined]
         return limit if limit > 0 else sys.maxsize
 
+    def raise_descriptor_limit(self) -> int:
+        resource: Any = importlib.import_module("resource")  # Windows lacks it, and imports this file too
+        most: int = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        return most
+
     def read(self, descriptor: int, offset: int, target: memoryview) -> int:
         """`os.pread` would copy, and a Python that was built for macOS 10 has no `os.preadv`."""
         while (count := self._libc.pread(descriptor, address_of(target), len(target[:MOST_AT_ONCE]), offset)) < 0:
@@ -88,38 +92,16 @@ class Posix(Platform):
     def write(self, descriptor: int, offset: int, source: memoryview) -> int:
         return int(os.pwrite(descriptor, source[:MOST_AT_ONCE], offset))  # type: ignore[attr-defined]
 
+    def _protect(self, address: int, nbytes: int, protection: int) -> None:
+        lead = address % self.page_size
+        if self._libc.mprotect(address - lead, lead + nbytes, protection):
+            raise _failure("mprotect", nbytes)
+
     def _map(self, address: int, nbytes: int, protection: int, flags: int, file: int = -1, offset: int = 0) -> int:
         start: int = self._libc.mmap(address, nbytes, protection, flags, file, offset)
         if start == _MAP_FAILED:
             raise _failure("mmap", nbytes)
         return start
-
-
-class Linux(Posix):
-    _populating = _MADV_POPULATE_READ
-
-    def allocate(self, nbytes: int) -> int:
-        address = super().allocate(nbytes)
-        self.prefer_large_pages(address, nbytes)
-        return address
-
-    def prefer_large_pages(self, address: int, nbytes: int) -> None:
-        self._libc.madvise(address, nbytes, _MADV_HUGEPAGE)
-
-    def warm(self, address: int, nbytes: int) -> None:
-        self._libc.madvise(address, nbytes, _MADV_POPULATE_WRITE)
-
-    def drop_cached(self, descriptor: int, offset: int, nbytes: int) -> None:
-        with suppress(OSError):
-            os.posix_fadvise(descriptor, offset, nbytes, os.POSIX_FADV_DONTNEED)  # type: ignore[attr-defined]
-
-    def await_writes(self, descriptor: int) -> None:
-        """A search for data takes the lock that a write holds, on ext4, btrfs and tmpfs. XFS makes reads wait."""
-        with suppress(OSError):  # there is none past the end, so the position stays
-            os.lseek(descriptor, 1 << 62, os.SEEK_DATA)  # type: ignore[attr-defined]
-
-    def read(self, descriptor: int, offset: int, target: memoryview) -> int:
-        return int(os.preadv(descriptor, [target], offset))  # type: ignore[attr-defined]
 
 
 def _failure(call: str, nbytes: int) -> DriverError:

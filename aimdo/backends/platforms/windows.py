@@ -10,17 +10,21 @@ import ctypes
 import errno
 import importlib
 import os
+import struct
 from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p, c_wchar_p
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from aimdo.backends.platforms import binaries
 from aimdo.backends.platforms.base import MOST_AT_ONCE, Platform, Stamp, address_of
 from aimdo.errors import DriverError, NoRoom
 
 _ctypes: Any = ctypes  # for the names that it has on Windows only
 
 _MEM_COMMIT, _MEM_RESERVE, _MEM_DECOMMIT, _MEM_RELEASE = 0x1000, 0x2000, 0x4000, 0x8000
-_PAGE_NOACCESS, _PAGE_READONLY, _PAGE_READWRITE, _PAGE_WRITECOPY = 0x1, 0x2, 0x4, 0x8
+_PAGE_NOACCESS, _PAGE_READONLY, _PAGE_READWRITE, _PAGE_WRITECOPY, _PAGE_EXECUTE_READ = 0x1, 0x2, 0x4, 0x8, 0x20
 _FILE_MAP_COPY, _FILE_MAP_READ = 0x1, 0x4
 _GENERIC_READ, _SHARE_READ_WRITE_DELETE, _OPEN_EXISTING, _FILE_FLAG_OVERLAPPED = 0x80000000, 0x7, 3, 0x40000000
 _O_NOINHERIT = 0x80
@@ -28,6 +32,8 @@ _FILE_BASIC_INFO = 0
 _TICKS_BEFORE_1970 = 116_444_736 * 10**9  # Windows counts tenths of microseconds from 1601
 _INVALID_HANDLE = c_void_p(-1).value
 _ERROR_HANDLE_EOF, _ERROR_IO_PENDING = 38, 997
+_REGION = struct.Struct("<36xI8x")  # MEMORY_BASIC_INFORMATION, of which only the protection is read
+_FUNCTION = struct.Struct("<III")  # RUNTIME_FUNCTION: where the code starts and stops, and its unwind info
 
 # Python calls most of these EINVAL, which would hide that a read may succeed when it is tried again.
 _ERRNOS = {
@@ -42,6 +48,10 @@ _BOOL, _DWORD, _HANDLE = c_int32, c_uint32, c_void_p
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "VirtualAlloc": (c_void_p, c_void_p, c_size_t, _DWORD, _DWORD),
     "VirtualFree": (_BOOL, c_void_p, c_size_t, _DWORD),
+    "VirtualProtect": (_BOOL, c_void_p, c_size_t, _DWORD, c_void_p),
+    "VirtualQuery": (c_size_t, c_void_p, c_void_p, c_size_t),
+    "FlushInstructionCache": (_BOOL, _HANDLE, c_void_p, c_size_t),
+    "GetModuleHandleW": (_HANDLE, c_wchar_p),
     "GlobalMemoryStatusEx": (_BOOL, c_void_p),
     "CreateFileMappingW": (_HANDLE, _HANDLE, c_void_p, _DWORD, _DWORD, _DWORD, c_wchar_p),
     "MapViewOfFile": (c_void_p, _HANDLE, _DWORD, _DWORD, _DWORD, c_size_t),
@@ -81,6 +91,7 @@ class _MemoryStatus(ctypes.Structure):
 class Windows(Platform):
     file_alignment = 64 << 10
     most_workers = 61  # a pool waits for them all in one call, which takes 64 handles
+    library_file = "{}.dll"
 
     def __init__(self) -> None:
         self._crt: Any = importlib.import_module("msvcrt")
@@ -158,8 +169,64 @@ class Windows(Platform):
     def write(self, descriptor: int, offset: int, source: memoryview) -> int:
         return self._transfer(self._api.WriteFile, descriptor, offset, source[:MOST_AT_ONCE])
 
+    def mapped_paths(self) -> set[str]:
+        return {each.path for each in psutil.Process().memory_maps()}  # type: ignore[attr-defined]
+
+    def import_slots(self, path: str, symbol: str) -> list[int]:
+        offsets, start = binaries.pe_slots(path, symbol), self._load_address(path)
+        return [start + offset for offset in offsets]
+
+    def provider(self, path: str, symbol: str) -> ctypes.CDLL | None:
+        """A bare name finds the copy that is loaded. A delay-loaded DLL is searched for as at its first call."""
+        dll = next(iter(binaries.pe_slots(path, symbol).values()), None)
+        self._load_address(path)
+        try:
+            return ctypes.CDLL(dll, winmode=0) if dll else None
+        except OSError as error:
+            raise DriverError(f"cannot load {dll}, from which {path} takes {symbol}: {error}") from error
+
+    def load_code(self, code: bytes, unwind_info: bytes) -> int:
+        """Exception handlers, debuggers and profilers cannot walk past a frame without `unwind_info`.
+
+        It goes after the code. Control Flow Guard accepts calls to any page that `VirtualProtect` made executable.
+        """
+        padded = code + bytes(-len(code) % 4)
+        page = padded + unwind_info + _FUNCTION.pack(0, len(code), len(padded))
+        address = self.allocate(len(page))
+        ctypes.memmove(address, page, len(page))
+        self._protect(address, len(page), _PAGE_EXECUTE_READ)
+        self._call("FlushInstructionCache", len(code), self._api.GetCurrentProcess(), address, len(padded))
+        if unwind_info:
+            self._api.RtlAddFunctionTable.restype = ctypes.c_bool  # not a prototype: 32-bit Windows lacks it
+            table = address + len(page) - _FUNCTION.size
+            self._call("RtlAddFunctionTable", len(code), c_void_p(table), 1, c_void_p(address))
+        return address
+
+    def write_pointer(self, address: int, value: int) -> None:
+        before = self.protection(address)
+        if before not in (_PAGE_READONLY, _PAGE_READWRITE, _PAGE_WRITECOPY):
+            raise DriverError(f"cannot write to {address:#x}: it is not in a page of data")
+        self._protect(address, 8, _PAGE_READWRITE)
+        try:
+            c_uint64.from_address(address).value = value
+        finally:
+            self._protect(address, 8, before)
+
+    def protection(self, address: int) -> int:
+        region = ctypes.create_string_buffer(_REGION.size)
+        self._call("VirtualQuery", _REGION.size, address, region, _REGION.size)
+        return int(_REGION.unpack(region)[0])
+
+    def _protect(self, address: int, nbytes: int, protection: int) -> None:
+        self._call("VirtualProtect", nbytes, address, nbytes, protection, byref(_DWORD()))
+
+    def _load_address(self, path: str) -> int:
+        if address := self._api.GetModuleHandleW(os.path.abspath(path)):
+            return int(address)
+        raise DriverError(f"{path} is not loaded")
+
     def _transfer(self, start: Any, descriptor: int, offset: int, view: memoryview) -> int:
-        """Start, then wait on an event of its own: the file's is set by the end of any thread's transfer."""
+        """Start a transfer, and wait on a new event. The file's own event is set when any transfer ends."""
         api, file, count = self._api, self._crt.get_osfhandle(descriptor), _DWORD()
         request = _Overlapped(offset=offset, event=api.CreateEventW(None, True, False, None))
         if not request.event:
@@ -180,7 +247,7 @@ class Windows(Platform):
             api.CloseHandle(request.event)
 
     def _call(self, name: str, nbytes: int, *arguments: object) -> int:
-        """For calls on memory, all of which return 0 if they fail. `nbytes` is for the message."""
+        """Call a memory function, all of which return 0 if they fail. `nbytes` is for the error message."""
         if result := getattr(self._api, name)(*arguments):
             return int(result)
         error = _last_error()

@@ -11,6 +11,7 @@ import torch
 import aimdo
 from aimdo import registry
 from aimdo.backends import hip as hip_module
+from aimdo.backends import platforms
 from aimdo.backends.hip_binding import Binding
 from tests.backends.hip import standin
 from tests.support import (
@@ -96,19 +97,19 @@ def test_a_mapping_that_fails_is_a_refusal_and_leaves_nothing(bound, rocm, call,
 
 @pytest.mark.parametrize("lasts", [False, True], ids=["once", "for a while"])
 def test_any_call_of_mapping_and_unmapping_may_fail(bound, rocm, monkeypatch, lasts):
-    binding, failed = bound._backend._hip, set()
+    binding, system, failed = bound._backend._hip, platforms.current(), set()
     live, free, outage = rocm.state.live, bound._backend.memory().free, Outage()
 
     def call(name, *args, real=binding.call):
         return (1,) if name != "hipGetLastError" and outage.strikes(name) else real(name, *args)
 
-    def overlay(*args, real=bound._backend._host.unmap):
+    def overlay(*args, real=system.decommit):
         if outage.strikes("overlay"):
             raise aimdo.DriverError("mmap failed")
         real(*args)
 
     monkeypatch.setitem(vars(binding), "call", call)
-    monkeypatch.setattr(bound._backend._host, "unmap", overlay)
+    monkeypatch.setitem(vars(system), "decommit", overlay)
     rocm.set(leftover=1)
     for position in itertools.count():
         for carries_on in True, False:
@@ -191,11 +192,12 @@ def test_the_systems_own_copy_of_hip_is_not_loaded(rocm, tmp_path):
     (tmp_path / "lib").mkdir()
     shutil.copy(rocm.path, tmp_path / "lib" / "libamdhip64.so")
     code = """
-        from aimdo.backends import hip_binding, libraries
+        from aimdo.backends import hip_binding, platforms
         from tests.backends.hip.standin import StandIn
         rocm, binding = StandIn(), hip_binding.bind()
         binding.call("hipSetDevice", 1)
-        print(type(binding).__name__, libraries.loaded("libamdhip") == [rocm.path], rocm.current_device)
+        loaded = platforms.current().loaded_libraries("libamdhip")
+        print(type(binding).__name__, loaded == [rocm.path], rocm.current_device)
     """
     assert_clean(
         run_child(code, ROCM_PATH=str(tmp_path), LD_LIBRARY_PATH=str(tmp_path / "lib")), "HipPython True 1"
@@ -259,7 +261,7 @@ def test_the_pluggable_allocator_maps_through_hip(rocm):
         ("trampoline.can_throw = lambda: False", "cannot raise torch.OutOfMemoryError here, so 'native'", 256),
         ("rocm.set(no_virtual_memory=1)", "needs virtual memory, so 'native'", 0),
         (
-            "trampoline.platform.machine = lambda: 'riscv64'",
+            "trampoline.platforms.platform.machine = lambda: 'riscv64'",
             "this is riscv64 linux. 128.0 MiB of cpu is kept",
             640,
         ),

@@ -14,11 +14,12 @@ import torch
 from safetensors.torch import load_file
 
 import aimdo
-from aimdo.backends import free_memory, hip, workarounds
+from aimdo.backends import hip, workarounds
 from aimdo.backends.base import Memory
 from aimdo.backends.hip_binding import Binding
-from aimdo.backends.libraries import shows_file
-from aimdo.backends.system import SystemMemory
+from aimdo.backends.mappings import MappedFiles
+from aimdo.backends.platforms import sysfs
+from aimdo.backends.platforms.ram import SystemMemory
 from aimdo.core.addresses import AddressRange
 from tests.backends.fake_cuda import FakeBackend
 from tests.backends.fake_dxgi import DEVICE_REMOVED, FakeDxgi
@@ -163,7 +164,7 @@ def weights_that_are_mappings_of_a_file(setting):
         each.layers[0].weight.mul_(2)
     assert torch.equal(model(x), reference(x)) and torch.equal(ours(x), same(x))
     assert setting.rocm.state.file_bytes == 0
-    assert not shows_file(model.layers[0].bias.data_ptr())  # on a GPU, torch would have copied it from here
+    assert model.layers[0].bias.data_ptr() not in MappedFiles()  # on a GPU, torch would copy it from here
 
 
 @shows(workarounds.SET_DEVICE)
@@ -225,7 +226,7 @@ def a_game_holds_most_of_the_card(setting):
     card.mkdir()
     (card / "mem_info_vram_total").write_text(f"{GiB}\n")
     (card / "mem_info_vram_used").write_text(f"{GiB - 3 * PAGE}\n")
-    setting.patch(free_memory, "PCI_DEVICES", setting.folder)
+    setting.patch(sysfs, "PCI_DEVICES", setting.folder)
     assert sum(touch(*paged(start(), 8)[1])) == 3
 
 
@@ -286,7 +287,7 @@ def test_the_kernels_count_is_that_of_the_right_card_when_their_order_is_swapped
     (card := setting.folder / "0000:0a:00.0").mkdir()
     (card / "mem_info_vram_total").write_text(f"{GiB}\n")
     (card / "mem_info_vram_used").write_text(f"{GiB - PAGE}\n")
-    setting.patch(free_memory, "PCI_DEVICES", setting.folder)
+    setting.patch(sysfs, "PCI_DEVICES", setting.folder)
     setting.rocm.set(swapped=1)
     assert StandInBackend(1).memory().free == PAGE < StandInBackend(0).memory().free
 

@@ -29,7 +29,7 @@ class ModelMMAP:
         return self._mapping.address
 
     def get_file_handle(self) -> int:
-        """A file descriptor, on Windows too."""
+        """Return a file descriptor, on Windows too."""
         return self._file.descriptor
 
     def bounce(self) -> bool:

@@ -4,5 +4,5 @@ from __future__ import annotations
 
 
 def fast_disk(path: object) -> bool | None:
-    """Unknown, which is the safe answer: the caller then keeps weights in RAM."""
+    """Return `None` for "unknown". That is the safe answer, because the caller then keeps weights in RAM."""
     return None

@@ -3,7 +3,7 @@ import pytest
 
 import aimdo
 from aimdo.backends import host
-from aimdo.backends.system import SystemMemory
+from aimdo.backends.platforms.ram import SystemMemory
 from aimdo.storage import ram
 from tests.support import LAYER, MiB, from_file, inputs
 

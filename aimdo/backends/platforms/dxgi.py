@@ -1,6 +1,6 @@
 """How much of a GPU's memory Windows lets this process have.
 
-There an allocation that does not fit does not fail: it spills into the host's memory, and runs slowly. DXGI
+On Windows an allocation that does not fit does not fail: it spills into the host's memory, and runs slowly. DXGI
 tells where that begins. It is a COM library, so an object is a pointer to a pointer to a table of methods.
 """
 
@@ -16,7 +16,7 @@ from aimdo.errors import DriverError
 
 _FACTORY4 = UUID("1bc6ea02-ef36-464f-bf0c-21ca39e5168a").bytes_le
 _ADAPTER3 = UUID("645967a4-1392-4310-a798-8053ce3e93fd").bytes_le
-_RELEASE, _ENUM_ADAPTER_BY_LUID, _QUERY_VIDEO_MEMORY_INFO = 2, 26, 14  # places in the tables
+_RELEASE, _ENUM_ADAPTER_BY_LUID, _QUERY_VIDEO_MEMORY_INFO = 2, 26, 14  # indices in the tables of methods
 _LUID_BYTES = 8
 _FIRST_NODE = _LOCAL_SEGMENT = 0
 _SEARCH_SYSTEM32 = 0x800
@@ -27,7 +27,7 @@ class _MemoryInfo(ctypes.Structure):
 
 
 def load_library() -> Any:
-    """`None` where there is none."""
+    """Load DXGI, or return `None` if this system does not have it."""
     load = getattr(ctypes, "WinDLL", None)
     try:
         return load and load("dxgi.dll", winmode=_SEARCH_SYSTEM32)
@@ -35,13 +35,13 @@ def load_library() -> Any:
         return None
 
 
-def _method(this: c_void_p, place: int, *arguments: Any) -> Any:
+def _method(this: c_void_p, index: int, *arguments: Any) -> Any:
     table = ctypes.cast(this, ctypes.POINTER(ctypes.POINTER(c_void_p)))[0]
-    return ctypes.CFUNCTYPE(c_int32, c_void_p, *arguments)(table[place])
+    return ctypes.CFUNCTYPE(c_int32, c_void_p, *arguments)(table[index])
 
 
 class Adapter:
-    """One GPU. It holds one reference to an `IDXGIAdapter3`, until it dies."""
+    """One GPU. It holds one reference to an `IDXGIAdapter3`, until it is collected."""
 
     def __init__(self, this: c_void_p) -> None:
         weakref.finalize(self, _method(this, _RELEASE), this).atexit = False
@@ -50,7 +50,7 @@ class Adapter:
 
     @classmethod
     def find(cls, luid: bytes) -> Adapter | None:
-        """By the 8 bytes that CUDA and HIP give for a device. `None` if DXGI is absent, or does not know it."""
+        """Find a GPU by the LUID that CUDA or HIP gives. Return `None` if DXGI is absent or does not know it."""
         create = getattr(load_library(), "CreateDXGIFactory1", None)
         if create is None or len(luid) != _LUID_BYTES:
             return None
@@ -67,7 +67,7 @@ class Adapter:
             _method(factory, _RELEASE)(factory)
 
     def memory(self) -> tuple[int, int]:
-        """This process's budget and usage, in bytes of the GPU's own memory. Other programs move the budget."""
+        """Return this process's budget and usage of VRAM, in bytes. Other programs change the budget."""
         info = _MemoryInfo()
         status = self._query(self._this, _FIRST_NODE, _LOCAL_SEGMENT, byref(info))
         if status < 0:

@@ -10,29 +10,36 @@ from typing import NamedTuple
 import psutil
 
 from aimdo.backends import platforms
-from aimdo.backends.base import Memory
+from aimdo.backends.platforms.base import Memory
 from aimdo.util.interrupts import raise_if_from_handler
 
 
 class _Names(NamedTuple):
+    """The file names that one version of Linux's control groups uses."""
+
     limits: tuple[str, ...]
     usage: str
-    reclaimable: tuple[str, ...]  # lines of memory.stat: the page cache counts as usage, but gives way
+    reclaimable: tuple[str, ...]  # lines of memory.stat: the page cache counts as usage, but can be freed
 
 
 _V1 = _Names(("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
 _V2 = _Names(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
 
 
+def machine_memory() -> Memory:
+    ram = psutil.virtual_memory()
+    return Memory(ram.available, ram.total)
+
+
 class SystemMemory:
-    """The machine's RAM, under Windows's limit on committed memory, or those of Linux's control groups."""
+    """Reads the machine's RAM, capped by Windows's limit on committed memory or by Linux's control groups."""
 
     def __init__(self, root: Path = Path("/")) -> None:
-        self._total = psutil.virtual_memory().total
+        self._total = machine_memory().total
         self._groups = [group for group in _groups(root) if _limit(*group) is not None]
 
     def read(self) -> Memory:
-        free, total = min(psutil.virtual_memory().available, platforms.current().committable()), self._total
+        free, total = min(machine_memory().free, platforms.current().committable()), self._total
         for folder, names in self._groups:
             limit = _limit(folder, names)
             if limit is not None and limit < self._total:
@@ -49,7 +56,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def _number(path: Path) -> int | None:
-    """`None` for "max", and for a file that is not there."""
+    """Read a number. Return `None` for "max", and for a file that does not exist."""
     with contextlib.suppress(ValueError):
         return int("".join(_lines(path)))
     return None
@@ -66,7 +73,7 @@ def _held(folder: Path, names: _Names) -> int:
 
 
 def _groups(root: Path) -> Iterator[tuple[Path, _Names]]:
-    """A container may be told its path on the host, and yet have its own group at the top. So try each level."""
+    """Yield this process's groups and their ancestors. A container may see its own group as the root."""
     paths = {_V1: "/", _V2: "/"}
     for line in _lines(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")

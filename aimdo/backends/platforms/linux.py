@@ -1,0 +1,97 @@
+"""Linux: the POSIX calls, with its own hints about memory, its list of mappings, and its ELF loader."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+from contextlib import suppress
+
+from aimdo.backends.platforms import binaries
+from aimdo.backends.platforms.posix import PROT_READ, PROT_READ_EXECUTE, PROT_READ_WRITE, Posix
+from aimdo.errors import DriverError
+
+_MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 14, 22, 23
+_RTLD_NOLOAD, _RTLD_DI_LINKMAP = 4, 2
+_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) (...)[^/\n]*(.*)$", re.MULTILINE)
+
+
+class Linux(Posix):
+    _populate_advice = _MADV_POPULATE_READ
+
+    def allocate(self, nbytes: int) -> int:
+        address = super().allocate(nbytes)
+        self.prefer_large_pages(address, nbytes)
+        return address
+
+    def prefer_large_pages(self, address: int, nbytes: int) -> None:
+        self._libc.madvise(address, nbytes, _MADV_HUGEPAGE)
+
+    def warm(self, address: int, nbytes: int) -> None:
+        self._libc.madvise(address, nbytes, _MADV_POPULATE_WRITE)
+
+    def drop_cached(self, descriptor: int, offset: int, nbytes: int) -> None:
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, offset, nbytes, os.POSIX_FADV_DONTNEED)  # type: ignore[attr-defined]
+
+    def await_writes(self, descriptor: int) -> None:
+        """A seek for data takes the lock that a write holds, on ext4, btrfs and tmpfs. XFS makes reads wait."""
+        with suppress(OSError):  # there is no data past the end, so the position does not move
+            os.lseek(descriptor, 1 << 62, os.SEEK_DATA)  # type: ignore[attr-defined]
+
+    def read(self, descriptor: int, offset: int, target: memoryview) -> int:
+        return int(os.preadv(descriptor, [target], offset))  # type: ignore[attr-defined]
+
+    def mapped_paths(self) -> set[str]:
+        return {os.fsdecode(path) for *_, path in _mappings() if path}
+
+    def file_backed_ranges(self) -> list[tuple[int, int]]:
+        return [(int(start, 16), int(stop, 16)) for start, stop, _, path in _mappings() if path]
+
+    def import_slots(self, path: str, symbol: str) -> list[int]:
+        offsets, handle = binaries.elf_slots(path, symbol), ctypes.c_void_p(_open_loaded(path)._handle)
+        link_map = ctypes.POINTER(ctypes.c_uint64)()  # its first field is the load address
+        if ctypes.CDLL("libdl.so.2").dlinfo(handle, _RTLD_DI_LINKMAP, ctypes.byref(link_map)):
+            raise DriverError(f"dlinfo failed for {path}")
+        return [link_map[0] + offset for offset in offsets]
+
+    def provider(self, path: str, symbol: str) -> ctypes.CDLL | None:
+        """A library's own handle will do, because it also searches the libraries that it was linked to."""
+        return _open_loaded(path)
+
+    def load_code(self, code: bytes, unwind_info: bytes) -> int:
+        address = self.allocate_small_pages(len(code))
+        ctypes.memmove(address, code, len(code))
+        self._protect(address, len(code), PROT_READ_EXECUTE)
+        return address
+
+    def write_pointer(self, address: int, value: int) -> None:
+        before = self.protection(address)
+        if before not in (b"rw-", b"r--"):
+            raise DriverError(f"cannot write to {address:#x}: it is not in a page of data")
+        self._protect(address, 8, PROT_READ_WRITE)
+        try:
+            ctypes.c_uint64.from_address(address).value = value
+        finally:
+            self._protect(address, 8, PROT_READ if before == b"r--" else PROT_READ_WRITE)
+
+    def protection(self, address: int) -> bytes | None:
+        """Return the permissions of the page at `address`, such as b"r--", or `None` if it is not mapped."""
+        try:
+            found = (mode for start, stop, mode, _ in _mappings() if int(start, 16) <= address < int(stop, 16))
+        except OSError as error:
+            raise DriverError(f"cannot read the protection of {address:#x}: {error}") from error
+        return next(found, None)
+
+
+def _mappings() -> list[tuple[bytes, bytes, bytes, bytes]]:
+    """List each mapping's start, stop, permissions and path. psutil reads `smaps`, which walks every page."""
+    with open("/proc/self/maps", "rb") as maps:
+        return _MAPPING.findall(maps.read())
+
+
+def _open_loaded(path: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(path, _RTLD_NOLOAD)
+    except OSError as error:
+        raise DriverError(f"{path} is not loaded") from error
