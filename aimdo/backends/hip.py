@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import math
 import time
@@ -11,6 +12,7 @@ from typing import Any
 
 from aimdo.backends import gpu, platforms, probe
 from aimdo.backends.base import Memory
+from aimdo.backends.child import report
 from aimdo.backends.hip_binding import Binding, bind
 from aimdo.backends.workarounds import (
     CHECK_RELEASE,
@@ -197,7 +199,7 @@ class HipBackend(gpu.GpuBackend):
 
     def self_test(self, *, afresh: bool = False) -> None:
         if PROBE in self.workarounds and self.card.has_virtual_memory:
-            probe.check_mapping_returns(self.card, self._hip.path, self.index, afresh)
+            probe.check_mapping_returns(try_mapping, self.card, self._hip.path, self.index, afresh)
         self.self_test_in_process()
 
     def self_test_in_process(self) -> None:
@@ -210,3 +212,19 @@ class HipBackend(gpu.GpuBackend):
         before = self._reported_memory().free
         super().self_test()
         return self._reported_memory().free <= before - self.granularity
+
+
+def try_mapping(library: str, index: str) -> None:
+    """Run the self-test in the probe's child process. Report the error, and whether it is a lack of memory."""
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        import torch  # noqa: F401  (slow, but it loads the library's dependencies)
+    backend = HipBackend(int(index), Binding(library))
+    backend.synchronize()
+    report(True)
+    try:
+        backend.self_test_in_process()
+        report(["", False])
+    except DriverError as error:
+        report([str(error), isinstance(error, NoRoom)])

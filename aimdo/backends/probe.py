@@ -6,16 +6,16 @@ An answer is a small file in the user's cache. It holds for one card, library an
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import hashlib
 import os
 import platform
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 
 from aimdo.backends.card import Card
-from aimdo.backends.child import Child, report
+from aimdo.backends.child import Child
 from aimdo.errors import DriverError, NoRoom
 
 SECONDS_TO_START = 60.0
@@ -23,14 +23,17 @@ SECONDS_TO_MAP = 6.0
 
 _RETURNS, _HANGS, _CRASHES = "returns", "never returns", "crashes"
 
+Trial = Callable[[str, str], None]
+"""Runs in the child, given the library and the device's index. It reports its start, and then its result."""
 
-def check_mapping_returns(card: Card, library: str, index: int, afresh: bool) -> None:
+
+def check_mapping_returns(trial: Trial, card: Card, library: str, index: int, afresh: bool) -> None:
     """Raise `DriverError` unless it is safe to run the self-test in this process."""
     file, answer = _cache_file(card, library), None
     with contextlib.suppress(OSError, ValueError):
         answer = None if afresh else file.read_text("utf-8-sig").strip().lower()
     if answer not in (_RETURNS, _HANGS, _CRASHES):
-        answer = _run_child(library, index)
+        answer = _run_child(trial, library, index)
         with contextlib.suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(answer, "utf-8")
@@ -44,11 +47,11 @@ def _cache_file(card: Card, library: str) -> Path:
     return cache / "aimdo" / f"probe-{hashlib.sha256(repr(setting).encode()).hexdigest()[:16]}"
 
 
-def _run_child(library: str, index: int) -> str:
+def _run_child(trial: Trial, library: str, index: int) -> str:
     """Return what mapping a page does. Any other failure is raised, so that it is not cached."""
     lifetime, has_started = SECONDS_TO_START + SECONDS_TO_MAP + 1, False
     try:
-        with Child(__name__, "in_child", library, str(index), lifetime=lifetime) as child:
+        with Child(trial.__module__, trial.__name__, library, str(index), lifetime=lifetime) as child:
             has_started = child.next(monotonic() + SECONDS_TO_START)
             refusal, is_full = child.next(monotonic() + SECONDS_TO_MAP)
     except OSError as error:
@@ -60,21 +63,3 @@ def _run_child(library: str, index: int) -> str:
     if refusal:
         raise (NoRoom if is_full else DriverError)(refusal)
     return _RETURNS
-
-
-def in_child(library: str, index: str) -> None:
-    from aimdo.backends.hip import HipBackend
-    from aimdo.backends.hip_binding import Binding
-
-    try:
-        ctypes.CDLL(library)
-    except OSError:
-        import torch  # noqa: F401  (slow, but it loads the library's dependencies)
-    backend = HipBackend(int(index), Binding(library))
-    backend.synchronize()
-    report(True)
-    try:
-        backend.self_test_in_process()
-        report(["", False])
-    except DriverError as error:
-        report([str(error), isinstance(error, NoRoom)])

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import aimdo
-from aimdo.backends import hip, probe
+from aimdo.backends import hip
 from aimdo.backends.child import Child
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms import glibc_aio
@@ -295,16 +295,16 @@ def timers_on_two_late_streams_are_read(rig):
         assert backend.seconds_between(first, second) >= 0
 
 
-@needs("probe.in_child: synchronize")
+@needs("hip.try_mapping: synchronize")
 def the_probe_starts_the_device_before_its_short_time_limit_begins(rig):
     happened = []
     backend = SimpleNamespace(
         **dict.fromkeys(["synchronize", "self_test_in_process"], lambda: happened.append("device"))
     )
     rig.patch.setattr(hip, "HipBackend", lambda index, binding: backend)
-    rig.patch.setattr("aimdo.backends.hip_binding.Binding", str)
-    rig.patch.setattr(probe, "report", happened.append)
-    probe.in_child(str(rig.folder / "absent"), "0")
+    rig.patch.setattr(hip, "Binding", str)
+    rig.patch.setattr(hip, "report", happened.append)
+    hip.try_mapping(str(rig.folder / "absent"), "0")
     assert happened.index("device") < happened.index(True)
 
 
