@@ -149,7 +149,7 @@ class Activations:
         frees = Recorder(capacity)
         self.heap = Heap(lambda device: pager._device.backend, frees, on_error=reraise)
         self.account = pager._device.budget.tenant = self.heap.account(0)
-        self.account.pager = pager._device
+        self.account.device = pager._device
         self.free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(frees.address)
 
     def allocate(self, nbytes, stream=0):

@@ -1,6 +1,6 @@
 """How torch's allocations reach the pager: one trampoline, and two ways to attach it.
 
-Both end in `Evictor.make_room`. There is one attachment for the process, and it is never taken off.
+Both end in `Evictor.make_room`. There is one attachment for the process, and it is never detached.
 """
 
 from __future__ import annotations
@@ -51,13 +51,13 @@ def check(kind: str | None, *, on_gpu: bool) -> None:
 
 
 def before_torch(kind: str | None) -> None:
-    """torch picks its allocator from the environment when it is imported."""
+    """Adjust the environment, from which torch picks its allocator when it is imported."""
     if kind in (None, "native") and "torch" not in sys.modules:
         options.drop_async_backend(os.environ)
 
 
 def attach(kind: str | None, index: int, device: Device) -> None:
-    """Have `device` make room on GPU `index`. The attachment is made now if need be. `check` has passed."""
+    """Have `device` make room on GPU `index`. Attach now if need be. Call `check` first."""
     global _attachment
     if _attachment is None or kind not in (None, _attachment.kind):
         _attachment = _new(kind, device)
@@ -65,6 +65,7 @@ def attach(kind: str | None, index: int, device: Device) -> None:
 
 
 def obstacle() -> str:
+    """Return why torch's allocations cannot evict weights, or "" if they can."""
     return _attachment.obstacle if _attachment else "nothing is attached"
 
 

@@ -17,7 +17,7 @@ class Arena:
     def is_empty(self) -> bool:
         return self._holes == [range(self.addresses.size)]
 
-    def take(self, nbytes: int, *, mapped_only: bool) -> int | None:
+    def allocate(self, nbytes: int, *, mapped_only: bool) -> int | None:
         """Take the lowest `nbytes` that are free, and return their offset."""
         addresses = self.addresses
         for index, hole in enumerate(self._holes):
@@ -29,7 +29,7 @@ class Arena:
                 return hole.start
         return None
 
-    def give_back(self, offset: int, nbytes: int) -> int:
+    def free(self, offset: int, nbytes: int) -> int:
         """Free the bytes, and return the size of the hole that they become part of."""
         holes, start, stop = self._holes, offset, offset + nbytes
         first = last = bisect_left(holes, offset, key=lambda hole: hole.start)

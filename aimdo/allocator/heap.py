@@ -16,31 +16,28 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from aimdo.allocator.arena import Arena
 from aimdo.allocator.trampoline import Recorder
 from aimdo.backends.base import Backend
 from aimdo.core.budget import TorchUsage
+from aimdo.device import Device
 from aimdo.errors import DriverError, NoRoom
 from aimdo.util.interrupts import Uninterrupted
 from aimdo.util.sizes import MiB, format_size
-
-if TYPE_CHECKING:
-    from aimdo.device import Device
 
 Pool = tuple[int, int]
 
 _SMALL = MiB  # blocks up to this size have arenas of their own, so that they do not split large holes
 _SMALL_PAGE, _LARGE_PAGE = 2 * MiB, 16 * MiB
-_SMALL_SLACK = 16 * MiB  # so much may idle in small bins, because emptying them makes the next allocations slow
+_SMALL_SLACK = 16 * MiB  # this much may idle in small bins, because emptying them slows the next allocations
 
 # By a size's bit length, the mask that rounds it up: to 512 bytes at least, a sixteenth of it, 1 MiB at most.
 _ROUNDING = [(1 << min(max(bits - 5, 9), 20)) - 1 for bits in range(65)]
 
 
 class Account:
-    """The heap's part of one device, which is the pager's `Tenant`."""
+    """The heap's arenas and accounting for one device. It is that device's `Tenant`."""
 
     asks_first = True
     reserve = 0
@@ -49,7 +46,7 @@ class Account:
         self.heap = heap
         self.backend = backend
         self.total = backend.memory().total
-        self.pager: Device | None = None
+        self.device: Device | None = None
         self.arenas: dict[tuple[int, Pool | None, bool], Arena] = {}
         self.bins: dict[Arena, dict[int, Bin]] = {}
         self.traffic = self.freed = 0  # bytes of all blocks ever handed out, and ever freed
@@ -60,8 +57,8 @@ class Account:
         return sum(arena.addresses.mapped_bytes for arena in self.arenas.values())
 
     def has_slack(self, arena: Arena) -> bool:
-        """Whether an arena of small blocks may grow, and leave its bins as they are."""
-        roomy = not self.pager or self.pager.budget.room > _SMALL_SLACK
+        """Return whether an arena of small blocks may grow without emptying its bins first."""
+        roomy = not self.device or self.device.budget.room > _SMALL_SLACK
         return roomy and arena.addresses.mapped_bytes < _SMALL_SLACK
 
     def usage(self) -> TorchUsage:
@@ -89,14 +86,14 @@ class Block:
     bin: Bin
     next: Block | None = None
     streams: tuple[int, ...] = ()  # the other streams that use it
-    events: list[int] = field(default_factory=list)  # once it is freed, the end of their work
+    events: list[int] = field(default_factory=list)  # once it is freed, these mark the end of those streams' work
 
 
 class Heap:
     def __init__(
         self, make_backend: Callable[[int], Backend], frees: Recorder, on_error: Callable[[DriverError], int]
     ) -> None:
-        """When an allocation fails, `allocate` returns what `on_error` makes of that."""
+        """When an allocation fails, `allocate` returns `on_error(error)`. Devices go by their index here."""
         self.lock = threading.RLock()
         self._on_error = on_error
         self._make_backend = make_backend
@@ -109,16 +106,16 @@ class Heap:
         self._pool_users: dict[Pool, int] = {}
         self._released_pools: deque[Pool] = deque()
 
-    def account(self, device: int) -> Account:
+    def account(self, index: int) -> Account:
         with self.lock:
-            if device not in self.accounts:
-                self.accounts[device] = Account(self, self._make_backend(device))
-            return self.accounts[device]
+            if index not in self.accounts:
+                self.accounts[index] = Account(self, self._make_backend(index))
+            return self.accounts[index]
 
     # Ctrl-C can only arrive at a call or at the end of a loop. The next two methods are too hot to hold it
     # off, so they make no call between the lines that belong together.
 
-    def allocate(self, nbytes: int, device: int, stream: int) -> int:
+    def allocate(self, nbytes: int, index: int, stream: int) -> int:
         if not nbytes:
             return 0
         mask = _ROUNDING[nbytes.bit_length()]
@@ -126,7 +123,7 @@ class Heap:
         block = None
         try:
             with self.lock:
-                found = self._fast_bins.get((nbytes, device, stream))
+                found = self._fast_bins.get((nbytes, index, stream))
                 if found and not self._open_pools:
                     account = found.account
                     traffic = account.traffic + nbytes
@@ -138,7 +135,7 @@ class Heap:
                         found.top, account.traffic = block.next, traffic
                         return block.address
             with Uninterrupted():
-                block = self._allocate_slowly(nbytes, device, stream)
+                block = self._allocate_slowly(nbytes, index, stream)
             return block.address
         except DriverError as error:
             return self._on_error(error)
@@ -150,12 +147,12 @@ class Heap:
             raise
 
     def drain(self) -> None:
-        """Take in the frees so far. The lock is held."""
+        """Move the blocks that have been freed from the ring to their bins. The caller holds the lock."""
         frees, blocks = self._frees, self._blocks
         while address := frees[self._next_free]:
             frees[self._next_free] = 0
             self._next_free = (self._next_free + 1) % self._capacity
-            if address in blocks:  # not so if the gate fell back
+            if address in blocks:  # it is not, if the gate's fallback allocated it
                 block = blocks[address]
                 home = block.bin
                 home.account.freed += home.nbytes
@@ -164,11 +161,11 @@ class Heap:
                 else:
                     block.next, home.top = home.top, block
 
-    def _allocate_slowly(self, nbytes: int, device: int, stream: int) -> Block:
+    def _allocate_slowly(self, nbytes: int, index: int, stream: int) -> Block:
         with self.lock:
             self.drain()
-            account = self.account(device)
-            block = self._cut(account, nbytes, device, stream)
+            account = self.account(index)
+            block = self._new_block(account, nbytes, index, stream)
             addresses = block.bin.arena.addresses
             offset = block.address - addresses.address
             pages = addresses.pages(offset, offset + nbytes)
@@ -180,8 +177,8 @@ class Heap:
                 account.peak_held = max(account.peak_held, account.held)
 
         try:
-            if missing and account.pager and not account.pager.closed:
-                account.pager.evictor.make_room(missing, take, "torch")
+            if missing and account.device and not account.device.closed:
+                account.device.evictor.make_room(missing, take, "torch")
             elif missing:
                 try:
                     take()
@@ -190,15 +187,15 @@ class Heap:
                     take()
         except BaseException:
             with self.lock:
-                self._dissolve(block)
+                self._return_to_arena(block)
             raise
         with self.lock:
             account.traffic += nbytes
             account.peak_live = max(account.peak_live, account.traffic - account.freed)
         return block
 
-    def _cut(self, account: Account, nbytes: int, device: int, stream: int) -> Block:
-        """A block of addresses, with memory under it if any hole has that."""
+    def _new_block(self, account: Account, nbytes: int, index: int, stream: int) -> Block:
+        """Allocate a block of addresses, from a hole that is already mapped if there is one."""
         pool = self._open_pools[-1] if self._open_pools and account.backend.is_capturing(stream) else None
         small = nbytes <= _SMALL
         arena = account.arenas.get((stream, pool, small))
@@ -210,11 +207,11 @@ class Heap:
             self._empty_bins(account, arena)
             if len(self._blocks) >= self._capacity:
                 raise NoRoom(f"more than {self._capacity} tensors are alive. Use allocator='native'.")
-        offset = arena.take(nbytes, mapped_only=True)
+        offset = arena.allocate(nbytes, mapped_only=True)
         if offset is None and not (small and account.has_slack(arena)):
             offset = self._take_from_bins(account, arena, nbytes)
         if offset is None:
-            offset = arena.take(nbytes, mapped_only=False)
+            offset = arena.allocate(nbytes, mapped_only=False)
         if offset is None:
             raise NoRoom(
                 f"cannot make room for {format_size(nbytes)} on {account.backend.name}, which has "
@@ -224,38 +221,38 @@ class Heap:
         if nbytes not in bins:
             bins[nbytes] = Bin(account, arena, nbytes)
             if pool is None:
-                self._fast_bins[nbytes, device, stream] = bins[nbytes]
+                self._fast_bins[nbytes, index, stream] = bins[nbytes]
         block = Block(arena.addresses.address + offset, bins[nbytes])
         self._blocks[block.address] = block
         return block
 
     def _take_from_bins(self, account: Account, arena: Arena, nbytes: int) -> int | None:
-        """Dissolve no more idle blocks than it takes: each one that goes makes a later allocation slow."""
+        """Merge idle blocks into holes until `nbytes` fit. Each one merged makes a later allocation slow."""
         idle = [home for home in account.bins[arena].values() if home.top]
         for home in sorted(idle, key=lambda home: -home.nbytes):
             while block := home.top:
                 home.top = block.next
                 if (
-                    self._dissolve(block) >= nbytes
-                    and (offset := arena.take(nbytes, mapped_only=True)) is not None
+                    self._return_to_arena(block) >= nbytes
+                    and (offset := arena.allocate(nbytes, mapped_only=True)) is not None
                 ):
                     return offset
         return None
 
-    def _dissolve(self, block: Block) -> int:
-        """Return the size of the hole that it becomes part of."""
+    def _return_to_arena(self, block: Block) -> int:
+        """Free the block's addresses, and return the size of the hole that they become part of."""
         arena = block.bin.arena
         del self._blocks[block.address]
-        return arena.give_back(block.address - arena.addresses.address, block.bin.nbytes)
+        return arena.free(block.address - arena.addresses.address, block.bin.nbytes)
 
     def _empty_bins(self, account: Account, arena: Arena) -> None:
         for home in account.bins[arena].values():
             while block := home.top:
                 home.top = block.next
-                self._dissolve(block)
+                self._return_to_arena(block)
 
     def _collect_shared(self) -> None:
-        """Take in the freed blocks that other streams are done with."""
+        """Return to their arenas the freed blocks that other streams have finished with."""
         if self._open_pools:  # an event cannot be queried during a capture
             return
         waiting = []
@@ -270,11 +267,11 @@ class Heap:
             if block.events:
                 waiting.append(block)
             else:
-                self._dissolve(block)
+                self._return_to_arena(block)
         self._shared = waiting
 
     def trim(self, account: Account) -> None:
-        """Unmap every idle page, but those that a CUDA graph may still use."""
+        """Unmap every idle page, except those that a CUDA graph may still use."""
         backend = account.backend
         with self.lock, Uninterrupted():
             if any(backend.is_capturing(stream) for stream, _, _ in account.arenas if self._open_pools):
@@ -309,19 +306,19 @@ class Heap:
                 block.streams += (stream,)
         return 0
 
-    def begin_pool(self, device: int, first: int, second: int) -> int:
+    def begin_pool(self, index: int, first: int, second: int) -> int:
         with self.lock:
             if (first, second) not in self._open_pools:
                 self._pool_users[first, second] = self._pool_users.get((first, second), 0) + 1
                 self._open_pools += ((first, second),)
         return 0
 
-    def end_pool(self, device: int, first: int, second: int) -> int:
+    def end_pool(self, index: int, first: int, second: int) -> int:
         with self.lock:
             self._open_pools = [pool for pool in self._open_pools if pool != (first, second)]
         return 0
 
-    def release_pool(self, device: int, first: int, second: int) -> int:
+    def release_pool(self, index: int, first: int, second: int) -> int:
         """A graph's destructor calls this, so it only enqueues."""
         if (first, second) in self._pool_users:
             self._released_pools += ((first, second),)

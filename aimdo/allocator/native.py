@@ -3,10 +3,11 @@
 A tensor that is served from torch's cache costs nothing extra, and every feature of the allocator works.
 """
 
+# ruff: noqa: SLF001  (torch has no public getter for its options, and its setter has moved between versions)
+
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,15 +15,13 @@ from aimdo.allocator import cxx, imports, options, trampoline
 from aimdo.backends.gpu import OUT_OF_MEMORY
 from aimdo.backends.runtime import Runtime, library_name, malloc_name
 from aimdo.core.budget import TorchUsage
+from aimdo.device import Device
 from aimdo.errors import DriverError, NoRoom
 from aimdo.util.sizes import format_size
 
-if TYPE_CHECKING:
-    from aimdo.device import Device
-
 log = logging.getLogger("aimdo")
 
-_RESERVE_SHARE = 8  # where allocations cannot be heard, leave them one part in this many of the card
+_RESERVE_SHARE = 8  # where allocations cannot be intercepted, one part in this many of the card is kept free
 
 
 class CachingAllocator:
@@ -55,7 +54,7 @@ class Unattached:
 
 
 class Hook:
-    """What stands in for `cudaMalloc`. The real call is made under the pager's lock, so no fault gets between."""
+    """Replaces `cudaMalloc`. It makes the real call under the pager's lock, so no fault can take the room."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -80,8 +79,8 @@ class Hook:
             return status
         except NoRoom as error:
             # torch's own report is the better one, except that it knows nothing of the budget.
-            is_ours = device and device.budget.limit and trampoline.can_throw()
-            return trampoline.throwing(str(error)) if is_ours else OUT_OF_MEMORY
+            raises_our_error = device and device.budget.limit and trampoline.can_throw()
+            return trampoline.throwing(str(error)) if raises_our_error else OUT_OF_MEMORY
         except DriverError as error:
             log.error("cannot make room for torch: %s", error)
             return runtime.malloc(out, nbytes)
@@ -92,8 +91,10 @@ class Hook:
 
 
 class Native:
+    """Attaches the hook. Where that fails, it keeps a share of each card free for torch instead."""
+
     def __init__(self, kind: str = "native") -> None:
-        """`kind` is what was asked for."""
+        """`kind` is the allocator that the user asked for, which this one may be replacing."""
         torch.cuda.init()
         self.kind, self.obstacle = kind, ""
         self._hook: Hook | None = None
@@ -111,7 +112,6 @@ class Native:
         trampoline.check_platform()
         path = cxx.torch_library(library_name("c10"))
         hook = Hook(Runtime(imports.provider(path, malloc_name())))
-        # torch has no public getter for its options, and its private setter has moved between versions.
         settings = torch.cuda.memory._snapshot()["allocator_settings"]
         current = next((settings[name] for name in options.VARIABLES if name in settings), "")
         setter = getattr(torch._C, "_accelerator_setAllocatorSettings", None)

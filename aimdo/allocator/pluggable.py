@@ -1,28 +1,35 @@
 """allocator="pluggable": aimdo is torch's allocator. This file plugs the heap into torch."""
 
+# ruff: noqa: SLF001  (torch's public `CUDAPluggableAllocator` takes names in a library, and we have addresses)
+
 from __future__ import annotations
 
 import ctypes
 import os
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 
-from aimdo.allocator import cxx, figures, imports, options, trampoline
+from aimdo.allocator import cxx, imports, options, trampoline
 from aimdo.allocator.heap import Heap
+from aimdo.allocator.memory_stats import MemoryStats
 from aimdo.backends import platforms
 from aimdo.backends.choice import gpu_backend
 from aimdo.backends.runtime import Runtime, library_name, malloc_name
-
-if TYPE_CHECKING:
-    from aimdo.device import Device
+from aimdo.device import Device
 
 _CLASS = "N5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator"
 _MOST_METHODS = 64
 
 
+def _patch_torch(functions: dict[str, Callable[..., object]]) -> None:
+    for name, function in functions.items():
+        setattr(torch._C, name, function)
+
+
 def refuse_graph_trees() -> None:
-    """Inductor's CUDA graphs save and restore the inner state of torch's own allocator. No other will do."""
+    """Make Inductor's CUDA graphs fail clearly. They save and restore the state of torch's own allocator."""
 
     def refuse(*arguments: object) -> NoReturn:
         raise RuntimeError(
@@ -30,8 +37,7 @@ def refuse_graph_trees() -> None:
             "or compile with mode='default' or 'max-autotune-no-cudagraphs'."
         )
 
-    for name in "_cuda_checkPoolLiveAllocations", "_cuda_getCheckpointState":
-        setattr(torch._C, name, refuse)
+    _patch_torch({"_cuda_checkPoolLiveAllocations": refuse, "_cuda_getCheckpointState": refuse})
 
 
 class Pluggable:
@@ -46,8 +52,7 @@ class Pluggable:
         without_python = trampoline.plain_allocator(runtime.malloc_address)
         allocate = trampoline.Gate(heap.allocate, "KiK", fallback=without_python)
 
-        # The public `CUDAPluggableAllocator` takes a library and names in it, and these are addresses.
-        allocator = trampoline.forever(torch._C._cuda_customAllocator(allocate.address, frees.address))
+        allocator = trampoline.keep_alive(torch._C._cuda_customAllocator(allocate.address, frees.address))
         for setter, callback, signature in (
             ("set_reset_fn", heap.empty_cache, ""),
             ("set_record_stream_fn", heap.record_stream, "KK"),
@@ -57,16 +62,16 @@ class Pluggable:
         ):
             getattr(allocator, setter)(trampoline.Gate(callback, signature).address)
         torch._C._cuda_changeCurrentAllocator(allocator)
-        figures.install(heap)
+        _patch_torch(MemoryStats(heap).replacements())
         refuse_graph_trees()
-        self._answer_cache_info()
+        self._replace_cache_info()
 
     def serve(self, index: int, device: Device) -> None:
         account = self._heap.account(index)
-        device.budget.tenant, account.pager = account, device
+        device.budget.tenant, account.device = account, device
 
-    def _answer_cache_info(self) -> None:
-        """`cudnn.benchmark` calls a virtual method that throws and has no setter: replace it in the vtable."""
+    def _replace_cache_info(self) -> None:
+        """Replace `cacheInfo` in the vtable. `cudnn.benchmark` calls it, it throws, and it has no setter."""
 
         def cache_info(this: int, device: int, largest_block: int) -> int:
             account = self._heap.account(device & 0xFF)

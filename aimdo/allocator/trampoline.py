@@ -49,7 +49,8 @@ def can_throw() -> bool:
     return _VARIANTS.get(platforms.target()) in (x86_64.SYSTEM_V, aarch64) and cxx.is_known()
 
 
-def forever(thing: T) -> T:
+def keep_alive(thing: T) -> T:
+    """Leak a reference, so that the object outlives the interpreter, and return the object."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
     return thing
 
@@ -84,14 +85,14 @@ class Gate:
     """
 
     def __init__(self, callback: Callable[..., int], signature: str, fallback: int | None = None) -> None:
-        self._is_open = forever(ctypes.c_bool(True))
+        self._is_open = keep_alive(ctypes.c_bool(True))
         links = GateLinks(
             is_open=ctypes.addressof(self._is_open),
-            callback=id(forever(never_compiled(callback))),
-            signature=ctypes.addressof(forever(ctypes.create_string_buffer(signature.encode()))),
+            callback=id(keep_alive(never_compiled(callback))),
+            signature=ctypes.addressof(keep_alive(ctypes.create_string_buffer(signature.encode()))),
             fallback=fallback or _load(_variant().nothing()),
             python=lambda name: address_of(ctypes.pythonapi, name),
-            throw=forever(cxx.OutOfMemory()).throw if can_throw() else None,
+            throw=keep_alive(cxx.OutOfMemory()).throw if can_throw() else None,
         )
         self.address = _load(_variant().gate(links))
         atexit.register(self.close)

@@ -1,5 +1,7 @@
 """What the NVIDIA and AMD back ends share."""
 
+# ruff: noqa: SLF001  (torch's public getter of the current stream takes sixty times as long as its private one)
+
 from __future__ import annotations
 
 import functools

@@ -14,6 +14,10 @@ SECONDS_TO_HANG = 10.0
 
 IMPORTING = "importing torch"
 UNFINISHED = "time"
+_NEW_DRIVER = (
+    "Mend any problem above, or update the driver and the kernel. If it was mapping memory, set "
+    "AIMDO_VIRTUAL_MEMORY=0."
+)
 
 
 def examine() -> Iterator[Finding]:
@@ -35,9 +39,3 @@ def examine() -> Iterator[Finding]:
                 yield Finding(UNFINISHED, WARNING, f"the {SECONDS:.0f} s ran out while {doing}", remedy)
         except ChildProcessError as error:
             yield Finding("crash", PROBLEM, f"while {doing}, {error}", _NEW_DRIVER)
-
-
-_NEW_DRIVER = (
-    "Mend any problem above, or update the driver and the kernel. If it was mapping memory, set "
-    "AIMDO_VIRTUAL_MEMORY=0."
-)

@@ -5,18 +5,16 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from aimdo.backends.card import Card
+from aimdo.backends.platforms import sysfs
 from aimdo.doctor.finding import OK, PROBLEM, WARNING, Finding
-
-TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 
 
 def kernels(card: Card, built_for: Sequence[str]) -> Finding:
-    """torch does not warn of this on ROCm."""
+    """Check that torch was built for the card. On ROCm, torch does not warn if it was not."""
     name = card.architecture
     if not built_for or any(_runs_on(each.partition(":")[0], name) for each in built_for):
         return Finding("architecture", OK, f"torch has kernels for {name}" if built_for else "torch names none")
@@ -37,12 +35,12 @@ def _runs_on(target: str, architecture: str) -> bool:
 
 
 def override(card: Card) -> Finding | None:
-    """With the variable set, the driver reports what it is told to. Only the kernel knows better."""
+    """Check an override of the architecture, which the driver repeats, against what the kernel says."""
     variables = sorted(name for name in os.environ if re.fullmatch(rf"{_OVERRIDE}(_\d+)?", name))
     settings = ", ".join(f"{name}={os.environ[name]}" for name in variables if os.environ[name])
     if card.vendor != "AMD" or not settings:
         return None
-    true, said = _true_architecture(card.pci), card.architecture
+    true, said = sysfs.true_architecture(card.pci), card.architecture
     remedy = f"Unset {_OVERRIDE}, and install a build of torch for {true or 'the card'}."
     if not true:
         detail = f"{settings} is set, and the kernel does not say what the card really is"
@@ -55,15 +53,3 @@ def override(card: Card) -> Finding | None:
     if true[:-2] == said[:-2] != "gfx10":  # gfx10 is two generations
         return Finding("override", WARNING, f"{posing}, which is a near relative", f"If kernels fault: {remedy}")
     return Finding("override", PROBLEM, f"{posing}, which is of another generation. Kernels will fault", remedy)
-
-
-def _true_architecture(pci: str) -> str:
-    for file in TOPOLOGY.glob("*/properties"):
-        try:
-            node = {name: int(value) for name, value in re.findall(r"(\w+) (\d+)", file.read_text("ascii"))}
-            place, version = node["location_id"], node["gfx_target_version"]
-        except (OSError, ValueError, KeyError):  # a container may not read the nodes of other cards
-            continue
-        if version and pci == f"{node.get('domain', 0):04x}:{place >> 8:02x}:{place >> 3 & 31:02x}.{place & 7}":
-            return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
-    return ""

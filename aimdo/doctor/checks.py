@@ -17,6 +17,7 @@ from aimdo.backends.choice import gpu_backend, obstacle
 from aimdo.backends.gpu import GpuBackend
 from aimdo.backends.hip_binding import LIBRARY
 from aimdo.backends.host import HostBackend
+from aimdo.backends.platforms import sysfs
 from aimdo.device import Device
 from aimdo.doctor import IMPORTING, architecture
 from aimdo.doctor.finding import OK, PROBLEM, WARNING, Finding
@@ -28,7 +29,6 @@ from aimdo.util.sizes import MiB, format_size
 Steps = Iterator[Finding | str]
 
 _SLOW_LINK = 2e9  # bytes a second: less than four lanes of PCIe 3
-_DEVICE_FILES = {"/dev/nvidiactl": "an NVIDIA", "/dev/kfd": "an AMD"}
 
 
 def in_child() -> None:
@@ -39,8 +39,8 @@ def in_child() -> None:
 
 
 def _machine() -> Steps:
-    system = f"{platform.system()} {platform.release()} on {platform.machine()}"
-    yield Finding("versions", OK, f"aimdo {aimdo.__version__}, Python {platform.python_version()}, {system}")
+    versions = f"aimdo {aimdo.__version__}, Python {platform.python_version()}, {platforms.describe()}"
+    yield Finding("versions", OK, versions)
     try:
         settings = Settings.from_environment()
     except ValueError as error:
@@ -72,13 +72,13 @@ def _machine() -> Steps:
 
 
 def _no_gpu() -> Finding:
-    for path, vendor in _DEVICE_FILES.items():
-        if os.path.exists(path):
-            remedy = "Install a build of torch for it, and see that no *_VISIBLE_DEVICES variable hides it."
-            if not os.access(path, os.R_OK | os.W_OK):
-                remedy = f"Join the group that owns {path}."
-            return Finding("devices", WARNING, f"there is {vendor} driver, but torch sees no GPU", remedy)
-    return Finding("devices", OK, "torch sees no GPU, so aimdo uses the host back end")
+    if not (driver := sysfs.installed_driver()):
+        return Finding("devices", OK, "torch sees no GPU, so aimdo uses the host back end")
+    path, vendor = driver
+    remedy = "Install a build of torch for it, and see that no *_VISIBLE_DEVICES variable hides it."
+    if not os.access(path, os.R_OK | os.W_OK):
+        remedy = f"Join the group that owns {path}."
+    return Finding("devices", WARNING, f"there is an {vendor} driver, but torch sees no GPU", remedy)
 
 
 def _device(name: str, index: int | None, settings: Settings) -> Steps:
@@ -146,7 +146,7 @@ def _link(device: Device) -> Finding:
 
 
 def _attachment(pager: aimdo.Pager, index: int) -> Finding:
-    """With the budget full of weights, an allocation must evict one before it returns."""
+    """Check that an allocation by torch evicts a weight when the budget is full of them."""
     import torch
 
     remedy = "aimdo keeps part of the card free instead. If torch runs out of memory, raise `headroom`."

@@ -1,9 +1,11 @@
-"""Keep signal handlers and the garbage collector out of code that changes the books.
+"""Keep signal handlers and the garbage collector out of code that changes the accounting.
 
 Both run arbitrary code between two bytecodes: after a driver call, say, and before the line that records it.
 A handler may raise, as those of Ctrl-C and of a time limit do. Python runs handlers on the main thread only,
-and cannot hold them back. So each is replaced, for the moment, by one that only notes the signal.
+and cannot hold them back. So each is replaced, temporarily, by one that only records the signal.
 """
+
+# ruff: noqa: SLF001  (`inspect.currentframe` wraps `sys._getframe` in a call that a signal could interrupt)
 
 from __future__ import annotations
 
@@ -21,18 +23,18 @@ from types import FrameType
 _Handler = Callable[[int, FrameType | None], object]
 
 _SIGNALS = sorted(map(int, _signal.valid_signals()))
-# Setting a handler also resets what the system knows of it: SA_RESTART, and any handler in C. This saves both.
+# Setting a handler also resets the signal's SA_RESTART flag, and any handler in C. `sigaction` saves both.
 _sigaction = (lambda *_: 0) if sys.platform == "win32" else ctypes.PyDLL(None).sigaction
 _Action = ctypes.c_uint64 * 32  # room for any system's `struct sigaction`
 
 _replaced: dict[int, tuple[_Handler, object]] = {}  # by signal: its own handler, and its action
 _postponed: dict[int, _Handler] = {}
-_postponing: int | None = None  # these two are threads
-_collector_stopped_by: int | None = None
+_postponing: int | None = None  # the thread that has replaced the handlers
+_collector_stopped_by: int | None = None  # the thread that has disabled the garbage collector
 
 
 class Uninterrupted:
-    """A context in which no collection starts, and signal handlers wait for the end."""
+    """A context in which no garbage collection starts, and signal handlers are postponed until its end."""
 
     __slots__ = ("_postpones", "_was_collecting")
 
@@ -104,9 +106,9 @@ def _resume() -> None:
 
 
 def is_from_handler(error: BaseException) -> bool:
-    """Whether a signal handler raised it, and not the call that it came out of. A `TimeoutError` is an `OSError`.
+    """Return whether a signal handler raised `error`, such as a `TimeoutError` that looks like a failed read.
 
-    A handler is a function that is given the frame from which it is called.
+    A handler shows in the traceback as a function that was passed the frame from which it was called.
     """
     for (caller, _), (callee, _) in pairwise(traceback.walk_tb(error.__traceback__)):
         for value in callee.f_locals.values():
@@ -121,7 +123,7 @@ def raise_if_from_handler(error: BaseException) -> None:
 
 
 def _after_fork() -> None:
-    """The child has only the thread that forked. What the others have switched off, nobody would switch on."""
+    """In a forked child, restore the handlers and the collector for the threads that no longer exist."""
     global _postponing
     if _collector_stopped_by not in (None, threading.get_ident()):
         gc.enable()

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from aimdo.allocator.figures import Figures
+from aimdo.allocator.memory_stats import MemoryStats
 from aimdo.allocator.trampoline import Gate
 from aimdo.errors import NoRoom
 from tests.support import Activations, MiB, counting
@@ -68,7 +68,7 @@ def test_freed_neighbours_serve_a_larger_block_without_mapping(fake, torch_side)
     assert not calls
 
 
-def test_a_new_size_dissolves_no_more_idle_blocks_than_it_needs(torch_side):
+def test_a_new_size_releases_no_more_idle_blocks_than_it_needs(torch_side):
     for address in [torch_side.allocate(size * MiB) for size in (4, 4, 24)]:
         torch_side.free(address)
     torch_side.allocate(20 * MiB)
@@ -124,7 +124,7 @@ def test_more_tensors_than_the_ring_of_frees_can_hold_are_refused(fake):
 
 
 def test_figures_follow_the_heap(torch_side):
-    figures = Figures(torch_side.heap)
+    figures = MemoryStats(torch_side.heap)
     torch_side.spike(8 * MiB)
     torch_side.allocate(2 * MiB)
     stats = figures.stats(0)
@@ -149,7 +149,7 @@ def test_the_peak_is_exact_while_frees_wait(torch_side):
     for nbytes in 4096, 1024:
         for address in [torch_side.allocate(nbytes) for _ in range(4)]:
             torch_side.free(address)
-    Figures(torch_side.heap).reset_peaks(0)
+    MemoryStats(torch_side.heap).reset_peaks(0)
     for nbytes in [4096, 1024] * 10:
         torch_side.spike(nbytes)
     assert torch_side.account.peak_live == 4096

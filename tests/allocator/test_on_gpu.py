@@ -356,7 +356,7 @@ def test_60_then_70_percent_of_the_card_in_a_mempool(allocator, setting):
 OUTLIVED_POOL = """
     import ctypes, gc, sys, torch, aimdo
     from cuda.bindings import driver
-    from aimdo.allocator.trampoline import forever
+    from aimdo.allocator.trampoline import keep_alive
     from tests.support import *
     pager, freed = aimdo.init("cuda", page_size=PAGE), []
     model, reference = offloaded(pager, Chain(), share=0.5)
@@ -372,8 +372,8 @@ OUTLIVED_POOL = """
         def free(address, nbytes, device, stream):
             freed.append(driver.cuMemFree(address))
 
-        addresses = [ctypes.cast(forever(each), ctypes.c_void_p).value for each in (allocate, free)]
-        allocator = forever(torch._C._cuda_customAllocator(*addresses))
+        addresses = [ctypes.cast(keep_alive(each), ctypes.c_void_p).value for each in (allocate, free)]
+        allocator = keep_alive(torch._C._cuda_customAllocator(*addresses))
     pool = torch.cuda.MemPool(allocator)
     with torch.cuda.use_mem_pool(pool):
         survivor = model(x)

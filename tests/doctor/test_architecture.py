@@ -1,6 +1,7 @@
 import pytest
 
 from aimdo.backends.card import Card
+from aimdo.backends.platforms import sysfs
 from aimdo.doctor import architecture
 
 
@@ -48,7 +49,7 @@ def test_an_override_is_judged_by_what_the_kernel_knows(monkeypatch, tmp_path, t
         (tmp_path / str(node)).mkdir()
         text = f"simd_count 80\ngfx_target_version {version}\nlocation_id {place}\ndomain 0\n"
         (tmp_path / str(node) / "properties").write_text(text)
-    monkeypatch.setattr(architecture, "TOPOLOGY", tmp_path)
+    monkeypatch.setattr(sysfs, "TOPOLOGY", tmp_path)
     monkeypatch.delenv("HSA_OVERRIDE_GFX_VERSION", raising=False)
     assert architecture.override(card(said)) is None
     monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "10.3.0")

@@ -14,10 +14,10 @@ import sys
 if "aimdo.doctor" in " ".join(sys.orig_argv):
     from pathlib import Path
     from aimdo.backends import probe
-    from aimdo.doctor import architecture
+    from aimdo.backends.platforms import sysfs
     from tests.backends.hip import standin
     standin.pretend()
-    probe.SECONDS_TO_MAP, architecture.TOPOLOGY = 0.5, Path(__file__).parent
+    probe.SECONDS_TO_MAP, sysfs.TOPOLOGY = 0.5, Path(__file__).parent
 """
 
 

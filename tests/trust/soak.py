@@ -120,7 +120,7 @@ class Fake:
 
     def serve(self, pager):
         self._torch = self._torch or Activations(pager)
-        pager._device.budget.tenant, self._torch.account.pager = self._torch.account, pager
+        pager._device.budget.tenant, self._torch.account.device = self._torch.account, pager._device
 
     def stream(self, thread):
         return nullcontext()

@@ -31,3 +31,7 @@ def target() -> str:
     """Name the processor and the system that machine code must suit, such as "x86_64 linux"."""
     name = f"{platform.machine()} {system()}"
     return name if sys.maxsize > 1 << 32 else f"32-bit Python on {name}"
+
+
+def describe() -> str:
+    return f"{platform.system()} {platform.release()} on {platform.machine()}"

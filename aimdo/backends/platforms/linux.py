@@ -1,5 +1,7 @@
 """Linux: the POSIX calls, with its own hints about memory, its list of mappings, and its ELF loader."""
 
+# ruff: noqa: SLF001  (`CDLL._handle` is documented, despite its name)
+
 from __future__ import annotations
 
 import ctypes

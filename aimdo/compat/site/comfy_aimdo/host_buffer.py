@@ -1,4 +1,4 @@
-"""A stack of host memory at a fixed address, and the ways between files and devices.
+"""A stack of host memory at a fixed address, and transfers between files and devices.
 
 Nothing here takes a pager's lock, so a page-out callback may use all of it.
 """
@@ -29,7 +29,7 @@ _COMMITTED_AT_ONCE = 256 * MiB  # each commit holds up the threads that are faul
 
 
 class _Memory:
-    """It outlives its buffer for as long as it is page-locked, or a thread is at work on it."""
+    """A buffer's reservation. It outlives the buffer while it is page-locked, or a thread is warming it."""
 
     def __init__(self, nbytes: int) -> None:
         self._platform = platform = platforms.current()
@@ -41,7 +41,7 @@ class _Memory:
         self._warming: deque[tuple[int, Future[object]]] = deque()  # with the offset at which each begins
 
     def grow(self, nbytes: int, prewarm: int) -> None:
-        """Threads fault the new pages in, which page-locking would do one by one."""
+        """Commit memory, and have threads fault its pages in. Page-locking would fault them in one by one."""
         platform, stop = self._platform, min(round_up(nbytes + prewarm, _STEP), self.nbytes)
         if stop > self._committed:
             more = min(round_up(stop, _COMMITTED_AT_ONCE), self.nbytes) - self._committed
@@ -59,7 +59,7 @@ class _Memory:
         self._platform.warm(self.address + offset, nbytes)
 
     def unlock_from(self, offset: int) -> None:
-        """A lock that outlived its memory would have later copies from that address read the old pages."""
+        """Undo the page-locks from `offset` on. If one outlived its memory, copies would read the old pages."""
         starts, backends = {each for each in self.starts if each >= offset}, [d.backend for d in state.devices()]
         self.starts -= starts
         for backend in backends:
@@ -79,7 +79,7 @@ class _Memory:
             self._committed, self._warmed = keep, min(self._warmed, keep)
 
     def retire(self) -> None:
-        """A finaliser can run anywhere: on a warming thread, or in a capture, which unlocking would spoil."""
+        """Unlock it all, as a finaliser. That may run on a warming thread, or in a capture, where it defers."""
         for _, future in self._warming:
             future.cancel()
         if busy := [device for device in state.devices() if not device.backend.can_wait()]:
@@ -130,7 +130,7 @@ class HostBuffer:
         return memory
 
     def truncate(self, size: int, do_unregister: bool = True) -> None:
-        """Each chunk that goes is unlocked. `do_unregister` says that a page-lock begins at `size` anyway."""
+        """Shrink to `size`, and unlock the chunks cut off. `do_unregister` also undoes a lock made at `size`."""
         size = state.to_bytes(size)
         with self._lock:
             if not self._memory or size >= self.size:
@@ -159,7 +159,7 @@ class HostBuffer:
         device_ptr: int | None = 0,
         device: int | None = -1,
     ) -> None:
-        """With `device_ptr`, each piece is uploaded on `stream` while the next is read."""
+        """Read into the buffer. With `device_ptr`, also upload each piece on `stream` while the next is read."""
         file, file_offset, size = OpenFile.of(file_obj), state.to_bytes(file_offset), state.to_bytes(size)
         for at in range(0, size, AT_ONCE):
             count, address = min(AT_ONCE, size - at), self._address(offset, size) + at
@@ -182,7 +182,7 @@ def _backend(device: int | None) -> Backend:
 def read_file_to_device(
     file_obj: Any, file_offset: int, size: int, stream: int, device_ptr: int, device: int, mark_cold: bool = True
 ) -> None:
-    """Through page-locked memory. It returns with the uploads queued on `stream`."""
+    """Read through page-locked memory, and return once the uploads are queued on `stream`."""
     file, file_offset = OpenFile.of(file_obj), state.to_bytes(file_offset)
     if size := state.to_bytes(size):
         file.read_to_device(file_offset, size, _backend(device), int(device_ptr), int(stream or 0))
@@ -193,7 +193,7 @@ def read_file_to_device(
 def write_device_to_file(
     file_obj: Any, file_offset: int, size: int, stream: int, device_ptr: int, device: int
 ) -> None:
-    """After the work on `stream`. It is complete on return."""
+    """Wait for the work on `stream`, write the bytes, and return when they are written."""
     file, file_offset = OpenFile.of(file_obj), state.to_bytes(file_offset)
     if size := state.to_bytes(size):
         file.write_from_device(file_offset, size, _backend(device), int(device_ptr), int(stream or 0))

@@ -6,9 +6,8 @@ counts are real. Counts of things that the heap does not have, such as split blo
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from aimdo.allocator.heap import Heap
 
@@ -19,11 +18,13 @@ _BY_POOL = (
 _COUNTS = ("num_alloc_retries", "num_ooms", "num_sync_all_streams", "num_device_alloc", "num_device_free")
 
 
-def _figure(current: int = 0, peak: int = 0, allocated: int = 0, freed: int = 0) -> dict[str, int]:
+def _counter(current: int = 0, peak: int = 0, allocated: int = 0, freed: int = 0) -> dict[str, int]:
     return {"current": current, "peak": peak, "allocated": allocated, "freed": freed}
 
 
-class Figures:
+class MemoryStats:
+    """Answers torch's private functions for statistics from the heap's accounting."""
+
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
         self._totals_at_reset: dict[int, tuple[int, int]] = {}
@@ -33,14 +34,14 @@ class Figures:
         with self._heap.lock:
             held, idle, traffic = account.usage()
             traffic_then, freed_then = self._totals_at_reset.get(device, (0, 0))
-            live = _figure(held - idle, account.peak_live, traffic - traffic_then, account.freed - freed_then)
+            live = _counter(held - idle, account.peak_live, traffic - traffic_then, account.freed - freed_then)
         stats: dict[str, Any] = dict.fromkeys(_COUNTS, 0)
-        stats.update(max_split_size=-1, oversize_allocations=_figure(), oversize_segments=_figure())
+        stats.update(max_split_size=-1, oversize_allocations=_counter(), oversize_segments=_counter())
         for name in _BY_POOL:
-            stats[name] = {pool: _figure() for pool in ("all", "small_pool", "large_pool")}
+            stats[name] = {pool: _counter() for pool in ("all", "small_pool", "large_pool")}
         for name in "allocated_bytes", "active_bytes", "requested_bytes":
             stats[name]["all"] = dict(live)
-        stats["reserved_bytes"]["all"] = _figure(held, account.peak_held)
+        stats["reserved_bytes"]["all"] = _counter(held, account.peak_held)
         return stats
 
     def reset_peaks(self, device: int) -> None:
@@ -55,7 +56,7 @@ class Figures:
             self._totals_at_reset[device] = account.usage().traffic, account.freed
 
     def snapshot(self, *which: object) -> dict[str, Any]:
-        """One segment for each arena, without its blocks."""
+        """Report one segment for each arena, without its blocks."""
         with self._heap.lock:
             self._heap.drain()
             segments: list[dict[str, Any]] = [
@@ -79,14 +80,12 @@ class Figures:
             "external_annotations": [],
         }
 
-
-def install(heap: Heap) -> None:
-    figures = Figures(heap)
-    for replacement, *names in (
-        (figures.stats, "_cuda_memoryStats", "_accelerator_getDeviceStats"),
-        (figures.reset_peaks, "_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"),
-        (figures.reset_totals, "_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats"),
-        (figures.snapshot, "_cuda_memorySnapshot"),
-    ):
-        for name in names:
-            setattr(torch._C, str(name), replacement)
+    def replacements(self) -> dict[str, Callable[..., object]]:
+        """Return what to put in the place of each function of `torch._C`, by its name."""
+        return {
+            **dict.fromkeys(("_cuda_memoryStats", "_accelerator_getDeviceStats"), self.stats),
+            **dict.fromkeys(("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"), self.reset_peaks),
+            "_cuda_resetAccumulatedMemoryStats": self.reset_totals,
+            "_accelerator_resetAccumulatedStats": self.reset_totals,
+            "_cuda_memorySnapshot": self.snapshot,
+        }
