@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from aimdo import allocator as attachment
 from aimdo.backends.choice import gpu_backend, obstacle
 from aimdo.backends.host import HostBackend
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.core.lock import setting_up
 from aimdo.device import Device
 from aimdo.errors import NoRoom
@@ -21,7 +22,6 @@ from aimdo.policy.naming import Named
 from aimdo.settings import Settings
 from aimdo.streaming.model import Models
 from aimdo.streaming.source import Source
-from aimdo.util.interrupts import Uninterrupted
 from aimdo.util.sizes import Size
 
 if TYPE_CHECKING:

@@ -20,10 +20,10 @@ from dataclasses import dataclass, field
 from aimdo.allocator.arena import Arena
 from aimdo.allocator.trampoline import Recorder
 from aimdo.backends.base import Backend
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.core.budget import TorchUsage
 from aimdo.device import Device
 from aimdo.errors import DriverError, NoRoom
-from aimdo.util.interrupts import Uninterrupted
 from aimdo.util.sizes import MiB, format_size
 
 Pool = tuple[int, int]

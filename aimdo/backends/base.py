@@ -14,8 +14,8 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 
 from aimdo.backends.platforms.base import Memory as Memory
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.errors import DriverError
-from aimdo.util.interrupts import Uninterrupted
 
 
 class Backend(ABC):

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterator
 
 from aimdo.backends.card import Card
 from aimdo.backends.platforms import dxgi, sysfs
+from aimdo.backends.platforms.interrupts import raise_if_from_handler
 from aimdo.backends.platforms.ram import SystemMemory
 from aimdo.backends.workarounds import AVAILABLE_RAM, DXGI_BUDGET, GRAPHICS_CLIENTS, Workaround
 from aimdo.errors import DriverError
-from aimdo.util.interrupts import raise_if_from_handler
 from aimdo.util.sizes import MiB
 
 _DXGI_MARGIN = 256 * MiB  # on top of the headroom: Windows begins to spill before the budget is reached

@@ -14,8 +14,8 @@ from contextlib import suppress
 from aimdo.backends import free_memory, workarounds
 from aimdo.backends.base import Backend, Memory
 from aimdo.backends.card import Card
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.errors import DriverError
-from aimdo.util.interrupts import Uninterrupted
 from aimdo.util.sizes import MiB
 
 # These have the same values in both drivers.

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.core.services import Services
 from aimdo.errors import DriverError
-from aimdo.util.interrupts import Uninterrupted
 
 # Optional collections take this share of the time at most, after a burst of this many seconds.
 _SHARE, _BURST = 0.05, 2.0

@@ -12,9 +12,9 @@ from contextlib import suppress
 from typing import Protocol
 
 from aimdo.backends.base import Backend
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.core.lock import PagerLock
 from aimdo.errors import DriverError
-from aimdo.util.interrupts import Uninterrupted
 
 ANY_STREAM = -1
 _DEFAULT_STREAM = 0

@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from aimdo.backends.base import Backend
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.errors import DriverError
-from aimdo.util.interrupts import Uninterrupted
 
 A = TypeVar("A")
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.core.page_table import PageTable, RegionState
-from aimdo.util.interrupts import Uninterrupted
-from aimdo.util.sorted_queue import SortedQueue
+from aimdo.core.sorted_queue import SortedQueue
 
 T = TypeVar("T")
 

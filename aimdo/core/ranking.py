@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from aimdo.core.occupancy import Occupancy
 from aimdo.core.page_table import PageTable, RegionState
 from aimdo.core.services import Services
-from aimdo.util.sorted_queue import SortedQueue
+from aimdo.core.sorted_queue import SortedQueue
 
 
 class _Ranks(list[int]):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.core.lock import setting_up
 from aimdo.loading import weights as loading
@@ -24,7 +25,6 @@ from aimdo.storage.checkpoint import Checkpoint
 from aimdo.storage.progress import Progress
 from aimdo.storage.store import Store
 from aimdo.streaming.model import PagedModel
-from aimdo.util.interrupts import Uninterrupted
 
 
 def _modules(target: object, verb: str) -> dict[str, nn.Module]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.loading import companions, huggingface
 from aimdo.models.adoption import adopt_stored
@@ -21,7 +22,6 @@ from aimdo.storage.progress import Progress
 from aimdo.storage.reader import Piece, Threads
 from aimdo.storage.stored import Stored
 from aimdo.streaming.model import PagedModel
-from aimdo.util.interrupts import Uninterrupted
 
 log = logging.getLogger("aimdo")
 

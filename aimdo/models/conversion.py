@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, nn
 
 from aimdo.backends.dynamo import never_compiled
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.device import Device
 from aimdo.models.adoption import replace
 from aimdo.models.subclasses import as_parameter, offloaded_weights, weights_in, while_locked
 from aimdo.models.tensor import WeightTensor, become
 from aimdo.storage.stored import is_lossless
-from aimdo.util.interrupts import Uninterrupted
 
 Conversion = Callable[[Tensor], Tensor]
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from aimdo.backends.dynamo import never_compiled
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import copy_flags, outside_inference_mode, tensor_at
 from aimdo.models import access, entry
 from aimdo.models.adoption import adopt, adopt_stored, replace
@@ -23,7 +24,6 @@ from aimdo.models.dispatch import Operation
 from aimdo.models.pointers import OffloadedAddress, refuse_as_data, refuse_pointer
 from aimdo.models.weight import TensorUse, TensorWeight
 from aimdo.storage.stored import Stored
-from aimdo.util.interrupts import Uninterrupted
 from aimdo.util.sizes import KiB
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from itertools import islice
 from types import MethodType
 from typing import Any
 
+from aimdo.backends.platforms.interrupts import is_from_handler
 from aimdo.core.eviction import Shortfall
 from aimdo.core.page_table import PageTable, RegionState
 from aimdo.core.ranking import Ranking
@@ -17,7 +18,6 @@ from aimdo.policy.base import Policy
 from aimdo.policy.indexed import SHORTCUTS, queue
 from aimdo.policy.naming import name_of
 from aimdo.policy.view import ModelView, Page, RegionView, View, Watermark, WeightInfo, view_of
-from aimdo.util.interrupts import is_from_handler
 
 _METHODS = ("victims", "admit", "room_wanted", "regrow", "layout", "prefetch", "on_use", "on_step")
 _MOST_PREFETCHED = 1024

@@ -11,8 +11,8 @@ from itertools import takewhile
 from typing import Any, TypeVar
 
 from aimdo.core.page_table import RegionState
+from aimdo.core.sorted_queue import SortedQueue
 from aimdo.policy.view import ModelView, Page, RegionView, View, view_of
-from aimdo.util.sorted_queue import SortedQueue
 
 Key = Callable[[RegionView], Any]
 Shortcut = Callable[[Any, View], Iterable[RegionView]]

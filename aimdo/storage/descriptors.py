@@ -16,7 +16,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from aimdo.backends import platforms
-from aimdo.util.interrupts import Uninterrupted
+from aimdo.backends.platforms.interrupts import Uninterrupted
 
 _FEWEST = 8  # a checkpoint keeps this many open, even if the program leaves few
 

@@ -20,10 +20,10 @@ import numpy
 from aimdo.backends import platforms
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.base import Stamp
+from aimdo.backends.platforms.interrupts import raise_if_from_handler
 from aimdo.errors import DriverError
 from aimdo.storage.checksums import Checksums, Span, checksum
 from aimdo.storage.descriptors import Descriptor, Descriptors, ProcessLock
-from aimdo.util.interrupts import raise_if_from_handler
 from aimdo.util.sizes import KiB, MiB
 
 _TRANSIENT = {errno.EIO, errno.EAGAIN, errno.EINTR, errno.ETIMEDOUT, errno.ENOMEM, errno.EBUSY, errno.ESTALE}

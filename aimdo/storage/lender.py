@@ -18,12 +18,12 @@ import weakref
 import numpy
 
 from aimdo.backends.mappings import Mapping
+from aimdo.backends.platforms.interrupts import raise_if_from_handler
 from aimdo.storage.copies import Loan
 from aimdo.storage.files import File
 from aimdo.storage.reader import CHUNK
 from aimdo.storage.shelves import Shelf
 from aimdo.storage.stored import Extent, Stored
-from aimdo.util.interrupts import raise_if_from_handler
 from aimdo.util.sizes import GiB, MiB
 
 _MOST_IN_SCRATCH = 2 * GiB

@@ -15,8 +15,8 @@ from typing import NamedTuple, Protocol
 from aimdo.backends.base import Backend
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.base import bytes_at
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.storage import aio
-from aimdo.util.interrupts import Uninterrupted
 from aimdo.util.sizes import KiB, MiB
 
 THREADS = min(14, max(4, (os.cpu_count() or 1) - 2))  # the model needs a core too

@@ -16,6 +16,7 @@ from collections.abc import Iterable
 import torch
 
 from aimdo.backends.mappings import MappedFiles, Mapping, can_map_more_files
+from aimdo.backends.platforms.interrupts import is_from_handler, raise_if_from_handler
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.device import Device
 from aimdo.storage import verifier
@@ -25,7 +26,6 @@ from aimdo.storage.ram import Ram
 from aimdo.storage.reader import CHUNK, THREADS, Piece, ReadRing, Threads
 from aimdo.storage.shelves import Shelf, Shelves
 from aimdo.storage.stored import Extent, Stored
-from aimdo.util.interrupts import is_from_handler, raise_if_from_handler
 from aimdo.util.sizes import KiB, MiB, round_up
 
 _SMALLEST_RING, _LARGEST_RING = 64 * KiB, 256 * MiB

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.core.page_table import PageTable, RegionState
 from aimdo.device import Device
 from aimdo.pager import fault
@@ -20,7 +21,6 @@ from aimdo.streaming.slices import cut, is_new_slice
 from aimdo.streaming.source import Source
 from aimdo.streaming.streamer import Streamer
 from aimdo.streaming.weight import Pins, Use, Weight
-from aimdo.util.interrupts import Uninterrupted
 
 T = TypeVar("T")
 W = TypeVar("W", bound=Weight)

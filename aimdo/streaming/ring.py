@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.core.budget import RECENT_STEPS
 from aimdo.core.page_table import ALIGNMENT
 from aimdo.device import Device
@@ -22,7 +23,6 @@ from aimdo.streaming.events import listener_of
 from aimdo.streaming.plan import Plan
 from aimdo.streaming.source import Source, upload
 from aimdo.streaming.weight import Use
-from aimdo.util.interrupts import Uninterrupted
 from aimdo.util.largest import Largest
 from aimdo.util.sizes import MiB, round_up
 

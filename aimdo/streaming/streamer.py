@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.device import Device
 from aimdo.errors import DriverError
 from aimdo.pager import fault_all, prefetch
@@ -13,7 +14,6 @@ from aimdo.streaming.plan import Plan
 from aimdo.streaming.ring import Ring
 from aimdo.streaming.source import Source, upload
 from aimdo.streaming.weight import Pins, Place, Use, Weight
-from aimdo.util.interrupts import Uninterrupted
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from cuda.bindings import driver
 
 from aimdo.backends.cuda import CudaBackend
 from aimdo.backends.host import HostBackend
-from aimdo.util.interrupts import Uninterrupted
+from aimdo.backends.platforms.interrupts import Uninterrupted
 
 MiB = 1 << 20
 Status = driver.CUresult

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import aimdo
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.core.lock import setting_up
-from aimdo.util.interrupts import Uninterrupted
 from tests.support import ROOT, assert_clean, run_child, streamer_of
 from tests.trust.rig import PAGE, WIDTH, rigged
 

@@ -12,8 +12,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from aimdo.backends.platforms.interrupts import raise_if_from_handler
 from aimdo.errors import DriverError
-from aimdo.util.interrupts import raise_if_from_handler
 
 # The relocations that store a symbol's address, on each machine: a plain pointer, GLOB_DAT and JUMP_SLOT.
 _SLOT_TYPES = {"EM_X86_64": (1, 6, 7), "EM_AARCH64": (257, 1025, 1026)}

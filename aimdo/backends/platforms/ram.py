@@ -11,7 +11,7 @@ import psutil
 
 from aimdo.backends import platforms
 from aimdo.backends.platforms.base import Memory
-from aimdo.util.interrupts import raise_if_from_handler
+from aimdo.backends.platforms.interrupts import raise_if_from_handler
 
 
 class _Names(NamedTuple):

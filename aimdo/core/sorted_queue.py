@@ -6,7 +6,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from aimdo.util.interrupts import Uninterrupted
+from aimdo.backends.platforms.interrupts import Uninterrupted
 
 T = TypeVar("T")
 

@@ -12,13 +12,14 @@ from __future__ import annotations
 import _signal  # `signal.signal` turns each handler into an enum, which costs more than the work it guards
 import ctypes
 import gc
-import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from itertools import compress, pairwise
 from types import FrameType
+
+from aimdo.backends.platforms.base import at_fork
 
 _Handler = Callable[[int, FrameType | None], object]
 
@@ -133,5 +134,4 @@ def _after_fork() -> None:
         _restore_handlers()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)
