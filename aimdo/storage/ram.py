@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from time import monotonic
 
 from aimdo.backends.mappings import Mapping
-from aimdo.backends.system import SystemMemory
+from aimdo.backends.platforms.ram import SystemMemory
 from aimdo.device import Device
 from aimdo.errors import DriverError
 from aimdo.storage.copies import HostCopy, Loan
