@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from aimdo import allocator as attachment
 from aimdo.backends.choice import gpu_backend, obstacle
 from aimdo.backends.host import HostBackend
+from aimdo.backends.platforms.base import at_fork
 from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.core.lock import setting_up
 from aimdo.device import Device
@@ -201,8 +201,7 @@ def _in_forked_child() -> None:
         host.end_other_threads_calls()
 
 
-if hasattr(os, "register_at_fork"):
-    # An operation needs the locks that these take at a fork. Hooks that are registered later run first.
-    for _module in "logging", "concurrent.futures.thread":
-        importlib.import_module(_module)
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_forked_child)
+# An operation needs the locks that these take at a fork. Hooks that are registered later run first.
+for _module in "logging", "concurrent.futures.thread":
+    importlib.import_module(_module)
+at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_forked_child)

@@ -27,6 +27,12 @@ _START, _STOP, _OFFSET = attrgetter("pages.start"), attrgetter("pages.stop"), at
 class RegionState:
     """The range of one weight in a page table."""
 
+    __slots__ = (  # these make a hit quicker
+        *("table", "offset", "nbytes", "name", "address", "pages", "resident", "is_quick", "signature", "pins"),
+        *("uses", "last_used", "streams", "refused_in", "evicted_because", "is_listed", "is_cut", "owner", "view"),
+        *("_mutex", "_users", "__weakref__"),
+    )
+
     def __init__(self, table: PageTable, offset: int, nbytes: int, name: str, *, is_listed: bool = True) -> None:
         self.table, self.offset, self.nbytes, self.name = table, offset, nbytes, name
         self.address = table.addresses.address + offset

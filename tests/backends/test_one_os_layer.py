@@ -41,7 +41,6 @@ def test_no_other_module_depends_on_the_system():
         for path in (ROOT / "aimdo").rglob("*.py")
         if path.parent != ROOT / "aimdo/backends/platforms" and (texts := system_specific(path.read_bytes()))
     }
-    found.pop("aimdo/registry.py", None)  # it registers its own fork hooks
     assert found == {}
 
 

@@ -108,7 +108,7 @@ def test_a_weight_that_other_code_may_read_on_any_stream_waits_for_the_device(ri
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("on_side_stream", [False, True])
-def test_on_a_gpu_evictions_overtake_another_stream_and_keep_the_bits(cuda, on_side_stream):
+def test_with_the_card_to_itself_evictions_overtake_another_stream(cuda, on_side_stream):
     model, x = Chain(12).cuda(), torch.randn(4096, 1024, device="cuda")
     expected, stream = model(x), torch.cuda.Stream() if on_side_stream else torch.cuda.current_stream()
     aimdo.offload(model.cpu(), policy="lru")

@@ -7,6 +7,7 @@ import random
 import pytest
 
 import aimdo
+from aimdo.core.page_table import RegionState
 from aimdo.lab.conformance import Script
 from aimdo.policy import LFU, LRU, MRU, S3FIFO, Belady, Random
 
@@ -165,11 +166,11 @@ def test_a_subclass_need_not_call_its_base():
     assert decisions(trace, Aloof) == decisions(trace, MRU)
 
 
-def test_hits_report_to_the_indexes_once(host):
+def test_hits_report_to_the_indexes_once(host, monkeypatch):
     region = host.vbar(2 << 20).alloc(1 << 20)
     region.fault(), region.unpin(), host.stats()
-    notes, note = [], region._state.mark_stale
-    region._state.mark_stale = lambda: notes.append(note())
+    notes, note = [], RegionState.mark_stale
+    monkeypatch.setattr(RegionState, "mark_stale", lambda state: notes.append(note(state)))
     for _ in range(100):
         region.fault(), region.unpin()
     assert len(notes) == 1

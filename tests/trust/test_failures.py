@@ -68,7 +68,7 @@ def test_any_driver_call_may_fail(tmp_path, source, virtual_memory, status, last
 
     errors = aimdo.DriverError, torch.OutOfMemoryError
     failed = at_every_position(tmp_path, source, lasts, arm, errors, virtual_memory)
-    assert failed >= {"cuMemcpyHtoDAsync", "cuStreamWaitEvent", "cuCtxSynchronize"}
+    assert failed >= {"cuMemcpyHtoDAsync", "cuStreamWaitEvent", "cuEventSynchronize"}
     assert ("cuEventQuery" if source == "uncached file" else "cuMemHostRegister") in failed
     assert failed >= ({"cuMemMap", "cuMemUnmap"} if virtual_memory else {"cuMemAlloc", "cuMemFree"})
 
