@@ -14,7 +14,7 @@ from aimdo.policy.classic import LRU
 from tests.support import ROOT, Chain, saved
 
 PAGES = {
-    str(path.relative_to(ROOT)): path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    str(path.relative_to(ROOT)): path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 }
 CODE = {page: code for page, text in PAGES.items() if (code := re.findall(r"```python\n(.*?)```", text, re.S))}
 
