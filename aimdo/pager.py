@@ -152,7 +152,7 @@ def fault_all(
             else:
                 for region in regions:
                     _count(device, region)
-                if not _miss(device, request, _fits(device)):
+                if not _miss(device, request, _poll_memory(device)):
                     return None
                 pin = _pin
             for region in regions:
@@ -177,14 +177,10 @@ def _count(device: Device, region: RegionState) -> None:
 
 def _pin(device: Device, region: RegionState) -> int | None:
     """Do the second half of `fault`."""
-    signature = _miss(device, region, _fits(device))
+    signature = _miss(device, region, _poll_memory(device))
     region.pins += signature is not None
     region.mark_stale()
     return signature
-
-
-def _fits(device: Device) -> bool:
-    return monotonic() < device.budget.trusted_until or _poll_memory(device)
 
 
 def prefetch(device: Device, region: RegionState) -> int | None:
