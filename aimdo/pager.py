@@ -1,8 +1,11 @@
 """The path of a fault, from top to bottom, and `Pager`, which is a user's handle of a device.
 
 A fault asks for a region. If the region is resident, that is a hit. Otherwise it is a miss: the policy admits
-the region and names victims, the page table unmaps those and maps the region, and the region gets a new
-signature. A granted region is pinned. If the policy finds no room, the fault is refused.
+the region and names victims, and the page table unmaps those and maps the region. A granted region is pinned.
+It has a new signature if its contents were lost. If the policy finds no room, the fault is refused.
+
+A hit only holds the device's mutex. Mapping and unmapping happen within `lock.changing()`, which also postpones
+signals. A step is one call of a model, or one iteration of a loop that faults regions by hand.
 """
 
 from __future__ import annotations
@@ -74,10 +77,10 @@ def _poll_memory(device: Device) -> bool:
 
 
 def _miss(device: Device, region: RegionState, fits: bool) -> int | None:
-    """Grant or refuse a region. A hit comes here too, unless all that is resident still `fits`."""
+    """Grant or refuse a region. This is for a miss, and for a hit when not all that is resident `fits`."""
     budget, table = device.budget, region.table
     table.check_open()
-    # Where no call announces steps, a second refusal shows that the program's loop has come round.
+    # Outside any model's call, a second refusal of a region shows that a new iteration has begun.
     is_new_lap = region.refused_in == (budget.step, table.promotions) and not budget.callers
 
     admitted = signature = None
@@ -113,7 +116,7 @@ def _map(device: Device, region: RegionState, admitted: bool) -> bool:
     budget, policy, table = device.budget, device.policy, region.table
     if not region.absent_bytes():
         return True
-    if not (table.addresses.is_virtual or table.is_managed):  # its user counts on an address that never changes
+    if not (table.addresses.is_virtual or table.is_managed):  # the region would move, and its user cannot follow
         return False
     if budget.room_for_weights < region.absent_bytes() + table.addresses.absent_bytes(range(region.pages.stop)):
         budget.trim_for_weights()
@@ -168,7 +171,7 @@ def fault_all(
 
 
 def _count(device: Device, region: RegionState) -> None:
-    """Do the first half of `fault`, which has this inline because a call would slow a hit."""
+    """Count a use and announce it. `fault` has this inline, because a call would slow a hit."""
     region.last_used = device.faults = device.faults + 1
     region.uses += 1
     region.mark_stale()
@@ -176,7 +179,7 @@ def _count(device: Device, region: RegionState) -> None:
 
 
 def _pin(device: Device, region: RegionState) -> int | None:
-    """Do the second half of `fault`."""
+    """Grant and pin a region whose use has been counted."""
     signature = _miss(device, region, _poll_memory(device))
     region.pins += signature is not None
     region.mark_stale()
@@ -184,11 +187,14 @@ def _pin(device: Device, region: RegionState) -> int | None:
 
 
 def prefetch(device: Device, region: RegionState) -> int | None:
-    """Make a region resident ahead of its use, without pinning it."""
+    """Make a region resident ahead of its use, and pin it for its upload. This does not count as a use."""
     with device.lock.changing():
         region.last_used = device.faults
         region.mark_stale()
-        return _grant(device, region, admitted=False)
+        signature = _grant(device, region, admitted=False)
+        region.pins += signature is not None
+        region.mark_stale()
+        return signature
 
 
 def _set_by_init(name: str) -> property:

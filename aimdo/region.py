@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FunctionType
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from aimdo.backends.tensors import tensor_at
@@ -26,11 +26,6 @@ class Region:
         self.name, self.nbytes, self.address = state.name, state.nbytes, state.address
         self._device, self._state, self._fault = device, state, fault
         self._owner = owner  # the pages go when the VBAR is collected
-        # The next two methods only pass a call on, which would make a hit 10% slower. So each region has them
-        # bound directly. For `fault` that takes a copy of the function, with its arguments as defaults.
-        bound = FunctionType(fault.__code__, fault.__globals__, "fault", (device, state))
-        bound.owner = owner  # type: ignore[attr-defined]
-        self.fault, self.unpin = bound, state.unpin  # type: ignore[method-assign]
 
     def fault(self) -> int | None:
         """Ask for the region. If granted, it is mapped and pinned, and its signature comes back.
@@ -38,11 +33,29 @@ class Region:
         A signature equal to an earlier one means that the contents are still there. `None` means refused:
         nothing is pinned, and the weight must be streamed.
         """
-        return self._fault(self._device, self._state)
+        device, state, is_pinned = self._device, self._state, False
+        try:
+            with device.mutex:  # this is the hit of `pager.fault`, which a second call would make 10% slower
+                if state.is_quick and monotonic() < device.budget.trusted_until and not device.is_observed:
+                    state.last_used = device.faults = device.faults + 1
+                    state.uses += 1
+                    state.pins += 1
+                    is_pinned = True
+                    return state.signature
+        except BaseException:
+            if is_pinned:
+                state.unpin()
+            raise
+        return self._fault(device, state)
 
     def unpin(self) -> None:
         """End one granted fault. Work that is already queued on the device may still read the region."""
-        self._state.unpin()
+        state = self._state
+        with self._device.mutex:
+            if state.is_quick and state.pins:
+                state.pins -= 1
+            else:
+                state.unpin()
 
     @contextmanager
     def pinned(self) -> Iterator[int | None]:

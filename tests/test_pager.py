@@ -168,3 +168,11 @@ def test_several_regions_are_granted_together_or_not_at_all(pager):
     assert len(set(fault_all(pager._device, states[:2]))) == 2
     assert fault_all(pager._device, states[1:]) is None
     assert [state.pins for state in states] == [1, 1, 0, 0]
+
+
+def test_a_vbar_that_is_dropped_while_the_pager_closes_is_released_once(fake, monkeypatch):
+    vbars, backend = [fake.vbar(PAGE)], fake._device.backend
+    released, real = [], backend.release
+    monkeypatch.setattr(backend, "release", lambda *args: (vbars.clear(), released.append(real(*args))))
+    fake.close()
+    assert len(released) == 1

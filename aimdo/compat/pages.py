@@ -28,5 +28,6 @@ class SavedPages(PageTable):
         for region in self.regions:
             region.pins = 0
             region.mark_stale()
-        self.raise_watermark(len(self.addresses.mapped))
+        if not self.closed:
+            self.raise_watermark(len(self.addresses.mapped))
         self.close(cause="its VBAR was closed")

@@ -35,6 +35,7 @@ class LastUsers:
         self._all_events: list[int] = []
         self._spare_events: list[int] = []
         self._quiet_steps = 0
+        self._closed = False
         self._drained: dict[int, int] = {}  # for each stream, the change in which it was last waited for
 
     def add(self, region: Used, stream: int) -> None:
@@ -59,20 +60,18 @@ class LastUsers:
         self._drop_event(region, stream)
         with suppress(DriverError):
             if stream == _DEFAULT_STREAM or not self._backend.is_capturing(stream):
-                self._backend.record(self._spare_event(), stream)
-                self._events[region, stream] = self._spare_events.pop()
+                self._events[region, stream] = self._new_event_on(stream)
 
     def wait(self, region: Used) -> None:
         """Wait for all queued work that uses an unpinned region."""
-        if region.streams:
+        if region.streams and not self._closed:
             self.is_recording, self._quiet_steps = True, 0
         for stream in [ANY_STREAM] if region.streams is None else list(region.streams):
             if not self._is_drained(stream):
                 self._wait_on(stream, self._events.get((region, stream)))
-            self.remove(region, stream)
 
     def wait_for_device(self, *, again: bool = False) -> None:
-        """Once in a change is enough, because no use can end while the lock is held."""
+        """Wait for the whole device. Once in each change is enough, because no use can end during one."""
         if not self._backend.pauses and (again or not self._is_drained(ANY_STREAM)):
             self._backend.synchronize()
             self._drained = {ANY_STREAM: self._lock.changes}
@@ -84,15 +83,16 @@ class LastUsers:
 
     def close(self) -> None:
         self._events, self._spare_events, self.is_recording = {}, [], False
+        self._closed = True
         while self._all_events:
             self._backend.destroy_event(self._all_events.pop())
 
     def _wait_on(self, stream: int, event: int | None) -> None:
         if event is not None:
             self._backend.finish(event)
-        elif stream in (_DEFAULT_STREAM, self._backend.current_stream()):  # any other may have been destroyed
-            self._backend.record(event := self._spare_event(), stream)
-            self._backend.finish(event)
+        elif self.is_recording and stream in (_DEFAULT_STREAM, self._backend.current_stream()):
+            self._backend.finish(event := self._new_event_on(stream))  # another stream may have been destroyed
+            self._spare_events.append(event)
             self._drained[stream] = self._lock.changes
         else:
             self.wait_for_device()
@@ -101,12 +101,13 @@ class LastUsers:
         drained_in = self._drained.get(stream), self._drained.get(ANY_STREAM)
         return self._lock.changes in drained_in or bool(self._backend.pauses)
 
-    def _spare_event(self) -> int:
+    def _new_event_on(self, stream: int) -> int:
         if not self._spare_events:
             with Uninterrupted():
                 self._all_events.append(self._backend.create_event())
                 self._spare_events.append(self._all_events[-1])
-        return self._spare_events[-1]
+        self._backend.record(event := self._spare_events.pop(), stream)
+        return event
 
     def _drop_event(self, region: Used, stream: int) -> None:
         if (event := self._events.pop((region, stream), None)) is not None:

@@ -81,7 +81,7 @@ class PagerLock:
         finalizer.atexit = False
 
         def now() -> None:
-            if finalizer.alive:
+            if _owner := finalizer.peek():  # which keeps it from being collected meanwhile
                 work()
                 finalizer.detach()
 

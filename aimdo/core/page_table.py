@@ -1,7 +1,7 @@
 """The page table of one VBAR: its regions, its mapped pages and its watermark.
 
 Pins are counted on regions, so a hit takes the same time whatever the size. A page is pinned while any region
-on it is. Changes mark regions and pages as *stale*, and the indexes of `occupancy.py` catch up when asked.
+on it is. A region or page is *stale* when the indexes of `occupancy.py` have yet to see its latest change.
 """
 
 from __future__ import annotations
@@ -101,7 +101,7 @@ class Index(Protocol):
 
 
 class PageTable:
-    """Its methods that change anything are called within `PagerLock.changing`."""
+    """The regions, mapped pages and watermark of one VBAR. It is changed only within `PagerLock.changing`."""
 
     def __init__(self, services: Services, index: Index, nbytes: int, name: str, page_size: int) -> None:
         self.services, self.index, self.size, self.name, self.page_size = services, index, nbytes, name, page_size
@@ -111,11 +111,11 @@ class PageTable:
         self.extent = 0  # the pages that have a region on them
         self.watermark = self.ceiling = len(self.addresses.mapped)  # the watermark regrows up to the ceiling
         self.limit = 0  # nothing below this is evicted
-        self.promotions = 0  # each makes it forget its refusals
+        self.promotions = 0  # calls of `prioritize`. A refusal from before one no longer counts
         self.closed = False
-        self.is_managed = False  # its owner reports the uses, and can follow a region to another address
+        self.is_managed = False  # by aimdo, not by hand: its owner reports uses, and its regions may move
         self.owner: Callable[[], Any] = lambda: None
-        self.step_key: object = self  # whose steps its own are, in the budget
+        self.step_key: object = self  # the key under which the budget records its steps
         self.view: Any = None  # what policies see of it
         self.stale_regions: set[RegionState] = set()
         self.stale_pages: set[int] = set()
@@ -214,6 +214,7 @@ class PageTable:
                 self.addresses.withdraw(region.offset)
                 region.signature, region.evicted_because = None, cause
                 region.set_resident(False)
+                self.services.users.forget(region)
             self._mark_stale([page])
             self.addresses.unmap(page)
             if self.services.listener:

@@ -13,7 +13,7 @@ from aimdo.streaming.weight import Weight
 
 
 class Holdings:
-    """It outlives its model, and keeps neither that nor a weight alive. It stands for the model in the budget."""
+    """Frees a model's pages, host copies and share of the ring. It keeps neither the model nor a weight alive."""
 
     def __init__(self, model: object, streamer: Streamer, cache: Any) -> None:
         self.layout: Layout | None = None

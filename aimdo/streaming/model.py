@@ -218,9 +218,7 @@ class PagedModel:
     def _give_up_table(self, cause: str) -> None:
         table, self._holdings.layout = self.table, None
         for weight in self._weights:
-            weight.region, weight.streamed = None, False
-            for place in weight.slices:
-                place.region = None
+            weight.leave_regions()
         if table:
             with self.device.lock.changing():
                 self.device.lock.now_or_later(lambda: table.close(cause))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from aimdo.backends.platforms.interrupts import Uninterrupted
+from aimdo.core.page_table import RegionState
 from aimdo.device import Device
 from aimdo.errors import DriverError
 from aimdo.pager import fault_all, prefetch
@@ -90,16 +91,20 @@ class Streamer:
             with device.mutex:
                 regions = device.lock.while_reading(device.policy.prefetch, places[-1].region)
             for region in regions:
-                weight = region.owner()
-                if weight and (place := weight.place_in(region)) and (signature := prefetch(device, region)):
-                    self._upload_ahead(weight, place, signature)
+                if (weight := region.owner()) and (place := weight.place_in(region)):
+                    self._prefetch(weight, place, region)
         if listener := listener_of(device):
             listener.resumed()
 
-    def _upload_ahead(self, weight: Weight, place: Place, signature: int) -> None:
-        if self._upload(weight, place, signature) and place.region:
-            with self.device.mutex:
-                self.device.users.record(place.region, self.ring.stream)
+    def _prefetch(self, weight: Weight, place: Place, region: RegionState) -> None:
+        pins = region.pins
+        try:
+            if (signature := prefetch(self.device, region)) and self._upload(weight, place, signature):
+                with self.device.mutex:
+                    self.device.users.record(region, self.ring.stream)
+        finally:
+            if region.pins > pins:
+                region.unpin()
 
     def stream(self, uses: Sequence[Use], work: Callable[[list[int]], T], plan: Plan) -> T:
         """Call `work` with the addresses of refused `uses` in the ring, and copy ahead by `plan`.
@@ -126,9 +131,9 @@ class Streamer:
         """
         for weight, _, _ in uses:
             kept = weight.kept_pins.regions if weight.kept_pins else []
-            for place in weight.places:
-                while place.region and place.region.pins > (place.region in kept):
-                    place.region.unpin()
+            for region in weight.regions():
+                while region.pins > (region in kept):
+                    region.unpin()
         if self.ring.is_busy:
             self.ring.abandon()
 

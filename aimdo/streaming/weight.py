@@ -51,6 +51,7 @@ class Weight(Place):
         self.reuse = 0.0
         self.streamed = False  # at its latest use
         self.kept_pins: Pins | None = None  # those that outlast an operation, until the model's call ends
+        self._old_regions: list[RegionState] = []  # those of an earlier layout that were pinned at its end
 
     def edits(self) -> int:
         """Return a number that changes with each edit of the host copy."""
@@ -66,6 +67,15 @@ class Weight(Place):
 
     def assign(self, place: Place, region: RegionState) -> None:
         place.region, region.owner = region, weakref.ref(self)
+
+    def regions(self) -> list[RegionState]:
+        """Return all the regions that an operation may have pinned for it."""
+        return self._old_regions + [place.region for place in self.places if place.region]
+
+    def leave_regions(self) -> None:
+        self._old_regions, self.streamed = [region for region in self.regions() if region.pins], False
+        for place in self, *self.slices:
+            place.region = None
 
     def place_in(self, region: RegionState) -> Place | None:
         """Return the place that has `region`, unless the weight has moved to another layout."""

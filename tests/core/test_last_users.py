@@ -1,5 +1,7 @@
 """Eviction waits for the work that uses its victim, and for no other."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -7,6 +9,11 @@ import aimdo
 from aimdo.models import access
 from tests.support import ROOT, Chain, counting
 from tests.trust.rig import LATE, OTHER_LATE, PAGE, rigged
+
+
+class Eager(aimdo.policy.LRU):
+    def prefetch(self, view, region):
+        return region.model.regions
 
 
 @pytest.fixture
@@ -71,15 +78,63 @@ def test_hits_record_no_events_once_evictions_have_stopped(rig):
 
 
 def test_a_weight_that_was_prefetched_and_never_used_is_not_evicted_under_its_copy(rig):
-    class Eager(aimdo.policy.LRU):
-        def prefetch(self, view, region):
-            return region.model.regions
-
     rig.pager.policy = Eager
     model, _ = rig.model(3)
     paged = model.forward.model
     paged.pin(model.layers[0].weight._use).unpin()
     assert rig.pager.vbars[0].evict(3 * PAGE) == 3 * PAGE and not rig.driver.breaches
+
+
+@pytest.mark.parametrize("streams", [(LATE, OTHER_LATE), (OTHER_LATE, LATE)])
+def test_a_failed_wait_forgets_no_stream(rig, streams):
+    model, reference = rig.model(2)
+    (vbar,) = rig.pager.vbars
+    for stream in streams:
+        rig.launch_layers(model, reference, [0], stream)
+    rig.driver.current_stream = streams[1]
+    rig.driver.fail("cuCtxSynchronize")
+    with pytest.raises(aimdo.DriverError):
+        vbar.evict(2 * PAGE)
+    rig.launch_layers(model, reference, [0], streams[1])
+    assert vbar.evict(2 * PAGE) == PAGE and not rig.driver.breaches
+
+
+def test_a_finaliser_that_frees_an_event_while_another_is_recorded_mixes_nothing_up(rig):
+    model, reference = rig.model(3)
+    (vbar,) = rig.pager.vbars
+    rig.launch_layers(model, reference, range(3))
+    vbar.evict(PAGE)
+    rig.launch_layers(model, reference, range(3))
+    rig.driver.drain()
+    users, other, record = rig.pager._device.users, model.layers[2].weight._use.weight.region, rig.backend.record
+    rig.patch.setattr(rig.backend, "record", lambda *args: (record(*args), users.forget(other)))
+    rig.launch_layers(model, reference, [0])
+    assert vbar.evict(3 * PAGE) == 3 * PAGE and not rig.driver.breaches
+
+
+def test_another_thread_cannot_evict_a_prefetched_weight_before_its_upload(rig):
+    rig.pager.policy = Eager
+    model, reference = rig.model(2)
+    source, freed = model.forward.model.streamer.source, []
+
+    def upload(*args, real=source.upload):
+        with ThreadPoolExecutor(1) as pool:
+            freed.append(pool.submit(rig.pager.vbars[0].evict, 2 * PAGE).result() if freed else 0)
+        real(*args)
+
+    rig.patch.setattr(source, "upload", upload)
+    rig.launch_layers(model, reference, [0])
+    assert freed[:2] == [0, 0]
+    rig.assert_at_rest()
+
+
+def test_an_unpin_after_the_pager_has_closed_leaves_nothing(rig):
+    model, _ = rig.model(1)
+    model.forward.model.begin(0)
+    access.hold(model.layers[0].weight._use.weight)
+    rig.pager.close()
+    model.forward.model.end(0, completed=True)
+    assert not rig.driver.leaks()
 
 
 @torch.library.custom_op("aimdo_tests::read_elsewhere", mutates_args=())

@@ -215,3 +215,13 @@ def test_a_failed_upload_is_named_and_never_taken_for_done(fake, driver, after):
     with pytest.raises(aimdo.DriverError, match="cuMemcpyHtoDAsync"):
         model(x)
     assert_sound(fake, model, x, reference(x))
+
+
+def test_a_failed_operation_leaves_no_pin_in_a_layout_that_it_has_replaced(host):
+    model = aimdo.offload(Chain(2), device="cpu")
+    first, second = (layer.weight for layer in model.layers)
+    second.data = torch.randn(512, 1024)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        first @ second
+    aimdo.release(model)
+    assert (host.stats().resident_bytes, host.stats().pinned_pages) == (0, 0)
