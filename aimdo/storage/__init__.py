@@ -1,1 +1,1 @@
-"""Where weights wait while they are not on the device."""
+"""The host side of the weights: checkpoint files, and the cache of them in RAM."""

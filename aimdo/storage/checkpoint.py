@@ -1,4 +1,4 @@
-"""From `weights=` to a table of stored tensors: a file, an index of shards, a folder, or a list of those."""
+"""Find the stored tensors that `weights=` names: a file, an index of shards, a folder, or a list of those."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from aimdo.storage.files import File, FileSet
-from aimdo.storage.formats.safetensors import PICKLE, parse_json, read_header
+from aimdo.storage.formats import FORMATS, PICKLE, read_header
+from aimdo.storage.formats.base import read_json
 from aimdo.storage.stored import Stored
 
 Location = str | os.PathLike[str]
@@ -45,7 +46,7 @@ class Checkpoint:
 
     def _read_index(self, path: Path) -> dict[str, Stored]:
         index = File(path)
-        places = parse_json(index, 0, index.size, "index").get("weight_map")
+        places = read_json(index, 0, index.size, "index").get("weight_map")
         if not isinstance(places, dict):
             raise ValueError(f"{index.name} is not an index of shards: it has no 'weight_map'.")
         shards: dict[str, dict[str, Stored]] = {}
@@ -75,30 +76,38 @@ class Checkpoint:
 
 
 def _choose(folder: Path, variant: str | None) -> list[Path]:
-    """The files of the checkpoint in a folder, which may hold adapters and other variants too."""
+    """Return the files of the checkpoint in a folder, which may hold adapters and other variants too."""
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     tag = f".{variant.lower()}" if variant else ""
-    for stem in _USUAL_STEMS:
-        endings = [f".safetensors.index{tag}.json", f"{tag}.safetensors.index.json"]
-        endings.insert(0 if stem == "model" else 2, f"{tag}.safetensors")  # with both, each library has its choice
-        for ending in endings:
-            if usual := [path for path in paths if path.name.lower() == stem + ending]:
-                return usual[:1]
-    if indexes := [path for path in paths if path.name.lower().endswith(f".safetensors.index{tag}.json")]:
-        return indexes
-    if files := [path for path in paths if path.suffix.lower() == ".safetensors" and tag in path.name.lower()]:
-        _check_series(files)
-        return files
+    for extension in FORMATS:
+        if files := _files_of_format(paths, f".{extension}", tag):
+            return files
+    known = " or ".join(FORMATS)
     for path in paths:
         if path.suffix.lower() in _PICKLES and not variant:
-            raise ValueError(f"{str(folder)!r} has no safetensors file, and {path.name!r} is {PICKLE}.")
+            raise ValueError(f"{str(folder)!r} has no {known} file, and {path.name!r} is {PICKLE}.")
     raise FileNotFoundError(
-        f"{str(folder)!r} has no {tag}.safetensors file. For a pipeline, name the folder of one of its models."
+        f"{str(folder)!r} has no {tag}.{known} file. For a pipeline, name the folder of one of its models."
     )
 
 
+def _files_of_format(paths: list[Path], suffix: str, tag: str) -> list[Path]:
+    """Return the file with a usual name, or else every index, or else every file with that suffix and tag."""
+    for stem in _USUAL_STEMS:
+        endings = [f"{suffix}.index{tag}.json", f"{tag}{suffix}.index.json"]
+        endings.insert(0 if stem == "model" else 2, tag + suffix)  # transformers prefers a file to an index
+        for ending in endings:
+            if usual := [path for path in paths if path.name.lower() == stem + ending]:
+                return usual[:1]
+    if indexes := [path for path in paths if path.name.lower().endswith(f"{suffix}.index{tag}.json")]:
+        return indexes
+    files = [path for path in paths if path.suffix.lower() == suffix and tag in path.name.lower()]
+    _check_series(files)
+    return files
+
+
 def _check_series(files: list[Path]) -> None:
-    """Without an index, names such as "model-00001-of-00003" still show that a shard is missing."""
+    """Raise if names such as "model-00001-of-00003" show that a shard is missing."""
     names = {path.name for path in files}
     shards = [(shard, path) for path in files if (shard := _SHARD.fullmatch(path.name))]
     series = {(shard[1], len(shard[2]), shard[3], shard[4], shard[5]): path for shard, path in shards}
@@ -110,6 +119,6 @@ def _check_series(files: list[Path]) -> None:
 
 
 def leaves_folder(name: Location) -> bool:
-    """Whether a file that a checkpoint names may lie outside its folder."""
+    """Return whether a file that a checkpoint names may lie outside its folder."""
     path = PurePath(name)
     return bool(path.anchor) or ".." in path.parts

@@ -1,45 +1,49 @@
-"""A weight's bytes on the host side."""
+"""The host copy of each weight, and the `ModelCache` that lists the copies of one model."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import chain, takewhile
+from typing import NamedTuple
 
 import numpy
 import torch
 
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.base import bytes_at
+from aimdo.storage.progress import Progress
 from aimdo.storage.stored import Stored
+from aimdo.util.call_history import ModelCalls
 
-if TYPE_CHECKING:
-    from aimdo.storage.shelves import Shelf
+_STALE_STEPS = 8  # a weight that has not been streamed for this many steps no longer counts as streamed
 
 
+@dataclass(eq=False)
 class Loan:
     """Writable memory with a stored tensor's bytes, for a user who asked for a state dict.
 
-    The user may edit it in ways that nothing reports. So it is the truth for as long as the user has it, and
-    is then compared with the file.
+    The user may edit it without aimdo being told. So it is the authoritative copy for as long as the user has
+    it, and is then compared with the file.
     """
 
-    def __init__(
-        self, stored: Stored, memory: Mapping, address: int, *, shows_file: bool = False, owner: object = None
-    ) -> None:
-        """`address` is within `memory`. If that `shows_file`, it is a mapping of the weight's own file."""
-        self.stored, self.memory, self.address = stored, memory, address
-        self.shows_file, self._owner = shows_file, owner
-        self.borrower: Callable[[], torch.UntypedStorage | None] = lambda: None
+    stored: Stored
+    memory: Mapping
+    address: int  # within `memory`
+    maps_checkpoint: bool = False  # whether `memory` is a mapping of the weight's own file
+    owner: object = None  # only kept alive
+    borrower: Callable[[], torch.UntypedStorage | None] = lambda: None  # a weak reference to the user's storage
 
     def check(self) -> None:
-        """Touching a mapping of a file that has shrunk would kill the process."""
-        if self.shows_file:
+        """Raise if the mapped file has changed. Touching the mapping of a shortened file kills the process."""
+        if self.maps_checkpoint:
             self.stored.check()
 
     def read(self, start: int, target: memoryview) -> None:
-        if self.shows_file:
+        if self.maps_checkpoint:
             file, key, offset, _ = self.stored.extents[0]
             file.note_use(key, offset + start, len(target))
         self.check()
@@ -53,7 +57,7 @@ class Loan:
 
 
 class InMemory(NamedTuple):
-    """Bytes at an address, to be read as those of a file are."""
+    """Bytes at an address, with the same `read` method as a stored tensor. `owner` keeps them alive."""
 
     address: int
     owner: object
@@ -64,9 +68,9 @@ class InMemory(NamedTuple):
 
 @dataclass(eq=False)
 class HostCopy:
-    """Without `stored`, `memory` is the only copy. With it, `memory` is a cache, a `loan`, or absent."""
+    """A weight's bytes on the host. If it is `stored` in files, `memory` is a cache, a `loan`, or absent."""
 
-    shelf: Shelf
+    cache: ModelCache
     nbytes: int
     stored: Stored | None = None
     memory: object = None
@@ -74,12 +78,12 @@ class HostCopy:
     address: int = 0
     loan: Loan | None = None
     locked: bool | None = None
-    """`None` until the first upload from `memory`."""
+    """Whether `memory` is page-locked. It is `None` until the first upload from there."""
     is_staged: bool = False
     """Whether it is in a user's mapping of a file, which the device may not copy from."""
     was_read: bool = False
-    streamed_in: int | None = None
-    """The shelf's step, if the latest upload was for one use only."""
+    streamed_at_step: int | None = None
+    """The model's step at the latest upload, if that upload was for one use only."""
 
     @property
     def is_mapped_file(self) -> bool:
@@ -91,5 +95,40 @@ class HostCopy:
 
     @property
     def ram_bytes(self) -> int:
-        """What it keeps the system from using. The pages of a mapped file can be dropped, unless locked."""
+        """The RAM that it occupies. A loan that maps a file counts as none, since the system can page it out."""
         return 0 if self.memory is None or (self.loan and self.is_mapped_file) else self.nbytes
+
+
+class ModelCache(ModelCalls):
+    """One model's host copies, and the order in which the cached ones are evicted."""
+
+    def __init__(self, name: str, callers: set[int]) -> None:
+        self.callers = callers  # the threads that are in a call of the model
+        self.copies: weakref.WeakSet[HostCopy] = weakref.WeakSet()
+        # The cached copies, by whether their latest upload was streamed. The least recent upload comes first.
+        self._resident: OrderedDict[HostCopy, None] = OrderedDict()
+        self._streamed: OrderedDict[HostCopy, None] = OrderedDict()
+        self.to_recheck: set[HostCopy] = set()  # made resident from a file's own pages since the last call began
+        self.progress = Progress(name)
+        self.steps = 0
+        self.full_at_step = -1  # the latest step in which a streamed weight found too few victims
+
+    def requeue(self, copy: HostCopy, is_cached: bool) -> None:
+        """Update the order after a copy has entered the cache, left it, or been uploaded."""
+        wanted = self._resident if copy.streamed_at_step is None else self._streamed
+        for queue in self._resident, self._streamed:
+            if is_cached and queue is wanted:
+                queue[copy] = None
+                queue.move_to_end(copy)
+            else:
+                queue.pop(copy, None)
+
+    def eviction_order(self) -> Iterator[HostCopy]:
+        return chain(self._resident, self._streamed)
+
+    def not_streamed(self) -> Iterator[HostCopy]:
+        """Return the start of `eviction_order`, up to the first copy that was streamed recently."""
+        since = self.steps - _STALE_STEPS
+        return takewhile(
+            lambda copy: copy.streamed_at_step is None or copy.streamed_at_step < since, self.eviction_order()
+        )

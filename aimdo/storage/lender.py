@@ -1,8 +1,8 @@
-"""Where the memory of a state dict comes from.
+"""Choose the memory that backs the state dict of a model whose weights are in files.
 
 `torch.save` truncates its target before it touches a tensor. If the state dict is a mapping of that very file,
 the process dies and the file is lost. So a model is lent in the first of these ways that can take all of it,
-for one mapped weight would be enough to spoil the save:
+because one mapped weight would be enough to break the save:
 
 1. From RAM, if it fits the limit.
 2. From scratch files that have no name, if it is small. Libraries ask for a state dict just to see its keys.
@@ -14,42 +14,44 @@ from __future__ import annotations
 import shutil
 import tempfile
 import weakref
+from dataclasses import dataclass, field
 
 import numpy
 
 from aimdo.backends.mappings import Mapping
-from aimdo.storage.copies import Loan
+from aimdo.storage.copies import Loan, ModelCache
 from aimdo.storage.files import File
 from aimdo.storage.reader import CHUNK
-from aimdo.storage.shelves import Shelf
 from aimdo.storage.stored import Extent, Stored
 from aimdo.util.interrupts import raise_if_from_handler
 from aimdo.util.sizes import GiB, MiB
 
 _MOST_IN_SCRATCH = 2 * GiB
-_WINDOW = 256 * MiB  # the weights within one share a mapping, since a process can have only so many
+_WINDOW = 256 * MiB  # the weights in one window share a mapping, since a process has a limit on mappings
 
 
+@dataclass
 class _Window:
     """A writable mapping of a part of a file, or of a copy of that part."""
 
-    def __init__(self, memory: Mapping, start: int, shows_file: bool) -> None:
-        self.memory, self.start, self.shows_file = memory, start, shows_file
-        self.lent: set[int] = set()  # offsets, which may have been edited since
+    memory: Mapping
+    start: int  # in the file
+    maps_checkpoint: bool
+    lent: set[int] = field(default_factory=set)  # the offsets of the weights that the user may have edited
 
 
 class Lender:
-    """For one model, until its next call."""
+    """Makes the loans of one model that take no RAM. It lasts until the next call of a model."""
 
-    def __init__(self, shelf: Shelf, room: int) -> None:
+    def __init__(self, cache: ModelCache, room: int) -> None:
         """`room` is the RAM that there would be with an empty cache."""
-        nbytes = sum(copy.nbytes for copy in shelf.copies if copy.stored and not copy.loan)
+        nbytes = sum(copy.nbytes for copy in cache.copies if copy.stored and not copy.loan)
         self._fits_ram = nbytes <= room
         self._fits_scratch = not self._fits_ram and nbytes <= _scratch_room()
         self._windows: weakref.WeakValueDictionary[tuple[File, int], _Window] = weakref.WeakValueDictionary()
 
     def mapped(self, stored: Stored) -> Loan | None:
-        """A loan that takes no RAM, or `None` if the weight is to be lent from RAM."""
+        """Return a loan that maps a file, or `None` if the weight is to be lent from RAM."""
         extent = stored.verbatim
         if self._fits_ram or not extent:
             return None
@@ -64,16 +66,16 @@ class Lender:
             self._windows[file, start] = window = found
         window.lent.add(offset)
         address = window.memory.address + offset - window.start
-        return Loan(stored, window.memory, address, shows_file=window.shows_file, owner=window)
+        return Loan(stored, window.memory, address, window.maps_checkpoint, owner=window)
 
     def _new_window(self, extent: Extent, start: int, nbytes: int) -> _Window:
         if self._fits_scratch:
             try:
-                return _Window(_scratch_copy(extent, start, nbytes), start, shows_file=False)
-            except OSError as error:  # the disk is full. If it is the file that fails, its loan says so
+                return _Window(_scratch_copy(extent, start, nbytes), start, maps_checkpoint=False)
+            except OSError as error:  # the disk is full. If the checkpoint failed instead, the loan raises later
                 raise_if_from_handler(error)
             self._fits_scratch = False
-        return _Window(extent.file.map(extent.key, start, nbytes, writable=True), start, shows_file=True)
+        return _Window(extent.file.map(extent.key, start, nbytes, writable=True), start, maps_checkpoint=True)
 
 
 def _scratch_room() -> int:

@@ -1,7 +1,7 @@
-"""One line on the terminal, for loads that take long.
+"""A progress bar on the terminal, for loads that take long.
 
 Weights are read in the middle of the user's own code, and nothing says when the last has come. So this
-takes no hold of the terminal, as a live display would: whatever is printed next overwrites the line.
+does not take over the terminal, as rich's progress bar would: whatever is printed next overwrites the line.
 """
 
 from __future__ import annotations

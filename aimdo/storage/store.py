@@ -1,4 +1,4 @@
-"""The way from a host copy to the device. For weights in files, RAM is a cache on that way.
+"""`Store` moves weights from the host to the device, and to the user. RAM caches the weights that are in files.
 
 A weight that is cached is the file's own mapping, page-locked, where the driver allows that: it is then in
 RAM once, and is never copied there. Otherwise it is read into new memory. A weight that finds no room in
@@ -13,108 +13,101 @@ import ctypes
 import weakref
 from collections.abc import Iterable
 
+import numpy
 import torch
 
 from aimdo.backends.libraries import MappedFiles
 from aimdo.backends.mappings import Mapping, can_map_more_files
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.device import Device
-from aimdo.storage import verifier
-from aimdo.storage.copies import HostCopy, InMemory, Loan
+from aimdo.storage.copies import HostCopy, InMemory, Loan, ModelCache
+from aimdo.storage.host_cache import HostCache
 from aimdo.storage.lender import Lender
-from aimdo.storage.ram import Ram
 from aimdo.storage.reader import CHUNK, THREADS, Piece, ReadRing, Threads
-from aimdo.storage.shelves import Shelf, Shelves
 from aimdo.storage.stored import Extent, Stored
 from aimdo.util.interrupts import is_from_handler, raise_if_from_handler
 from aimdo.util.sizes import KiB, MiB, round_up
 
 _SMALLEST_RING, _LARGEST_RING = 64 * KiB, 256 * MiB
+_COMPARED_AT_ONCE = 16 * MiB
 
 
 class Store:
     def __init__(self, device: Device) -> None:
         self._device, self._backend, self._counters = device, device.backend, device.counters
         self._changing = device.lock.changing
-        self.ram = Ram(device)
+        self.host_cache = HostCache(device)
         self.threads = Threads()
-        self._shelves = Shelves()
         self._lent: weakref.WeakSet[HostCopy] = weakref.WeakSet()
-        self._lenders: weakref.WeakKeyDictionary[Shelf, Lender] = weakref.WeakKeyDictionary()
-        self._mapped_files: MappedFiles | None = None  # listed since the latest copy got memory of its own
+        self._lenders: weakref.WeakKeyDictionary[ModelCache, Lender] = weakref.WeakKeyDictionary()
+        self._mapped_files: MappedFiles | None = None  # listed on demand, and again once a copy has new memory
         self._ring: ReadRing | None = None
-        self._ring_copy: HostCopy | None = None  # the ring's memory, as the books know it
+        self._ring_copy: HostCopy | None = None  # the ring's memory, for the accounting
         self._has_files = False
 
-    def new_cache(self, name: str, callers: set[int]) -> Shelf:
-        return Shelf(name, callers)
+    def new_cache(self, name: str, callers: set[int]) -> ModelCache:
+        return ModelCache(name, callers)
 
     def add(self, copy: HostCopy) -> None:
         with self._changing():
-            self.ram.add(copy)
-            copy.shelf.copies.add(copy)
+            self.host_cache.add(copy)
             self._mapped_files = None
         if copy.stored:
             self._has_files = True
-            self._shelves.add(copy.shelf)
-            copy.shelf.progress.total += copy.nbytes
+            copy.cache.progress.total += copy.nbytes
 
     def remove(self, copy: HostCopy) -> bool:
-        """Forget a copy, within a change. Return whether it may have gone through the read ring."""
-        self.ram.remove(copy)
+        """Forget a copy, under `lock.changing()`. Return whether it may have gone through the read ring."""
+        self.host_cache.remove(copy)
         return bool(copy.stored or copy.is_staged)
 
-    def end_call(self, shelf: Shelf) -> None:
-        shelf.progress.stop()
+    def end_call(self, cache: ModelCache) -> None:
+        cache.progress.stop()
 
-    def begin_call(self, shelf: Shelf) -> None:
-        if self._has_files:
-            self._shelves.begin_call(shelf)
-            self._end_loans()
-            if self.ram.room < 0:
-                self._shrink()
-            if shelf.unchecked:
-                self._check_after_copies(shelf)
-
-    def _check_after_copies(self, shelf: Shelf) -> None:
-        """The device copies after the check of a file, and would keep what was written to its pages meanwhile."""
-        for copy in list(shelf.unchecked):
+    def begin_call(self, cache: ModelCache) -> None:
+        if not self._has_files:
+            return
+        self.host_cache.calls.count_call(cache)
+        cache.steps += 1
+        self._end_loans()
+        if self.host_cache.room < 0:
+            with self._changing():
+                self.host_cache.make_room(0)
+        # The device copies from a file's pages after the file was checked, so a write in between shows only now.
+        for copy in list(cache.to_recheck):
             if copy.stored and not copy.loan:
                 copy.stored.check()
-        shelf.unchecked.clear()
+        cache.to_recheck.clear()
 
     def apply_host_budget(self) -> None:
         """Shrink the cache and the read ring to fit a new `host_budget`."""
         self._end_loans()
         if self._ring and not self._ring_size() // 2 <= self._ring.memory.nbytes <= self._ring_size():
             self._close_ring()
-        self._shrink()
         with self._changing():
-            self.ram.unlock_excess()
+            self.host_cache.make_room(0)
+            self.host_cache.unlock_excess()
 
-    def release(self, shelf: Shelf) -> None:
-        """Give back all the RAM of a model that can be given back, and unlock the rest."""
+    def release(self, cache: ModelCache) -> None:
+        """Evict all of a model's cached weights from RAM, and unlock its other weights."""
         self._end_loans()
         self._close_ring()
         with self._changing():
-            shelf.unchecked.clear()
-            for copy in list(shelf.copies):
-                if copy.is_cached:
-                    self.ram.put(copy, None)
-                else:
-                    self.ram.unlock(copy)
+            cache.to_recheck.clear()
+            for copy in list(cache.copies):
+                self.host_cache.release(copy)
 
     def close(self) -> None:
         self._close_ring()
         self.threads.close()
         with self._changing():
-            for copy in list(self.ram.copies):
-                self.ram.remove(copy)
+            for copy in list(self.host_cache.copies):
+                self.host_cache.remove(copy)
 
     # To the device
 
     def upload(self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int, streamed: bool) -> None:
-        """`streamed` says that the bytes are for one use, and will soon be wanted again."""
+        """Queue a copy to `address`. If `streamed`, the bytes are for one use, and will soon be needed again."""
         if copy.stored and nbytes:
             self._upload_stored(copy, Piece(copy.stored, start, nbytes), address, stream, streamed)
         elif nbytes:
@@ -122,22 +115,22 @@ class Store:
         self._counters.uploaded_bytes += nbytes
 
     def expect(self, uploads: Iterable[tuple[HostCopy, int, int]]) -> None:
-        """These bytes will be streamed next. Those that are in no cache can be read already."""
+        """Start to read those of the next streamed uploads that are not in RAM."""
         if self._ring:
             self._ring.expect(
                 Piece(copy.stored, start, nbytes)
                 for copy, start, nbytes in uploads
-                if copy.stored and copy.memory is None and copy.streamed_in is not None and nbytes
+                if copy.stored and copy.memory is None and copy.streamed_at_step is not None and nbytes
             )
 
     def _upload_from_ram(self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int) -> None:
-        if copy.locked is None:  # only now, while the weights before it are on their way
+        if copy.locked is None:  # locking this late overlaps with the uploads of the weights before it
             copy.is_staged = self._must_stage(copy)
             with self._changing():
                 if copy.is_staged or self._backend.shares_ram:
                     copy.locked = False
                 else:
-                    self.ram.lock(copy)
+                    self.host_cache.lock(copy)
         if copy.is_staged:
             piece = Piece(InMemory(copy.address, copy), start, nbytes)
             (self._ring or self._open_ring()).upload(piece, address, stream)
@@ -145,30 +138,30 @@ class Store:
             self._backend.upload(address, copy.address + start, nbytes, stream)
 
     def _must_stage(self, copy: HostCopy) -> bool:
+        """Return whether a copy lies in a mapped file that the back end may not copy from or to."""
         if self._backend.copies_files or isinstance(copy.memory, Mapping):
             return not self._backend.copies_files and copy.is_mapped_file
         self._mapped_files = self._mapped_files or MappedFiles()
         return copy.address in self._mapped_files
 
     def _upload_stored(self, copy: HostCopy, piece: Piece, address: int, stream: int, streamed: bool) -> None:
-        stored, shelf = copy.stored, copy.shelf
+        stored, cache = copy.stored, copy.cache
         assert stored is not None
-        if not (shelf.callers or self._shelves.has_turn(shelf)):  # a method other than `forward`
-            self.begin_call(shelf)
-        if copy.memory is None and self._find_room(copy, streamed):
-            self._cache(copy, stored)
-        copy.streamed_in = shelf.steps if streamed else None
+        if not (cache.callers or self.host_cache.calls.has_turn(cache)):  # used outside `forward`
+            self.begin_call(cache)
+        if copy.memory is None and self.host_cache.admit(copy, streamed):
+            self._load_into_cache(copy, stored)
+        copy.streamed_at_step = cache.steps if streamed else None
 
         if copy.is_cached:
-            shelf.requeue(copy, is_cached=True)
+            cache.requeue(copy, is_cached=True)
             if copy.is_mapped_file:
                 stored.check()
                 if not streamed:
-                    shelf.unchecked.add(copy)
+                    cache.to_recheck.add(copy)
             self._upload_from_ram(copy, piece.start, piece.nbytes, address, stream)
         else:
-            if copy.loan:
-                piece = piece._replace(source=copy.loan)
+            piece = piece._replace(source=copy.loan or stored)
             if self._backend.is_ram:
                 self.threads.read(piece, address)
             else:
@@ -177,40 +170,20 @@ class Store:
                 self._counters.read_bytes += piece.nbytes * stored.file_bytes // copy.nbytes
         if not copy.was_read:
             copy.was_read = True
-            shelf.progress.advance(copy.nbytes)
+            cache.progress.advance(copy.nbytes)
 
-    def _has_cache(self) -> bool:
-        """Not where it would only take memory from the pages, which are a cache themselves."""
-        settings = self._device.settings
-        competes = self._backend.shares_ram or (self._backend.is_ram and settings.budget is None)
-        return not competes or settings.host_budget is not None
-
-    def _find_room(self, copy: HostCopy, streamed: bool) -> bool:
-        shelf = copy.shelf
-        if not self._has_cache():
-            return False
-        if shelf.full_in == shelf.steps and shelf.callers:
-            return self.ram.room >= copy.nbytes
-        with self._changing():
-            found = self.ram.make_room(copy.nbytes, self._shelves.victims(shelf, streamed=streamed))
-        if streamed and not found:
-            self.ram.warn_full()
-            if copy.nbytes <= self.ram.limit // 8:  # a large one says nothing about the others
-                shelf.full_in = shelf.steps
-        return found
-
-    def _cache(self, copy: HostCopy, stored: Stored) -> None:
+    def _load_into_cache(self, copy: HostCopy, stored: Stored) -> None:
         extent, locks_files = stored.verbatim, self._backend.locks_files and not self._backend.shares_ram
         if extent and extent.file.can_be_locked and locks_files and can_map_more_files():
             self._cache_mapped(copy, extent)
         if copy.memory is None:
             memory = self._read_whole(stored)
             with self._changing():
-                self.ram.put(copy, memory)
+                self.host_cache.put(copy, memory)
         self._counters.read_bytes += stored.file_bytes
 
     def _cache_mapped(self, copy: HostCopy, extent: Extent) -> None:
-        """The threads hash the weight while the driver locks it, which takes longer."""
+        """Cache the file's own pages. The threads hash them while the driver locks them, which takes longer."""
         file, key, offset, nbytes = extent
         memory = file.map(key, offset, nbytes, writable=False)
 
@@ -221,10 +194,10 @@ class Store:
                 self.threads.spread(memory.populate, nbytes)
             file.check(key, offset)
             with self._changing():
-                self.ram.put(copy, memory)
-                self.ram.lock(copy)
+                self.host_cache.put(copy, memory)
+                self.host_cache.lock(copy)
                 if not copy.locked:
-                    self.ram.put(copy, None)
+                    self.host_cache.put(copy, None)
                     file.can_be_locked = False
 
         if file.was_used(key, offset, nbytes):
@@ -234,7 +207,7 @@ class Store:
             self.threads.spread(lambda at, count: file.note_use(key, offset + at, count), nbytes, chunk, lock)
         except BaseException:
             with self._changing():
-                self.ram.put(copy, None)
+                self.host_cache.put(copy, None)
             raise
 
     def _read_whole(self, stored: Stored) -> Mapping:
@@ -242,23 +215,19 @@ class Store:
         self.threads.read(Piece(stored, 0, stored.nbytes), memory.address)
         return memory
 
-    def _shrink(self) -> None:
-        with self._changing():
-            self.ram.make_room(0, self._shelves.everything(), or_all=True)
-
     def _ring_size(self) -> int:
-        """An eighth of the limit, or all that the threads can use if that is no more than a quarter."""
-        limit = self.ram.limit
+        """Return the largest useful size if that is at most a quarter of the limit, and otherwise an eighth."""
+        limit = self.host_cache.limit
         return _LARGEST_RING if limit >= 4 * _LARGEST_RING else max(limit // 8, _SMALLEST_RING)
 
     def _open_ring(self) -> ReadRing:
         with self._changing():
             self._ring = ring = ReadRing(self._backend, self.threads, self._ring_size())
             memory = ring.memory
-            self.ram.make_room(memory.nbytes, self._shelves.everything(), or_all=True)
-            self._ring_copy = HostCopy(Shelf("ring", set()), memory.nbytes, memory=memory, address=memory.address)
-            self.ram.add(self._ring_copy)
-            self.ram.lock(self._ring_copy)
+            self.host_cache.make_room(memory.nbytes)
+            self._ring_copy = HostCopy(ModelCache("ring", set()), memory.nbytes, None, memory, memory.address)
+            self.host_cache.add(self._ring_copy)
+            self.host_cache.lock(self._ring_copy)
         return ring
 
     def _close_ring(self) -> None:
@@ -266,26 +235,37 @@ class Store:
             self._ring.reset()  # which waits for threads, so not under the pager's lock
             with self._changing():
                 self._ring.close()
-                self.ram.remove(self._ring_copy)
+                self.host_cache.remove(self._ring_copy)
                 self._ring = self._ring_copy = None
 
     # From the device
 
     def download(self, copy: HostCopy, start: int, nbytes: int, address: int) -> None:
-        """After the work on the current stream."""
+        """Copy bytes from `address` into the host copy, after the work on the current stream."""
         backend, target = self._backend, copy.address + start
-        between = Mapping(nbytes) if nbytes and self._must_stage(copy) else None
-        backend.download(between.address if between else target, address, nbytes, backend.current_stream())
-        if between:
-            ctypes.memmove(target, between.address, nbytes)
+        staging = Mapping(nbytes) if nbytes and self._must_stage(copy) else None
+        backend.download(staging.address if staging else target, address, nbytes, backend.current_stream())
+        if staging:
+            ctypes.memmove(target, staging.address, nbytes)
 
     def first_difference(self, copy: HostCopy, start: int, nbytes: int, address: int) -> int | None:
-        return verifier.first_difference(self._backend, copy, start, nbytes, address)
+        """Read an upload back, and return the offset in `copy` of the first byte that differs, if any does.
+
+        AIMDO_VERIFY=1 uses this to catch a driver that loses writes or corrupts memory. It waits for the device.
+        """
+        source = copy.loan or copy.stored or InMemory(copy.address, copy)
+        for at in range(0, nbytes, _COMPARED_AT_ONCE):
+            expected, found = numpy.empty((2, min(_COMPARED_AT_ONCE, nbytes - at)), numpy.uint8)
+            source.read(start + at, expected.data)
+            self._backend.download(found.ctypes.data, address + at, len(found), self._backend.current_stream())
+            if not numpy.array_equal(expected, found):
+                return start + at + int((expected != found).argmax())
+        return None
 
     # To the user
 
     def read(self, copy: HostCopy, start: int, nbytes: int) -> torch.UntypedStorage:
-        """Some bytes of a stored weight, in new memory."""
+        """Return some bytes of a stored weight, in new memory."""
         assert copy.stored is not None
         with outside_inference_mode():
             storage = torch.empty(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
@@ -295,23 +275,22 @@ class Store:
         return storage
 
     def own(self, copy: HostCopy) -> None:
-        """Part a weight from its files, so that it can be edited."""
+        """Read a stored weight into memory of its own and forget its files, so that it can be edited."""
         if copy.stored:
-            booked = copy in self.ram.copies
-            if booked:
+            if copy in self.host_cache.copies:
                 with self._changing():
                     if copy.is_cached:
-                        self.ram.put(copy, None)
-                    if not self.ram.make_room(copy.nbytes, self._shelves.everything(), or_all=True):
-                        self.ram.warn_full()
+                        self.host_cache.put(copy, None)
+                    if not self.host_cache.make_room(copy.nbytes):
+                        self.host_cache.warn_full()
             storage = self.read(copy, 0, copy.nbytes)
             with self._changing():
-                self.ram.put_own(copy, storage, storage.data_ptr())
+                self.host_cache.detach(copy, storage, storage.data_ptr())
                 self._lent.discard(copy)
                 self._mapped_files = None
 
     def lend(self, copy: HostCopy) -> torch.UntypedStorage:
-        """A storage for a stored weight, whose edits count."""
+        """Return a storage with the bytes of a stored weight. Editing the storage edits the weight."""
         loan = copy.loan or self._new_loan(copy)
         loan.check()
         storage = loan.borrower()
@@ -320,26 +299,27 @@ class Store:
             storage = whole.untyped_storage()
             with self._changing():
                 loan.borrower = weakref.ref(storage)
-                self.ram.put(copy, loan.memory, loan)
+                self.host_cache.put(copy, loan.memory, loan)
                 self._lent.add(copy)
         return storage
 
     def _new_loan(self, copy: HostCopy) -> Loan:
-        stored, shelf, memory = copy.stored, copy.shelf, copy.memory
+        stored, cache, memory = copy.stored, copy.cache, copy.memory
         assert stored is not None
-        if shelf not in self._lenders:
-            self._lenders[shelf] = Lender(shelf, self.ram.room_without_cache)
-        if loan := self._lenders[shelf].mapped(stored):
+        if cache not in self._lenders:
+            self._lenders[cache] = Lender(cache, self.host_cache.room_without_cache)
+        if loan := self._lenders[cache].mapped(stored):
             return loan
         if not isinstance(memory, Mapping) or memory.is_file:  # otherwise the cache itself is lent
             with self._changing():
-                self.ram.put(copy, None)
-                self.ram.make_room(copy.nbytes, self._shelves.everything(), or_all=True)
+                self.host_cache.put(copy, None)
+                self.host_cache.make_room(copy.nbytes)
             memory = self._read_whole(stored)
             self._counters.read_bytes += stored.file_bytes
         return Loan(stored, memory, memory.address)
 
     def _end_loans(self) -> None:
+        """End each loan whose storage the user has dropped. An edited weight then stays in RAM."""
         if self._lenders:
             self._lenders.clear()
         for copy in list(self._lent):
@@ -359,6 +339,7 @@ class Store:
             is_in_file = False
         if not is_in_file:
             return self.own(copy)
-        is_cache = not loan.memory.is_file and copy in self.ram.copies and self._has_cache() and self.ram.room >= 0
+        cache = self.host_cache
+        stays_cached = not loan.memory.is_file and copy in cache.copies and cache.is_enabled and cache.room >= 0
         with self._changing():
-            self.ram.put(copy, loan.memory if is_cache else None)
+            cache.put(copy, loan.memory if stays_cached else None)

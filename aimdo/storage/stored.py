@@ -1,4 +1,4 @@
-"""A tensor as it lies in files, and how its bytes are read in the dtype that the model wants."""
+"""Where a tensor's bytes are in files, and how to read them in the dtype that the model wants."""
 
 from __future__ import annotations
 
@@ -38,9 +38,8 @@ class Stored:
     shape: tuple[int, ...]
     dtypes: tuple[torch.dtype, ...]
     """The dtype in the file, and then each that it is converted to."""
-    _starts: list[int] = field(
-        init=False, repr=False, compare=False
-    )  # where each extent begins, and the last ends
+    _starts: list[int] = field(init=False, repr=False, compare=False)
+    """The offset at which each extent begins, and then the total size."""
 
     def __post_init__(self) -> None:
         # Not `cached_property`: before Python 3.12 it has a lock, which a fork could catch a reader holding.
@@ -63,7 +62,7 @@ class Stored:
 
     @property
     def verbatim(self) -> Extent | None:
-        """Its one extent, if a mapping of that can serve as the tensor."""
+        """The tensor's only extent, if a mapping of it can be used as it is: aligned, and not converted."""
         extent = self.extents[0]
         plain = len(self.extents) == len(self.dtypes) == 1 and extent.offset % self.dtype.itemsize == 0
         return extent if plain else None

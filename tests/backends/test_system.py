@@ -4,7 +4,7 @@ import pytest
 import aimdo
 from aimdo.backends import host
 from aimdo.backends.system import SystemMemory
-from aimdo.storage import ram
+from aimdo.storage import host_cache
 from tests.support import LAYER, MiB, from_file, inputs
 
 V1, V2 = "4:cpu,memory:/a/b\n3:pids:/other\n", "0::/a/b\n"
@@ -68,8 +68,8 @@ def test_the_tightest_control_group_counts(tmp_path, membership, files, expected
 
 
 def test_the_default_cache_stays_below_a_containers_limit_and_follows_it(driver, tmp_path, monkeypatch):
-    monkeypatch.setattr(ram, "SystemMemory", lambda: system(tmp_path, V2, {"memory.max": 8 * LAYER}))
-    monkeypatch.setattr(ram, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(host_cache, "SystemMemory", lambda: system(tmp_path, V2, {"memory.max": 8 * LAYER}))
+    monkeypatch.setattr(host_cache, "_POLL_SECONDS", 0)
     pager = aimdo.init("cpu")
     model, _ = from_file(pager, tmp_path / "m.safetensors", share=0)
     model(inputs(pager))

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 import aimdo
 from aimdo import registry
 from aimdo.storage import checkpoint
-from aimdo.storage.formats.safetensors import MAX_HEADER_BYTES
+from aimdo.storage.formats.base import MAX_HEADER_BYTES
 from tests.support import Chain, on_meta, saved
 
 INDEX = "model.safetensors.index.json"

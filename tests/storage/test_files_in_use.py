@@ -293,9 +293,9 @@ def test_the_cache_takes_new_memory_before_mappings_run_out(fake, path, monkeypa
 def test_a_full_cache_looks_at_no_more_victims_than_it_needs(fake, tmp_path):
     first, second = (load(saved(Chain(40, WIDTH), tmp_path / name), 40, host_budget=40 * SIZE) for name in "ab")
     first(X)
-    shelf, seen = first.forward.model.cache, []
-    shelf.least_needed = lambda real=shelf.least_needed: (seen.append(copy) or copy for copy in real())
-    with counting(streamer_of(fake).source.ram, "put") as calls:
+    cache, seen = first.forward.model.cache, []
+    cache.eviction_order = lambda real=cache.eviction_order: (seen.append(copy) or copy for copy in real())
+    with counting(streamer_of(fake).source.host_cache, "put") as calls:
         second(X)
     assert len(seen) == 40 and calls["put"] == 80
 

@@ -186,7 +186,7 @@ def a_weight_is_edited_in_place_under_a_late_kernel(rig):
 # Host memory
 
 
-@needs("ram.Ram.unlock: synchronize")
+@needs("host_cache.HostCache.unlock: synchronize")
 def the_cache_shrinks_under_a_late_upload(rig):
     model, reference = rig.model(2, "cached file")
     rig.launch_layers(model, reference, [0, 1])

@@ -1,0 +1,214 @@
+"""The accounting of host memory, and the choice of which cached weights to evict when RAM is short.
+
+Models take turns in a loop (`call_history.py`), where evicting the least recently used would miss every time.
+So victims are ordered by how long each is likely to wait for its next use:
+
+1. Models that have not run since this model's previous turn. They have left the loop.
+2. The other idle models, the one that ran last first: its next turn is the furthest away. They are spared if
+   this turn is expected to end with this call, because then they run again before this model does.
+3. For a weight that is being streamed, this model's own weights that are not.
+
+Nothing else is evicted. So a loop that is larger than the cache keeps what it has, and reads the rest.
+"""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Iterator
+from time import monotonic
+
+from aimdo.backends.mappings import Mapping
+from aimdo.backends.system import SystemMemory
+from aimdo.device import Device
+from aimdo.errors import DriverError
+from aimdo.storage.copies import HostCopy, Loan, ModelCache
+from aimdo.util.call_history import CallHistory
+from aimdo.util.sizes import format_size
+
+log = logging.getLogger("aimdo")
+
+DEFAULT_SHARE = 0.75
+"""Without a `host_budget`, the cache takes this much of the memory that it could have."""
+
+_POLL_SECONDS = 0.5
+
+
+class HostCache:
+    """The host copies of one device. Except for `admit`, what changes a copy needs `lock.changing()` held."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._backend, self._counters = device, device.backend, device.counters
+        self.copies: set[HostCopy] = set()
+        self.calls = CallHistory()
+        self._models: weakref.WeakSet[ModelCache] = weakref.WeakSet()  # those with weights in files
+        self._fixed_bytes = 0  # the bytes that cannot be evicted, because no file can replace them
+        self._anonymous_bytes = 0  # the cached bytes that are not a file's own pages
+        self._system = SystemMemory()
+        self._default_limit, self._next_poll = 0, 0.0
+        self._warnings: set[str] = set()
+
+    @property
+    def limit(self) -> int:
+        """The most that `host_bytes` should be."""
+        settings = self._device.settings
+        if settings.host_budget is not None:
+            return settings.host_budget
+        if monotonic() > self._next_poll:
+            # The system counts a file's pages as available even while they are locked.
+            available = self._system.read().free + self._anonymous_bytes
+            self._default_limit = self._fixed_bytes + int(DEFAULT_SHARE * available)
+            self._next_poll = monotonic() + _POLL_SECONDS
+        return self._default_limit
+
+    @property
+    def room(self) -> int:
+        return self.limit - self._counters.host_bytes
+
+    @property
+    def room_without_cache(self) -> int:
+        return self.limit - self._fixed_bytes
+
+    @property
+    def is_enabled(self) -> bool:
+        """Whether to cache at all. By default, not if that takes RAM from the device's pages, a cache too."""
+        settings = self._device.settings
+        competes = self._backend.shares_ram or (self._backend.is_ram and settings.budget is None)
+        return not competes or settings.host_budget is not None
+
+    def add(self, copy: HostCopy) -> None:
+        self.copies.add(copy)
+        copy.cache.copies.add(copy)
+        if copy.stored:
+            self._models.add(copy.cache)
+        self._count(copy, 1)
+        self._next_poll = 0.0
+
+    def remove(self, copy: HostCopy) -> None:
+        """Stop accounting for a copy. It keeps its memory only if the files cannot replace that."""
+        if copy in self.copies:
+            self.release(copy)
+            self._count(copy, -1)
+            self.copies.remove(copy)
+            copy.cache.to_recheck.discard(copy)
+
+    def release(self, copy: HostCopy) -> None:
+        """Evict a copy if it is cached, and otherwise only unlock it."""
+        if copy.is_cached:
+            self.put(copy, None)
+        else:
+            self.unlock(copy)
+
+    def put(self, copy: HostCopy, memory: Mapping | None, loan: Loan | None = None) -> None:
+        """Replace the memory of a stored weight. `None` leaves it in its files only."""
+        self.unlock(copy)
+        self._count(copy, -1)
+        copy.memory, copy.loan = memory, loan
+        copy.address = loan.address if loan else memory.address if memory else 0
+        self._count(copy, 1)
+
+    def detach(self, copy: HostCopy, memory: object, address: int) -> None:
+        """Make `memory` the only copy of a stored weight, and forget its files."""
+        self.put(copy, None)
+        copy.memory, copy.address, copy.stored = memory, address, None
+        self._count(copy, 1)
+        self._next_poll = 0.0
+
+    def _count(self, copy: HostCopy, sign: int) -> None:
+        """Add a copy's memory to the totals if `sign` is 1, or subtract it if `sign` is -1."""
+        if copy in self.copies:
+            nbytes = sign * copy.ram_bytes
+            self._counters.host_bytes += nbytes
+            if not copy.is_cached:
+                self._fixed_bytes += nbytes
+            elif not copy.is_mapped_file:
+                self._anonymous_bytes += nbytes
+            copy.cache.requeue(copy, sign > 0 and copy.is_cached)
+
+    def admit(self, copy: HostCopy, streamed: bool) -> bool:
+        """Return whether a stored weight may enter the cache, having evicted others for it if necessary."""
+        model = copy.cache
+        if not self.is_enabled:
+            return False
+        if model.full_at_step == model.steps and model.callers:
+            return self.room >= copy.nbytes
+        with self._device.lock.changing():
+            found = self._evict(copy.nbytes, self._victims(model, streamed), even_if_too_few=False)
+        if streamed and not found:
+            self.warn_full()
+            if copy.nbytes <= self.limit // 8:  # if a large weight does not fit, smaller ones still may
+                model.full_at_step = model.steps
+        return found
+
+    def make_room(self, nbytes: int) -> bool:
+        """Evict from any model, the least recently called first, until `nbytes` fit. Return whether they do."""
+        models = sorted(self._models, key=lambda model: model.turn)
+        return self._evict(nbytes, (copy for m in models for copy in m.eviction_order()), even_if_too_few=True)
+
+    def _victims(self, model: ModelCache, streamed: bool) -> Iterator[HostCopy]:
+        """Yield the copies that may be evicted for a weight of `model`, in the order given at the top."""
+        others = [other for other in self._models if other is not model]
+        for other in sorted(others, key=lambda o: (1, -o.turn) if o.turn > model.previous_turn else (0, o.turn)):
+            in_loop = other.turn > model.previous_turn
+            if not other.callers and not (in_loop and model.calls == model.previous_calls):
+                yield from other.eviction_order()
+        if streamed:
+            yield from model.not_streamed()
+
+    def _evict(self, nbytes: int, victims: Iterator[HostCopy], *, even_if_too_few: bool) -> bool:
+        """Evict as many victims as it takes for `nbytes` to fit. Return whether there were enough."""
+        lacking, chosen = nbytes - self.room, []
+        while lacking > 0 and (victim := next(victims, None)):
+            chosen.append(victim)
+            lacking -= victim.nbytes
+        if lacking <= 0 or even_if_too_few:
+            for victim in chosen:
+                self.put(victim, None)
+        return lacking <= 0
+
+    def lock(self, copy: HostCopy) -> None:
+        """Page-lock a copy in place, if the budget and the driver allow it."""
+        copy.locked = False
+        host_budget = self._device.settings.host_budget
+        if host_budget is not None and self._counters.locked_bytes + copy.nbytes > host_budget:
+            return self.warn_full()
+        try:
+            self._backend.lock_host(copy.address, copy.nbytes, read_only=copy.is_mapped_file)
+        except DriverError as error:
+            if not copy.is_mapped_file:
+                self._warn_once(
+                    "page-locking failed with %s locked (%s). Weights that are not locked upload more slowly; "
+                    "only speed is affected.",
+                    format_size(self._counters.locked_bytes),
+                    error,
+                )
+        else:
+            copy.locked = True
+            self._counters.locked_bytes += copy.nbytes
+
+    def unlock(self, copy: HostCopy) -> None:
+        """Wait for the uploads from a copy, and undo `lock`."""
+        if copy.locked is not None:
+            self._backend.synchronize()
+        if copy.locked:
+            self._backend.unlock_host(copy.address)
+            self._counters.locked_bytes -= copy.nbytes
+        copy.locked = None
+
+    def unlock_excess(self) -> None:
+        host_budget = self._device.settings.host_budget
+        for copy in list(self.copies):
+            if host_budget is not None and self._counters.locked_bytes > host_budget and not copy.is_cached:
+                self.unlock(copy)
+
+    def warn_full(self) -> None:
+        self._warn_once(
+            "the %s of RAM that weights may take (`host_budget`) is used up. The rest upload more slowly; only "
+            "speed is affected.",
+            format_size(self.limit),
+        )
+
+    def _warn_once(self, message: str, *args: object) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning(message, *args)
