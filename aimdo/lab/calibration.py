@@ -1,4 +1,4 @@
-"""Measure a device's link and its cost for a page. This takes 32 MiB, outside the budget, for some 20 ms."""
+"""Measure a device's link and the cost of mapping. This takes 32 MiB, outside the budget, for some 20 ms."""
 
 from __future__ import annotations
 
@@ -10,26 +10,14 @@ from time import perf_counter
 from aimdo.backends.mappings import Mapping
 from aimdo.core.addresses import AddressRange, OneAllocation
 from aimdo.device import Device
-from aimdo.errors import DriverError
-from aimdo.lab.records import Hardware
 from aimdo.util.sizes import MiB
 
 _BYTES = 32 * MiB
 _ROUNDS, _COPIES = 3, 8
 
 
-def hardware(device: Device) -> Hardware:
-    """What cannot be measured, for lack of memory, keeps its default."""
-    known = Hardware(device.backend.product(), overlaps=not device.backend.is_ram)
-    try:
-        link, mapping, unmapping = measure(device)
-    except DriverError:
-        return known
-    return known._replace(link=link, map_us=round(mapping * 1e6, 1), unmap_us=round(unmapping * 1e6, 1))
-
-
 def measure(device: Device) -> tuple[float, float, float]:
-    """Bytes a second from page-locked memory, and the seconds that it takes to map a page and to unmap it."""
+    """Return the bytes a second from page-locked memory, and the seconds to map a page and to unmap it."""
     backend = device.backend
     with ExitStack() as undo:
         kind = AddressRange if device.has_virtual_memory else OneAllocation

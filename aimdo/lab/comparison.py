@@ -6,12 +6,13 @@ import csv
 import io
 import json
 import os
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+from aimdo.lab.records import Row
 from aimdo.lab.simulation import budget_bytes, simulate
 from aimdo.lab.trace import Trace, finished
 from aimdo.policy.naming import BUILT_IN, Named, name_of, resolve
@@ -21,26 +22,12 @@ from aimdo.util.sizes import Size, format_size, parse_size
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-
 BUDGETS = ("75%", "50%", "25%")
-
-
-class Row(NamedTuple):
-    """The figures of one `Result`."""
-
-    policy: str
-    budget: int
-    seconds: float
-    floor_seconds: float
-    step_seconds: float
-    stall_seconds: float
-    uploaded_bytes: int
-    hit_ratio: float
 
 
 @dataclass(repr=False)
 class Comparison(Shown):
-    """`pandas.DataFrame(comparison.rows)` works too."""
+    """One row for each policy and budget. `pandas.DataFrame(comparison.rows)` makes a data frame of them."""
 
     rows: list[Row]
     _steps: int = 1
@@ -54,15 +41,15 @@ class Comparison(Shown):
         writer.writerow(Row._fields)
         for policy, *figures in self.rows:
             name = printable(str(policy))
-            is_formula = name.lstrip().startswith(("=", "+", "-", "@"))
+            is_formula = name.lstrip().startswith(("=", "+", "-", "@"))  # a spreadsheet would run it
             writer.writerow(["'" + name if is_formula else name, *figures])
         return text.getvalue()
 
     def plot(self) -> Figure:
-        """A matplotlib figure of the time of a step against the budget, with the floor."""
+        """Return a matplotlib figure of the time of a step against the budget, with the floor."""
         from aimdo.lab import plots
 
-        return plots.step_times(self)
+        return plots.step_times(self.rows, self._steps)
 
     def _table(self) -> Table:
         rows: list[list[str | Bar]] = [["policy", "budget", "seconds", "floor", "ratio", "uploaded", "hits"]]
@@ -97,20 +84,12 @@ def compare(
     names = _distinct([name_of(resolve(policy)) for policy in named])
     page_bytes = parse_size(options.get("page_size") or trace.hardware.page_size, "page_size")
     sizes = [budget_bytes(trace, budget, page_bytes) for budget in _several(budgets)]
-    runs = [
-        (demand, policy, name, size, options) for size in sizes for policy, name in zip(named, names, strict=True)
-    ]
+    runs = [(policy, name, size) for size in sizes for policy, name in zip(named, names, strict=True)]
     if not runs:
         raise ValueError("there is nothing to compare. Give at least one policy and one budget.")
     steps = max(sum(event.kind == "begin" for event in trace.events), 1)
-    if executor is None:
-        return Comparison([_run(*run) for run in runs], steps)
-    futures = [executor.submit(_run, *run) for run in runs]
-    try:
-        return Comparison([future.result() for future in futures], steps)
-    finally:
-        for future in futures:
-            future.cancel()
+    run_all = map if executor is None else executor.map
+    return Comparison(list(run_all(partial(_run, demand, options), *zip(*runs, strict=True))), steps)
 
 
 def _several(given: Any) -> list[Any]:
@@ -118,14 +97,10 @@ def _several(given: Any) -> list[Any]:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    seen: Counter[str] = Counter()
-    distinct = []
-    for name in names:
-        seen[name] += 1
-        distinct.append(f"{name} #{seen[name]}" if names.count(name) > 1 else name)
-    return distinct
+    """Number the names that occur more than once."""
+    return [f"{x} #{names[: n + 1].count(x)}" if names.count(x) > 1 else x for n, x in enumerate(names)]
 
 
-def _run(trace: Trace, policy: Named, name: str, budget: int, options: dict[str, Any]) -> Row:
+def _run(trace: Trace, options: dict[str, Any], policy: Named, name: str, budget: int) -> Row:
     result = simulate(trace, policy, budget, **options)
     return Row(name, *(getattr(result, figure) for figure in Row._fields[1:]))

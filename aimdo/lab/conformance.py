@@ -1,4 +1,4 @@
-"""`aimdo.check_policy`: put a policy through the situations that real programs make, without a device."""
+"""`aimdo.check_policy`: test a policy in the situations that real programs cause, without a device."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable
 
 from aimdo.errors import PolicyError
-from aimdo.lab.records import Event, Hardware, Model, Weight
+from aimdo.lab.records import Decision, Event, Hardware, Model, Weight
 from aimdo.lab.replay import Replay
 from aimdo.lab.trace import Trace
 from aimdo.policy.naming import Named, name_of, private_copy, resolve
@@ -18,13 +18,13 @@ _BUDGET = 24 * _PAGE
 
 
 class Script:
-    """Writes a trace by hand."""
+    """Builds a synthetic trace."""
 
     def __init__(self, hardware: Hardware | None = None) -> None:
         self.trace = Trace(hardware=hardware or Hardware(page_size=_PAGE))
 
     def model(self, name: str, sizes: Iterable[int], *, by_hand: bool = False, slices: int = 0) -> list[int]:
-        """Return the numbers of its weights."""
+        """Add a model, and return the numbers of its weights."""
         trace, sizes, first = self.trace, list(sizes), len(self.trace.weights)
         for index, size in enumerate(sizes):
             slice_bytes = slices and size // slices
@@ -33,10 +33,9 @@ class Script:
         return list(range(first, len(trace.weights)))
 
     def add(self, kind: str, weight: int = 0, nbytes: int = 0) -> None:
-        """An event for the model of that weight."""
-        self.trace.events.append(
-            Event(kind, 0 if kind == "memory" else self.trace.weights[weight].model, 0, nbytes)
-        )
+        """Add an event for the model of that weight."""
+        model = 0 if kind == "memory" else self.trace.weights[weight].model
+        self.trace.events.append(Event(kind, model, 0, nbytes))
 
     def use(self, weight: int, index: int | None = None, device_us: float = 100.0) -> None:
         entry = self.trace.weights[weight]
@@ -107,22 +106,22 @@ _SITUATIONS: tuple[Callable[[Script], None], ...] = (
 
 
 def check_policy(policy: Named) -> None:
-    """Raise `PolicyError`, which names the situation, if a policy breaks a rule or cannot be repeated."""
+    """Raise `PolicyError`, which names the situation, if a policy breaks a rule or is not deterministic."""
     name = name_of(resolve(policy))
     for situation in _SITUATIONS:
         script, words = Script(), situation.__name__.replace("_", " ").strip()
         situation(script)
         try:
-            first, second = (_replay(script.trace, policy).decisions for _ in range(2))
+            first, second = (_decisions(script.trace, policy) for _ in range(2))
         except PolicyError as error:
             raise PolicyError(f"with {words}, {error}") from error.__cause__
         if first != second:
             raise PolicyError(f"with {words}, two runs of {name} differ. Seed it, and do not iterate over sets.")
 
 
-def _replay(trace: Trace, policy: Named) -> Replay:
+def _decisions(trace: Trace, policy: Named) -> list[Decision]:
     settings = Settings().updated(budget=_BUDGET, headroom=0, policy=private_copy(policy), page_size=_PAGE)
     replay = Replay(trace, trace.hardware, settings, 1.0, own_pages=True)
     replay.run([], trace.events)
     replay.device.check()
-    return replay
+    return replay.decisions

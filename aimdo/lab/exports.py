@@ -1,4 +1,4 @@
-"""Files for other tools."""
+"""Write traces and results in the formats of other tools."""
 
 from __future__ import annotations
 
@@ -8,23 +8,20 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
+from aimdo.lab.history import History, TraceData
 from aimdo.lab.records import USES, Decision
 from aimdo.util.sizes import touched
 
-if TYPE_CHECKING:
-    from aimdo.lab.history import History
-    from aimdo.lab.trace import Trace
-
 _REQUEST = struct.Struct("<IQIq")  # time, object, size, and the number of the object's next request or -1
-_LANES = {"compute": "compute", "stall": "compute", "upload": "copy", "stream": "copy"}
-_THREADS = ("compute", "copy", "pager")
+_TRACKS = ("compute", "copy", "pager")
+_TRACK_OF = {"compute": "compute", "stall": "compute", "upload": "copy", "stream": "copy"}
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
+    """Open a temporary file, and rename it to `path` only if the block succeeds."""
     path = path.resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {str(path.parent)!r}.")
@@ -42,10 +39,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def perfetto(path: Path, history: History, more: Iterable[Decision] = ()) -> None:
-    """The Trace Event format, which ui.perfetto.dev and chrome://tracing open."""
+    """Write the Trace Event format, which ui.perfetto.dev and chrome://tracing open."""
     events: list[dict[str, Any]] = [
         {"ph": "M", "pid": 0, "tid": number, "name": "thread_name", "args": {"name": name}}
-        for number, name in enumerate(_THREADS)
+        for number, name in enumerate(_TRACKS)
     ]
     for each in *history.decisions, *more:
         model = history.models[each.model].name if each.model >= 0 else ""
@@ -56,18 +53,16 @@ def perfetto(path: Path, history: History, more: Iterable[Decision] = ()) -> Non
         else:
             weight = history.weights[each.weight].part(each.offset, each.nbytes) if each.weight >= 0 else ""
             event |= {"ph": "X", "dur": each.lasts_us} if each.lasts_us else {"ph": "i"}
-            event |= {
-                "name": f"{each.kind} {weight}".strip(),
-                "tid": _THREADS.index(_LANES.get(each.kind, "pager")),
-            }
+            event["name"] = f"{each.kind} {weight}".strip()
+            event["tid"] = _TRACKS.index(_TRACK_OF.get(each.kind, "pager"))
             event["args"] = {"model": model, "bytes": each.nbytes, **({"why": each.why} if each.why else {})}
         events.append(event)
     with replacing(path) as file:
         file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())
 
 
-def oracle_general(path: Path, trace: Trace) -> None:
-    """libCacheSim's binary format. An object is a weight, or one slice of a weight that is used in slices."""
+def oracle_general(path: Path, trace: TraceData) -> None:
+    """Write libCacheSim's binary format. An object is a weight, or a slice of one that is used in slices."""
     requests: list[tuple[int, int, int]] = []
     objects: dict[tuple[int, int], int] = {}
     elapsed_us = 0.0

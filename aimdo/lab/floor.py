@@ -1,4 +1,4 @@
-"""The floor: the larger of the time with everything resident, and that of the copies which no policy can avoid."""
+"""The floor of a run: the larger of its time with everything resident, and the time of its unavoidable copies."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ def _resident_us(trace: Trace, speed: float) -> float:
 
 
 def _unavoidable_bytes(trace: Trace, budget: int, is_warm: bool) -> int:
-    """Cut the trace into laps. Whatever a lap uses beyond what the device can hold at its start is copied in it.
+    """Split the trace into laps. What a lap uses beyond what the device can hold at its start must be copied.
 
-    Any cuts give a bound. A lap ends with a step, or if there are none, where a use comes round again.
+    Any split gives a lower bound. A lap ends with a step or, if there are no steps, where a use is repeated.
     """
     has_steps = any(event.kind == "begin" for event in trace.events)
     total, held, room = 0, 0, budget if is_warm else 0

@@ -1,4 +1,4 @@
-"""A trace as a file: a header, one record on each line, and a last line that shows that nothing is cut off."""
+"""Read and write trace files: a header, one record on each line, and a last line that marks the end."""
 
 from __future__ import annotations
 
@@ -8,74 +8,71 @@ import json
 import reprlib
 import zlib
 from collections.abc import Iterable, Iterator
-from itertools import count
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, get_type_hints
+from typing import Any, get_type_hints
 
 from aimdo.core.page_table import ALIGNMENT
 from aimdo.lab.exports import replacing
+from aimdo.lab.history import TraceData
 from aimdo.lab.records import COMMANDS, DECISIONS, STEPS, USES, Decision, Event, Hardware, Model, Weight
 from aimdo.streaming.slices import MOST_SLICES
 from aimdo.util.sizes import round_up
-
-if TYPE_CHECKING:
-    from aimdo.lab.trace import Trace
 
 VERSION = 1
 LONGEST_LINE = 1 << 16
 LARGEST_NUMBER = 1 << 48
 
+_GZIP_MAGIC = b"\x1f\x8b"
 _TYPES = {kind: get_type_hints(kind) for kind in (Hardware, Model, Weight, Event, Decision)}
 _SUBJECTS = dict.fromkeys([*USES, "edit"], "weight") | dict.fromkeys(STEPS + COMMANDS, "model") | {"memory": ""}
 _WORDS = {int: "a whole number from 0 to 2**48", float: "a number from 0 to 2**48", str: "text", bool: "a boolean"}
 
 
-def write(path: Path, trace: Trace) -> None:
+def write(path: Path, trace: TraceData) -> None:
     with replacing(path) as file:
         data = gzip.GzipFile("", "wb", 6, file, 0) if path.suffix.lower() == ".gz" else file
         with io.TextIOWrapper(data, "ascii", newline="\n") as text:
             for record in _records(trace):
                 line = json.dumps(record, separators=(",", ":"), allow_nan=False)
                 if len(line) >= LONGEST_LINE:
-                    raise ValueError(f"a {record['type']} of this trace is over {LONGEST_LINE} letters long.")
+                    raise ValueError(f"a {record['type']} of this trace is over {LONGEST_LINE} characters long.")
                 text.write(line + "\n")
 
 
-def _records(trace: Trace) -> Iterator[dict[str, Any]]:
+def _records(trace: TraceData) -> Iterator[dict[str, Any]]:
     yield {"type": "aimdo trace", "version": VERSION, "note": trace.note}
     yield {"type": "hardware", **trace.hardware._asdict()}
     for number, model in enumerate(trace.models):
-        yield {"type": "model", "id": number, **_given(model)}
+        yield {"type": "model", "id": number, **_without_defaults(model)}
     for number, weight in enumerate(trace.weights):
-        yield {"type": "weight", "id": number, **_given(weight)}
+        yield {"type": "weight", "id": number, **_without_defaults(weight)}
     for event in trace.events:
-        fields = _given(event)
-        del fields["kind"]
-        fields.pop("subject", None)
-        if event.kind in USES:
+        fields, subject = _without_defaults(event._replace(subject=0)), _SUBJECTS[event.kind]
+        if event.kind in USES:  # here the default is the whole weight
             fields["nbytes"] = event.nbytes
             if event.nbytes == trace.weights[event.subject].nbytes:
                 del fields["nbytes"]
-        subject = _SUBJECTS[event.kind]
-        yield {"type": event.kind, **({subject: event.subject} if subject else {}), **fields}
+        yield {"type": fields.pop("kind"), **({subject: event.subject} if subject else {}), **fields}
     for decision in trace.decisions:
-        yield {"type": "decision", **_given(decision)}
+        yield {"type": "decision", **_without_defaults(decision)}
     yield {"type": "finish"}
 
 
-def _given(record: Any) -> dict[str, Any]:
+def _without_defaults(record: Any) -> dict[str, Any]:
     defaults = record._field_defaults
     return {name: value for name, value in record._asdict().items() if value != defaults.get(name)}
 
 
-def read(path: Path, trace: Trace) -> None:
+def read(path: Path, trace: TraceData) -> None:
     reader, number = _Reader(trace), 1
     try:
-        with path.open("rb") as file, _text(file) as text:
-            for number in count(1):  # noqa: B007
-                if not (line := text.readline(LONGEST_LINE + 1)):
-                    break
-                reader.add(line)
+        with path.open("rb") as file:
+            data = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
+            # Bad bytes are let through, so that the error can name their line and not the start of their block.
+            with io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), "surrogateescape") as text:
+                while line := text.readline(LONGEST_LINE + 1):
+                    reader.add(line)
+                    number += 1
         if not reader.is_finished:
             number = max(number - 1, 1)
             raise ValueError(
@@ -89,25 +86,20 @@ def read(path: Path, trace: Trace) -> None:
         raise ValueError(f"{str(path)!r}, line {number}: {error}.") from None
 
 
-def _text(file: io.BufferedReader) -> IO[str]:
-    data = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-    return io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), errors="surrogateescape")
-
-
 class _Reader:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: TraceData) -> None:
         self._trace = trace
-        self._numbers: dict[str, dict[int, int]] = {"model": {}, "weight": {}}  # by the file's ids
-        self._ends: dict[int, int] = {}  # of each model's weights
+        self._numbers: dict[str, dict[int, int]] = {"model": {}, "weight": {}}  # from the file's ids to indices
+        self._ends: dict[int, int] = {}  # where each model's weights end so far
         self.has_begun = self.is_finished = self._has_hardware = False
 
     def add(self, line: str) -> None:
         if len(line) > LONGEST_LINE:
-            raise ValueError(f"a line of a trace has at most {LONGEST_LINE} letters")
+            raise ValueError(f"a line of a trace has at most {LONGEST_LINE} characters")
         if line.isspace():
             return
         try:
-            line.encode()
+            line.encode()  # which raises if the line had bad bytes
             record = json.loads(line)
         except UnicodeError:
             raise ValueError("this is not UTF-8 text") from None
@@ -137,7 +129,7 @@ class _Reader:
             trace.events.append(self._event(kind, fields))
         elif kind == "decision":
             self._renumber(fields, *(name for name in ("model", "weight") if name in fields))
-            decision = _made(Decision, fields)
+            decision = _build(Decision, fields)
             if decision.kind.lower() not in DECISIONS:
                 raise ValueError(f"unknown decision {reprlib.repr(decision.kind)}")
             if decision.model < 0 and decision.kind.lower() not in ("ring", "torch"):
@@ -145,15 +137,15 @@ class _Reader:
             trace.decisions.append(decision._replace(kind=decision.kind.lower()))
         elif kind == "model":
             self._declare(kind, fields)
-            trace.models.append(_made(Model, fields))
+            trace.models.append(_build(Model, fields))
         elif kind == "weight":
             self._declare(kind, fields)
             self._renumber(fields, "model")
-            self._add_weight(_made(Weight, fields, positive=("nbytes",)))
+            self._add_weight(_build(Weight, fields, positive=("nbytes",)))
         elif kind == "hardware":
             if self._has_hardware:
                 raise ValueError('there is a line of type "hardware" already. Put all its fields there')
-            trace.hardware, self._has_hardware = _made(Hardware, fields, positive=("link", "page_size")), True
+            trace.hardware, self._has_hardware = _build(Hardware, fields, positive=("link", "page_size")), True
         elif kind == "finish":
             _refuse_unknown(fields)
             self.is_finished = True
@@ -174,7 +166,7 @@ class _Reader:
         if subject := _SUBJECTS[kind]:
             self._renumber(fields, subject)
             fields["subject"] = fields.pop(subject)
-        event: Event = _made(Event, fields | {"kind": kind})
+        event: Event = _build(Event, fields | {"kind": kind})
         if kind in USES:
             weight = self._trace.weights[event.subject]
             if "nbytes" not in fields:
@@ -202,7 +194,7 @@ def _refuse_unknown(names: Iterable[str]) -> None:
         raise ValueError(f"unknown field {reprlib.repr(name)}")
 
 
-def _made(kind: Any, fields: dict[str, Any], positive: tuple[str, ...] = ()) -> Any:
+def _build(kind: Any, fields: dict[str, Any], positive: tuple[str, ...] = ()) -> Any:
     types = _TYPES[kind]
     _refuse_unknown(name for name in fields if name not in types)
     for name, value in fields.items():

@@ -1,14 +1,15 @@
-"""Pictures, with matplotlib. The colours are Okabe and Ito's, which colour-blind readers can tell apart."""
+"""Plots, drawn with matplotlib. The colours are Okabe and Ito's, which colour-blind readers can tell apart."""
 
 from __future__ import annotations
 
 import io
 from collections.abc import Iterable
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 
+from aimdo.lab.records import Decision, MappedPage, Model, Row
 from aimdo.util.display import printable
 from aimdo.util.sizes import GiB, MiB, format_size
 
@@ -20,21 +21,16 @@ try:
 except ImportError as error:
     raise ImportError("pictures need matplotlib. Run `pip install matplotlib`.") from error
 
-if TYPE_CHECKING:
-    from aimdo.lab.comparison import Comparison
-    from aimdo.lab.history import History
-    from aimdo.lab.simulation import Result
-
 BLUE, ORANGE, GREEN, PURPLE, SKY, RED = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
 COLOURS = (BLUE, ORANGE, GREEN, PURPLE, SKY, RED)
 _WIDTH = 9.0
 _MOST_MODELS = 8
 
 
-class _Picture(Figure):
-    """It shows itself in a notebook without pyplot, and its global state."""
+class _Figure(Figure):
+    """A figure that a notebook can display without pyplot and its global state."""
 
-    def __init__(self, height: float = 4.0) -> None:
+    def __init__(self, height: float) -> None:
         super().__init__(figsize=(_WIDTH, height), dpi=110, layout="constrained")
 
     def _repr_png_(self) -> bytes:
@@ -44,7 +40,7 @@ class _Picture(Figure):
 
 
 def _label(name: str) -> str:
-    """matplotlib would read dollars as a formula, and hide a label that begins with an underscore."""
+    """Escape a name: matplotlib reads dollars as a formula, and hides a label with a leading underscore."""
     return printable(name[:60]).replace("$", r"\$").lstrip("_") or "?"
 
 
@@ -62,33 +58,34 @@ def _boxes(axes: Any, boxes: Iterable[tuple[float, float, float, float]], colour
     axes.add_collection(PolyCollection(corners, facecolors=colour, linewidths=0, antialiased=False))
 
 
-def _steps(changes: list[tuple[float, int]], times: Any, *, are_levels: bool) -> Any:
-    """The value at each of `times`, from pairs of a time and a new level, or a difference."""
+def _sample(changes: list[tuple[float, int]], times: Any, *, are_levels: bool) -> Any:
+    """Return the value at each of `times`. A change is a time, with either a new level or a difference."""
     changes = sorted(changes, key=lambda change: change[0])
     values = numpy.array([0, *(value for _, value in changes)])
     index = numpy.searchsorted([at for at, _ in changes], times, side="right")
     return (values if are_levels else values.cumsum())[index]
 
 
-def residency(history: History) -> Figure:
-    """For each model, which addresses are mapped when."""
-    sizes = {number: size or 1 for number, size in enumerate(history._sizes())}
-    shown = sorted(sorted(sizes, key=lambda number: -sizes[number])[:_MOST_MODELS])
+def residency(
+    models: list[Model], sizes: list[int], decisions: list[Decision], pages: list[MappedPage], end_us: float
+) -> Figure:
+    """Plot which addresses of each model are mapped over time."""
+    sizes, end = [size or 1 for size in sizes], end_us / 1e6 or 1.0
+    shown = sorted(sorted(range(len(sizes)), key=lambda number: -sizes[number])[:_MOST_MODELS])
     if not shown:
         raise ValueError("no weight was used, so there is nothing to draw.")
-    stays, end = list(history._stays()), history._end_us() / 1e6 or 1.0
-    heights = [max(sizes[number] / max(sizes.values()), 0.3) for number in shown]
-    figure = _Picture(1.4 + 1.7 * sum(heights))
+    heights = [max(sizes[number] / max(sizes), 0.3) for number in shown]
+    figure = _Figure(1.4 + 1.7 * sum(heights))
     rows = figure.subplots(len(shown), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, number, height in zip(rows, shown, heights, strict=True):
         (unit, name), colour = _unit(sizes[number]), COLOURS[number % len(COLOURS)]
-        own = (stay for stay in stays if stay.model == number)
-        spans = ((s.start_us / 1e6, s.stop_us / 1e6, s.offset / unit, (s.offset + s.nbytes) / unit) for s in own)
+        own = (page for page in pages if page.model == number)
+        spans = ((p.start_us / 1e6, p.stop_us / 1e6, p.offset / unit, (p.offset + p.nbytes) / unit) for p in own)
         _boxes(axes, spans, colour)
-        marks = [each for each in history.decisions if each.kind == "watermark" and each.model == number]
+        marks = [each for each in decisions if each.kind == "watermark" and each.model == number]
         times, levels = [each.at_us / 1e6 for each in marks], [each.offset / unit for each in marks]
         axes.step([*times, end][: 2 * len(times)], levels + levels[-1:], "k", where="post", linewidth=1.2)
-        axes.set_title(_label(history.models[number].name), loc="left", fontsize="medium")
+        axes.set_title(_label(models[number].name), loc="left", fontsize="medium")
         label = f"address, {name}" if height > 0.6 else name
         _tidy(axes, xlim=(0, end), ylim=(0, 1.04 * sizes[number] / unit), ylabel=label)
     rows[-1].set_xlabel("time, s")
@@ -97,23 +94,25 @@ def residency(history: History) -> Figure:
     return figure
 
 
-def memory(history: History, budget: int) -> Figure:
-    """Who holds the device's memory when."""
-    times = numpy.linspace(0, history._end_us() or 1.0, 2000, endpoint=False)
+def memory(
+    models: list[Model], decisions: list[Decision], pages: list[MappedPage], end_us: float, budget: int
+) -> Figure:
+    """Plot what holds the device's memory over time."""
+    times = numpy.linspace(0, end_us or 1.0, 2000, endpoint=False)
     changes: dict[int, list[tuple[float, int]]] = {}
-    for stay in history._stays():
-        changes.setdefault(stay.model, []).extend([(stay.start_us, stay.nbytes), (stay.stop_us, -stay.nbytes)])
+    for page in pages:
+        changes.setdefault(page.model, []).extend([(page.start_us, page.nbytes), (page.stop_us, -page.nbytes)])
     layers = []
     for kind, label, colour in ("torch", "torch and buffers", "#c8c8c8"), ("ring", "ring", "#555555"):
-        levels = [(each.at_us, each.nbytes) for each in history.decisions if each.kind == kind]
-        layers.append((label, colour, _steps(levels, times, are_levels=True)))
+        levels = [(each.at_us, each.nbytes) for each in decisions if each.kind == kind]
+        layers.append((label, colour, _sample(levels, times, are_levels=True)))
     for number in sorted(changes):
-        name, colour = _label(history.models[number].name), COLOURS[number % len(COLOURS)]
-        layers.append((name, colour, _steps(changes[number], times, are_levels=False)))
+        name, colour = _label(models[number].name), COLOURS[number % len(COLOURS)]
+        layers.append((name, colour, _sample(changes[number], times, are_levels=False)))
     labels, colours, values = zip(*[layer for layer in layers if layer[2].any()] or layers, strict=True)
     peak = numpy.sum(values, axis=0).max()
     unit, name = _unit(peak)
-    figure = _Picture(3.6)
+    figure = _Figure(3.6)
     axes = figure.subplots()
     axes.stackplot(times / 1e6, *(each / unit for each in values), labels=labels, colors=colours, step="post")
     if 0 < budget < 2 * peak:
@@ -123,40 +122,36 @@ def memory(history: History, budget: int) -> Figure:
     return figure
 
 
-def timeline(result: Result, start_us: float, stop_us: float) -> Figure:
-    """What the compute and the link do, and where the compute waits."""
-    spans = {"compute": [(at, lasts) for at, lasts, _ in result._computed]}
-    for kind in "stall", "upload", "stream":
-        spans[kind] = [(each.at_us, each.lasts_us) for each in result.decisions if each.kind == kind]
-    looks = {
+def timeline(decisions: list[Decision], start_us: float, stop_us: float, policy: str, budget: int) -> Figure:
+    """Plot the compute, its stalls and the copies in one step."""
+    step = [each for each in decisions if start_us < each.at_us + each.lasts_us and each.at_us < stop_us]
+    styles = {
         "compute": ("compute", BLUE, 2),
         "stall": ("stall: the compute waits", RED, 1),
         "upload": ("copy, to stay", GREEN, 0),
         "stream": ("copy, for one use", ORANGE, 0),
     }
-    figure, keys = _Picture(2.4), []
+    figure, keys = _Figure(2.4), []
     axes = figure.subplots()
-    for kind, (label, colour, lane) in looks.items():
-        inside = [(at - start_us, lasts) for at, lasts in spans[kind] if start_us < at + lasts and at < stop_us]
+    for kind, (label, colour, lane) in styles.items():
+        inside = [(each.at_us - start_us, each.lasts_us) for each in step if each.kind == kind]
         _boxes(axes, ((at / 1e3, (at + lasts) / 1e3, lane - 0.4, lane + 0.4) for at, lasts in inside), colour)
         keys += [Patch(color=colour, label=label)] if inside else []
     length = max(stop_us - start_us, 1) / 1e3
     axes.set_yticks([2, 1, 0], ["compute", "stalls", "link"])
-    axes.set_title(
-        f"{_label(result.policy)} in {format_size(result.budget)}: one step of {length:.0f} ms", loc="left"
-    )
+    axes.set_title(f"{_label(policy)} in {format_size(budget)}: one step of {length:.0f} ms", loc="left")
     _tidy(axes, xlim=(0, length), ylim=(-0.6, 2.6), xlabel="time, ms")
     figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
-def step_times(comparison: Comparison) -> Figure:
-    """The mean step of each policy against the budget, over the floor."""
-    rows, scale = sorted(comparison.rows, key=lambda row: row.budget), 1e3 / comparison._steps
+def step_times(rows: list[Row], steps: int) -> Figure:
+    """Plot the mean step of each policy against the budget, above the floor. Each run had that many `steps`."""
+    policies = dict.fromkeys(row.policy for row in rows)
+    rows, scale = sorted(rows, key=lambda row: row.budget), 1e3 / steps
     unit, name = _unit(rows[-1].budget)
-    figure = _Picture(4.4)
+    figure = _Figure(4.4)
     axes = figure.subplots()
-    policies = dict.fromkeys(row.policy for row in comparison.rows)
     for policy, colour, marker in zip(policies, cycle(COLOURS), cycle("os^DvPX"), strict=False):
         own = [row for row in rows if row.policy == policy]
         points = [row.budget / unit for row in own], [row.seconds * scale for row in own]

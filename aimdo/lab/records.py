@@ -1,4 +1,4 @@
-"""What traces and results are made of. docs/traces.md describes the same fields as they are saved."""
+"""The records that traces and results consist of. docs/traces.md describes how they are saved."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Hardware(NamedTuple):
-    """The machine, as far as paging feels it."""
+    """The properties of a machine that affect paging."""
 
     name: str = "unknown"
     link: float = 25e9
@@ -15,12 +15,12 @@ class Hardware(NamedTuple):
     """What the process could hold on the device. 0 is unknown."""
     page_size: int = 32 << 20
     map_us: float = 60.0
-    """For one page. This and the next three are time on the host."""
+    """The time to map one page. This and the next three are times on the host."""
     unmap_us: float = 60.0
     miss_us: float = 150.0
-    """To grant a miss and queue its copy, apart from the pages."""
+    """The time to grant a miss and queue its copy, without mapping its pages."""
     stream_us: float = 50.0
-    """To pass one use through the ring."""
+    """The time to pass one use through the ring."""
     overlaps: bool = True
     """Whether copies run beside the compute. On the host back end they do not."""
 
@@ -33,7 +33,7 @@ class Model(NamedTuple):
     warm: bool = False
     """It had been called before the recording began."""
     absent: bool = False
-    """And yet none of it was resident."""
+    """It was `warm`, but none of it was resident."""
 
 
 class Weight(NamedTuple):
@@ -45,7 +45,7 @@ class Weight(NamedTuple):
     reuse: float = 0.0
     """As in `WeightInfo`."""
     slice_bytes: int = 0
-    """If it is used a slice at a time, as fused experts are."""
+    """The size of a slice, if the weight is used a slice at a time, as fused experts are."""
 
     def part(self, offset: int, nbytes: int) -> str:
         is_slice = self.slice_bytes and nbytes <= self.slice_bytes + self.skew
@@ -59,7 +59,7 @@ COMMANDS = ("prioritize", "deprioritize", "set_watermark", "set_watermark_limit"
 
 
 class Event(NamedTuple):
-    """Demand: one thing that the program asked for, and its own time from there to the next."""
+    """One thing that the program asked for, and the time until the next, without paging."""
 
     kind: str
     """One of the three groups above, "edit", or "memory": torch and buffers now hold `nbytes`."""
@@ -85,7 +85,30 @@ class Decision(NamedTuple):
     model: int = -1
     weight: int = -1
     offset: int = 0
-    """In the weight, if there is one. Otherwise in the VBAR."""
+    """The offset in the weight if there is one, and otherwise in the VBAR."""
     nbytes: int = 0
     lasts_us: float = 0.0
     why: str = ""
+
+
+class MappedPage(NamedTuple):
+    """A page, and the time for which it stayed mapped."""
+
+    model: int
+    offset: int
+    nbytes: int
+    start_us: float
+    stop_us: float
+
+
+class Row(NamedTuple):
+    """The figures of one `Result` in a `Comparison`."""
+
+    policy: str
+    budget: int
+    seconds: float
+    floor_seconds: float
+    step_seconds: float
+    stall_seconds: float
+    uploaded_bytes: int
+    hit_ratio: float

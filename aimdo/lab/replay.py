@@ -1,4 +1,4 @@
-"""Play a trace's demand through the real pager, policy, plan and ring, on a virtual device."""
+"""Replay a trace's events through the real pager, policy, plan and ring, on a simulated device."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from aimdo.core.page_table import PageTable, RegionState
 from aimdo.device import Device
-from aimdo.lab.journal import Journal
+from aimdo.lab.journal import AnyModel, AnyWeight, Journal, offset_in_weight
 from aimdo.lab.records import USES, Decision, Event, Hardware
 from aimdo.lab.trace import Trace
 from aimdo.lab.virtual import COMPUTE, VirtualBackend, VirtualStore, VirtualTorch
@@ -24,7 +24,7 @@ _SHORTEST_STALL_US = 1.0
 
 
 class Step(NamedTuple):
-    """One call of a model, from the end of the call before it."""
+    """One call of a model, counted from the end of the call before it."""
 
     model: str
     seconds: float
@@ -45,20 +45,18 @@ class Replay(Journal):
         self.device.listen(self)
         self._models = Models(self.device, VirtualStore(self.device))
         self._trace, self._speed, self._own_pages = trace, speed, own_pages
-        self._owners: dict[int, PagedModel | PageTable] = {}
-        self._weights: dict[int, Weight | RegionState] = {}
-        self._model_numbers: dict[PagedModel | PageTable, int] = {}
-        self._weight_numbers: dict[Weight | RegionState, tuple[int, int]] = {}
-        self._members: dict[int, list[int]] = {}
+        self._owners: dict[int, AnyModel] = {}
+        self._weights: dict[int, AnyWeight] = {}
+        self._weights_of: dict[int, list[int]] = {}  # the numbers of each model's weights
         for number, weight in enumerate(trace.weights):
-            self._members.setdefault(weight.model, []).append(number)
-        self._uses: dict[tuple[int, int, int], Use | RegionState] = {}
+            self._weights_of.setdefault(weight.model, []).append(number)
+        self._uses: dict[tuple[int, int, int], Use | RegionState] = {}  # by weight, offset and size
         self._signatures: dict[RegionState, int] = {}
         self._all_events: Sequence[Event] = ()
-        self._future: dict[tuple[int, int], list[int]] = {}
+        self._future: dict[tuple[int, int], list[int]] = {}  # the positions of uses, by weight and slice or -1
         self._event = Event("")
         self._missed = False
-        self._since = 0.0  # when the device could have begun the work of the current event
+        self._ready_us = 0.0  # when the device could have begun the work of the current event
         self._begin_counting()
 
     def run(self, warm_up: Sequence[Event], events: Sequence[Event]) -> None:
@@ -76,23 +74,22 @@ class Replay(Journal):
         self.computed: list[tuple[float, float, Event]] = []  # the start and the duration of each use's work
         self.device.counters.uploaded_bytes = 0
         self._step_began = self.start_us, 0
-        self.decisions, self._watermarks, self._ring = [Decision("torch", 0.0, nbytes=self._torch.held)], {}, 0
-        for table in self.device.ranking.open():
-            self.note_residency(table)
+        self.decisions = [Decision("torch", 0.0, nbytes=self._torch.held)]
+        self.note_start(self.device.ranking.open())
 
     @property
     def elapsed_us(self) -> float:
-        """Copies for a step that never comes do not count."""
+        """The time since counting began, without the copies ahead for a step that never comes."""
         return max(self._backend.host, self._backend.streams[COMPUTE]) - self.start_us
 
     def _play(self, events: Sequence[Event]) -> None:
-        backend, uses, work = self._backend, self._uses, self._work
+        backend, uses, compute = self._backend, self._uses, self._compute
         device, streams, stream_us = self.device, backend.streams, backend.hardware.stream_us
         for event in events:
             self._event, self._missed = event, False
-            self._since = max(backend.host, streams[COMPUTE])
+            self._ready_us = max(backend.host, streams[COMPUTE])
             if event.kind not in USES:
-                self._other(event)
+                self._play_other(event)
                 continue
             use = uses.get(event[1:4]) or self._first_use(event)  # type: ignore[arg-type]
             if device.next_use:
@@ -100,29 +97,29 @@ class Replay(Journal):
             if isinstance(use, RegionState):
                 self._use_by_hand(use)
             elif pins := use.weight.model.pin(use, event.kind == "use"):
-                work()
+                compute()
                 pins.unpin()
             else:
                 self._missed = True
                 backend.host += stream_us
-                use.weight.model.stream([use], work)
+                use.weight.model.stream([use], compute)
             self.uses += 1
             self.hits += not self._missed
 
-    def _work(self, addresses: object = None) -> None:
-        """The program's own, up to its next demand."""
+    def _compute(self, addresses: object = None) -> None:
+        """Advance the clocks by the program's own work, up to its next event."""
         backend, event = self._backend, self._event
         start, lasts = max(backend.host, backend.streams[COMPUTE]), event.device_us / self._speed
         backend.streams[COMPUTE] = start + lasts
         backend.host = max(backend.host + event.host_us, start + lasts if event.waits else 0.0)
         if event.kind in USES:
             self.computed.append((start - self.start_us, lasts, event))
-            if start > self._since + _SHORTEST_STALL_US:
-                model, at = self._trace.weights[event.subject].model, self._since - self.start_us
-                self.decisions.append(Decision("stall", at, model, *event[1:4], start - self._since))
+            if start > self._ready_us + _SHORTEST_STALL_US:
+                model, at = self._trace.weights[event.subject].model, self._ready_us - self.start_us
+                self.decisions.append(Decision("stall", at, model, *event[1:4], start - self._ready_us))
 
     def _use_by_hand(self, region: RegionState) -> None:
-        """As a simple client would: it copies on its own stream, when it must."""
+        """Use a region as a simple client would: on a miss, it copies on the compute stream."""
         signature = fault(self.device, region)
         if signature is None or signature != self._signatures.get(region):
             self._missed = True
@@ -131,14 +128,14 @@ class Replay(Journal):
             (start, lasts), kind = self._backend.latest_copy, "upload" if signature else "stream"
             numbers = self.weight_numbers(region)
             self.decisions.append(Decision(kind, start - self.start_us, *numbers, 0, region.nbytes, lasts))
-        self._work()
+        self._compute()
         if signature:
             self._signatures[region] = signature
             region.unpin()
 
-    def _other(self, event: Event) -> None:
+    def _play_other(self, event: Event) -> None:
         if event.kind == "memory":
-            self._hold(event.nbytes)
+            self._set_torch_memory(event.nbytes)
         elif event.kind == "edit":
             self._owner(self._trace.weights[event.subject].model)
             weight = self._weights[event.subject]
@@ -157,7 +154,7 @@ class Replay(Journal):
             owner.release()
         else:
             self._command(owner.table or owner.lay_out(), event)
-        self._work()
+        self._compute()
 
     def _end_step(self, name: str) -> None:
         now, uploaded = self.start_us + self.elapsed_us, self.device.counters.uploaded_bytes
@@ -171,7 +168,7 @@ class Replay(Journal):
         elif event.kind in ("set_watermark", "set_watermark_limit", "evict"):
             getattr(vbar, event.kind)(event.nbytes)
 
-    def _hold(self, nbytes: int) -> None:
+    def _set_torch_memory(self, nbytes: int) -> None:
         def take() -> None:
             self._torch.held = nbytes
 
@@ -191,28 +188,27 @@ class Replay(Journal):
                 owner.close()
             self._uses.clear()
 
-    # Models come into being when they are first mentioned
+    # Each model is made when an event first mentions it
 
-    def _owner(self, number: int) -> PagedModel | PageTable:
+    def _owner(self, number: int) -> AnyModel:
         if number not in self._owners:
             name, size, page_size, *_ = self._trace.models[number]
-            own_page_size = page_size if self._own_pages and page_size else None
-            owner = self._open_table(size, name, own_page_size) if size else PagedModel(self._models, name)
+            owner = self._open_table(size, name, page_size) if size else PagedModel(self._models, name)
             self._owners[number], self._model_numbers[owner] = owner, number
-            for index in self._members.get(number, ()):
+            for index in self._weights_of.get(number, ()):
                 self._weights[index] = weight = self._new_weight(owner, index)
                 self._weight_numbers[weight] = number, index
             if isinstance(owner, PagedModel):
                 owner.lay_out()
         return self._owners[number]
 
-    def _open_table(self, size: int, name: str, page_size: int | None) -> PageTable:
+    def _open_table(self, size: int, name: str, page_size: int) -> PageTable:
         with self.device.lock.changing():
-            table = self.device.open_table(size, name, page_size)
+            table = self.device.open_table(size, name, page_size if self._own_pages and page_size else None)
             table.belong_to(self)
             return table
 
-    def _new_weight(self, owner: PagedModel | PageTable, number: int) -> Weight | RegionState:
+    def _new_weight(self, owner: AnyModel, number: int) -> AnyWeight:
         entry = self._trace.weights[number]
         if isinstance(owner, PageTable):
             return owner.alloc(entry.nbytes, entry.name)
@@ -221,7 +217,7 @@ class Replay(Journal):
     def _first_use(self, event: Event) -> Use | RegionState:
         entry = self._trace.weights[event.subject]
         self._owner(entry.model)
-        use: Use | Weight | RegionState = self._weights[event.subject]
+        use: Use | AnyWeight = self._weights[event.subject]
         if isinstance(use, Weight):
             use.reuse = entry.reuse
             use = Use(use, event.offset, event.offset + event.nbytes)
@@ -231,7 +227,7 @@ class Replay(Journal):
         return use
 
     def _advance_future(self, use: Use | RegionState) -> None:
-        """The regions under `use` have another next use now, even those that it never gets to fault."""
+        """Count a use, and mark its regions as having a new next use, even those that it never faults."""
         self.device.uses_so_far += 1
         if not isinstance(use, RegionState):
             for place in use.places():
@@ -239,7 +235,7 @@ class Replay(Journal):
                     place.region.mark_stale()
 
     def _next_use(self, region: RegionState) -> float:
-        """The positions of uses are listed only if a policy asks."""
+        """Return how many uses come before a region's next one. The first call indexes the whole trace."""
         weights = self._trace.weights
         if not self._future:
             for position, event in enumerate((each for each in self._all_events if each.kind in USES), 1):
@@ -247,22 +243,16 @@ class Replay(Journal):
                 for start in -1, *range(event.offset // size * size, event.offset + event.nbytes, size):
                     self._future.setdefault((event.subject, start), []).append(position)
         weight = region.owner()
-        start = self.offset_in_weight(region) if weight and weight.slices else -1
+        start = offset_in_weight(region) if weight and weight.slices else -1
         positions = self._future.get((self.weight_numbers(weight or region)[1], start), [])
         now = self.device.uses_so_far
         index = bisect_right(positions, now)
         return positions[index] - now - 1 if index < len(positions) else math.inf
 
-    # As a journal
+    # The methods of `Journal`
 
     def now_us(self) -> float:
         return self._backend.host - self.start_us
-
-    def model_number(self, owner: PagedModel | PageTable) -> int:
-        return self._model_numbers[owner]
-
-    def weight_numbers(self, weight: Weight | RegionState) -> tuple[int, int]:
-        return self._weight_numbers[weight]
 
     def mapped(self, region: RegionState, pages: Sequence[int]) -> None:
         self._backend.host += self._backend.hardware.miss_us

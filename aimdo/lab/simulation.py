@@ -1,4 +1,4 @@
-"""`aimdo.simulate`: read the arguments, replay the trace, and sum up."""
+"""`aimdo.simulate`: check the arguments, replay the trace, and summarize the result."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import os
 import re
 import statistics
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LINKS = {"pcie3": 12e9, "pcie4": 24e9, "pcie5": 48e9}
-"""What sixteen lanes carry in practice."""
-_SLOWEST_LINK = 1e6  # less than this is a number whose unit was left out
+"""The bytes a second that sixteen lanes carry in practice."""
+_SLOWEST_LINK = 1e6  # a smaller number must have been meant with a unit
 
 
 @dataclass(repr=False, kw_only=True)
@@ -44,7 +45,7 @@ class Result(History):
     floor_seconds: float
     """No policy can be quicker."""
     stall_seconds: float
-    """For how long paging held the compute up."""
+    """How long the compute waited for paging."""
     uploaded_bytes: int
     hit_ratio: float
     """The share of the uses that found their weight resident."""
@@ -53,30 +54,28 @@ class Result(History):
 
     @property
     def step_seconds(self) -> float:
-        """The median step. Without steps, the whole."""
+        """The time of the median step, or of the whole run if it has no steps."""
         return statistics.median([step.seconds for step in self.steps] or [self.seconds])
 
     def plot(self, kind: str = "residency", step: int = -1) -> Figure:
-        """A matplotlib figure of "residency" or "memory" over time, or the "timeline" of one `step`."""
+        """Return a matplotlib figure of "residency" or "memory" over time, or the "timeline" of one `step`."""
         if kind != "timeline":
-            return super().plot(kind)
+            return self._plot(kind, self.budget)
         from aimdo.lab import plots
 
         ends = [0.0, *accumulate(each.seconds for each in self.steps)] if self.steps else [0.0, self.seconds]
         if not -len(ends) < step < len(ends) - 1:
             raise ValueError(f"there is no step {step}: this result has {len(ends) - 1}.")
-        return plots.timeline(self, ends[:-1][step] * 1e6, ends[1:][step] * 1e6)
+        start_us, stop_us = ends[:-1][step] * 1e6, ends[1:][step] * 1e6
+        return plots.timeline([*self.decisions, *self._compute()], start_us, stop_us, self.policy, self.budget)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the timeline for ui.perfetto.dev or chrome://tracing."""
-        work = (
-            Decision("compute", start, self.weights[event.subject].model, *event[1:4], lasts)
-            for start, lasts, event in self._computed
-        )
-        exports.perfetto(Path(path).expanduser(), self, work)
+        exports.perfetto(Path(path).expanduser(), self, self._compute())
 
-    def _budget(self) -> int:
-        return self.budget
+    def _compute(self) -> Iterator[Decision]:
+        for start, lasts, event in self._computed:
+            yield Decision("compute", start, self.weights[event.subject].model, *event[1:4], lasts)
 
     def _end_us(self) -> float:
         return max(self.seconds * 1e6, super()._end_us())
@@ -89,7 +88,7 @@ class Result(History):
             f"{len(self.steps)} steps of {self.step_seconds * 1e3:.1f} ms, {self.stall_seconds:.3f} s of stalls, "
             f"hit ratio {self.hit_ratio:.2f}"
         )
-        return Table(title, self._by_model(), note)
+        return Table(title, self._rows_by_model(), note)
 
 
 def simulate(
@@ -115,17 +114,17 @@ def simulate(
     trace = finished(trace)
     if isinstance(speed, bool) or not isinstance(speed, int | float) or not 0 < speed < math.inf:
         raise ValueError(f"`speed` is a positive number, not {speed!r}.")
-    hardware = trace.hardware if link is None else trace.hardware._replace(link=_link(link), overlaps=True)
+    hardware = trace.hardware if link is None else trace.hardware._replace(link=_parse_link(link), overlaps=True)
     page_bytes = parse_size(hardware.page_size if page_size is None else page_size, "page_size")
     if page_bytes % (4 * KiB):
         raise ValueError(f"`page_size` must be a multiple of 4 KiB, and {page_bytes} is not.")
     nbytes = budget_bytes(trace, budget, page_bytes)
     settings = Settings().updated(budget=nbytes, headroom=0, policy=private_copy(policy), page_size=page_bytes)
-    run_up = warm_up(trace) if warm else []
+    warm_events = warm_up(trace) if warm else []
 
     replay = Replay(trace, hardware, settings, speed, own_pages=page_size is None)
     try:
-        replay.run(run_up, trace.events)
+        replay.run(warm_events, trace.events)
     except NoRoom:
         protected = sum(table.limit * table.page_size for table in replay.device.ranking.open())
         raise ValueError(
@@ -139,7 +138,7 @@ def simulate(
         policy=name_of(settings.policy),
         budget=nbytes,
         seconds=replay.elapsed_us / 1e6,
-        floor_seconds=floor_us(trace, hardware.link, speed, nbytes, is_warm=bool(run_up)) / 1e6,
+        floor_seconds=floor_us(trace, hardware.link, speed, nbytes, is_warm=bool(warm_events)) / 1e6,
         stall_seconds=sum(each.lasts_us for each in replay.decisions if each.kind == "stall") / 1e6,
         uploaded_bytes=replay.device.counters.uploaded_bytes,
         hit_ratio=replay.hits / max(replay.uses, 1),
@@ -148,7 +147,7 @@ def simulate(
     )
 
 
-def _link(link: Size) -> float:
+def _parse_link(link: Size) -> float:
     name = re.sub(r"[ _-]|\.0$", "", str(link).lower())
     with suppress(ValueError):
         rate = LINKS.get(name) or parse_size(link.strip().removesuffix("/s") if isinstance(link, str) else link)
@@ -158,18 +157,18 @@ def _link(link: Size) -> float:
 
 
 def budget_bytes(trace: Trace, budget: Size | None, page_bytes: int) -> int:
-    others = max((event.nbytes for event in trace.events if event.kind == "memory"), default=0)
+    held = max((event.nbytes for event in trace.events if event.kind == "memory"), default=0)
     if isinstance(budget, str) and (share := re.fullmatch(r"\s*(\d{1,6}(\.\d{1,6})?)\s*%\s*", budget)):
-        nbytes = others + int(float(share[1]) / 100 * sum(weight.nbytes for weight in trace.weights))
+        nbytes = held + int(float(share[1]) / 100 * sum(weight.nbytes for weight in trace.weights))
     elif budget is None:
         nbytes = trace.hardware.budget or 1 << 50
     else:
         nbytes = parse_size(budget, "budget")
     paged = (weight.nbytes + weight.skew for weight in trace.weights if not trace.models[weight.model].size)
     largest = round_up(max(paged, default=0), granularity(page_bytes))
-    if nbytes < max(others + largest, 1):
+    if nbytes < max(held + largest, 1):
         raise ValueError(
-            f"a budget of {format_size(nbytes)} is too small for this trace: torch holds {format_size(others)}, "
+            f"a budget of {format_size(nbytes)} is too small for this trace: torch holds {format_size(held)}, "
             f"and the largest weight needs {format_size(largest)}."
         )
     return nbytes

@@ -1,4 +1,4 @@
-"""The program's own time between two demands, on the host and on the device, with the paging left out.
+"""Measure the program's own time between two demands, on the host and on the device, without the paging.
 
 Each demand is a `Mark` with two moments: it *arrives*, and when the paging is done the program *resumes*. A
 moment is read from the host's clock, and from a timer queued on the program's stream. Whatever lies between
@@ -26,10 +26,10 @@ from typing import NamedTuple
 from aimdo.backends.base import Backend
 
 _MOST_TIMERS = 1 << 14
-_BATCH = 64  # timers that are made one at a time disturb the program more
+_BATCH = 64  # making timers one at a time would disturb the program more
 _NO_LAG, _CLEAR_LAG = 25e-6, 100e-6
-_DRIFT = 1e-4  # between the two clocks
-_FULL_QUEUE = 48  # demands
+_DRIFT = 1e-4  # the most that the two clocks drift apart, in seconds a second
+_FULL_QUEUE = 48  # with this many demands queued, the host may have been held up
 
 
 @dataclass(slots=True)
@@ -42,8 +42,8 @@ class Moment:
 class Mark:
     arrives: Moment
     resumes: Moment
-    aside: float = 0.0
-    """Time on the host, after `resumes`, that was not the program's."""
+    overhead: float = 0.0
+    """The host's time after `resumes` that went to paging or recording, and not to the program."""
 
 
 class Interval(NamedTuple):
@@ -56,7 +56,7 @@ class Stopwatch:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._spare: list[int] = []
-        self._unread: list[tuple[Moment, int]] = []  # the first has been read: the others count from it
+        self._unread: list[tuple[Moment, int]] = []  # the first has been read, and the others count from it
         self._start = perf_counter()
 
     def now(self) -> float:
@@ -93,14 +93,14 @@ class Stopwatch:
 
 
 def intervals(marks: Sequence[Mark], kinds: Sequence[Hashable]) -> Iterator[Interval]:
-    """One for each mark but the last."""
+    """Yield the program's own time from each mark to the next. `kinds` has the kind of each mark's demand."""
     lags = list(_lags(marks))
     votes: Counter[Hashable] = Counter()
     for kind, ((_, before), (after, _)) in zip(kinds, pairwise(lags), strict=False):
         if before > _CLEAR_LAG:
             votes[kind] += 1 if after < _NO_LAG else -1
 
-    hosts = [max(b.arrives.host - a.resumes.host - a.aside, 0.0) for a, b in pairwise(marks)]
+    hosts = [max(b.arrives.host - a.resumes.host - a.overhead, 0.0) for a, b in pairwise(marks)]
     reached = [mark.arrives.device for mark in marks]
     queued = [
         index - bisect_right(reached, reached[index] - lag, 0, index) for index, (lag, _) in enumerate(lags[:-1])
@@ -121,7 +121,7 @@ def intervals(marks: Sequence[Mark], kinds: Sequence[Hashable]) -> Iterator[Inte
 
 
 def _lags(marks: Sequence[Mark]) -> Iterator[tuple[float, float]]:
-    """At each arrival and resumption. The least difference between the clocks so far counts as no lag."""
+    """Yield each mark's lag on arrival and on resuming. The least gap between the clocks so far is no lag."""
     least, when = float("inf"), 0.0
     for mark in marks:
         arrives, resumes = mark.arrives, mark.resumes

@@ -5,13 +5,16 @@ from __future__ import annotations
 import errno
 import os
 from collections import Counter
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aimdo.lab import exports, jsonl
-from aimdo.lab.history import History
-from aimdo.lab.records import USES, Event, Hardware
+from aimdo.lab.history import TraceData
+from aimdo.lab.records import USES, Event
 from aimdo.util.display import Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SHIPPED = Path(__file__).with_name("traces")
 _ENDING = ".jsonl.gz"
@@ -21,14 +24,12 @@ def shipped() -> list[str]:
     return sorted(path.name.removesuffix(_ENDING) for path in _SHIPPED.glob("*" + _ENDING))
 
 
-@dataclass(repr=False, kw_only=True)
-class Trace(History):
-    """Made by `aimdo.record`. `events` is the demand. A simulation ignores `decisions`."""
+class PendingEvents(list[Event]):
+    """The `events` of a trace that is still being recorded. The recorder replaces it when it ends."""
 
-    events: list[Event] = field(default_factory=list)
-    hardware: Hardware = field(default_factory=Hardware)
-    note: str = ""
-    _is_recording: bool = field(default=False, init=False, compare=False)
+
+class Trace(TraceData):
+    """Made by `aimdo.record`. `events` is what the program asked for. A simulation ignores `decisions`."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Trace:
@@ -58,8 +59,9 @@ class Trace(History):
         else:
             raise ValueError(f"unknown format {format!r}. Choose 'perfetto' or 'oracleGeneral'.")
 
-    def _budget(self) -> int:
-        return self.hardware.budget
+    def plot(self, kind: str = "residency") -> Figure:
+        """Return a matplotlib figure of "residency" or of "memory", over time."""
+        return self._plot(kind, self.hardware.budget)
 
     def _table(self) -> Table:
         kinds = Counter(event.kind for event in self.events)
@@ -67,13 +69,13 @@ class Trace(History):
             f"A trace of {sum(kinds[kind] for kind in USES):,} uses in {kinds['begin']:,} steps, on "
             f"{self.hardware.name} with a link of {self.hardware.link / 1e9:.1f} GB/s"
         )
-        return Table(title, self._by_model(), self.note)
+        return Table(title, self._rows_by_model(), self.note)
 
 
 def finished(trace: Trace | str | os.PathLike[str]) -> Trace:
-    """The trace itself, or the one in that file."""
+    """Return the trace itself, or the one in that file. Raise if it is still being recorded."""
     if not isinstance(trace, Trace):
         return Trace.load(trace)
-    if trace._is_recording:
+    if isinstance(trace.events, PendingEvents):
         raise RuntimeError("this trace is still empty. Use it after the `with aimdo.record()` block has ended.")
     return trace

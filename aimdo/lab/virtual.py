@@ -1,4 +1,4 @@
-"""A device that exists only as clocks: one for the host, one for the compute, and one for the link."""
+"""The simulated device. It only advances clocks: one for the host, one for the compute, and one for the link."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from aimdo.util.sizes import MiB
 
 COMPUTE, COPY = 0, 1
 _BOUNDLESS = 1 << 60
-_COPY_US = 3.0  # what each copy takes, whatever its size
+_COPY_US = 3.0  # the fixed cost of a copy, whatever its size
 
 
 def granularity(*page_sizes: int) -> int:
-    """A GPU's, unless the pages need a finer one."""
+    """Return a GPU's mapping granularity, or a finer one if the pages need it."""
     return math.gcd(2 * MiB, *page_sizes)
 
 
@@ -82,14 +82,14 @@ class VirtualBackend(Backend):
         self.host = max(self.host, self._events.get(event, 0.0))
 
     def _nothing(self, *arguments: Any, **keywords: Any) -> Any:
-        """What takes no time, and what a replay never asks for."""
+        """Stand in for the calls that take no time, and for those that a replay never makes."""
 
     release = destroy_stream = destroy_event = lock_host = unlock_host = _nothing
     download = is_done = seconds_between = _nothing
 
 
 class VirtualStore:
-    """Stands for a `Store` in which every weight is in page-locked RAM."""
+    """A stand-in for a `Store` in which every weight is in page-locked RAM."""
 
     def __init__(self, device: Device) -> None:
         self._backend, self._counters = device.backend, device.counters
@@ -102,20 +102,17 @@ class VirtualStore:
         return False
 
     def _nothing(self, *arguments: Any, **keywords: Any) -> Any:
-        """Stand for what takes no time."""
+        """Stand in for the calls that take no time."""
 
     new_cache = add = expect = first_difference = _nothing
     begin_call = end_call = release = apply_host_budget = close = _nothing
 
 
 class VirtualTorch:
-    """torch's allocator, which holds what the trace says."""
+    """A stand-in for torch's allocator, which holds as much as the trace says."""
 
     asks_first = True
-    reserve = 0
-
-    def __init__(self) -> None:
-        self.held = 0
+    reserve = held = 0
 
     def usage(self) -> TorchUsage:
         return TorchUsage(self.held)

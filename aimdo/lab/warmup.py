@@ -1,4 +1,4 @@
-"""A run-up that leaves the models much as the recording found them, under whatever policy and budget.
+"""The events to replay first, so that the models are about as the recording found them, under any policy.
 
 Programs repeat themselves, so the end of the trace stands for what came before its start. Then the models are
 put in the order of priority that they had, which is the order in which the trace declares them.
@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from aimdo.lab.records import STEPS, USES, Event
 from aimdo.lab.trace import Trace
 
-_STEPS = 6
+_STEPS = 6  # of each model
 _STATE = ("memory", "set_watermark", "set_watermark_limit")
 
 
@@ -21,12 +21,13 @@ def warm_up(trace: Trace) -> list[Event]:
         return []
     first = next((n for n, event in enumerate(trace.events) if event.kind not in _STATE), len(trace.events))
     work = [e for e in trace.events if e.kind == "memory" or (e.kind in USES + STEPS and _model(trace, e) in warm)]
-    events = trace.events[:first] + _ending(work)
+    events = trace.events[:first] + _last_steps(work)
     resident = [number for number in sorted(warm) if not trace.models[number].absent]
     latest = {event.subject: position for position, event in enumerate(events) if event.kind == "end"}
     order = sorted(latest.keys() & set(resident), key=latest.__getitem__)
-    ending = order[order.index(resident[0]) :] if resident and resident[0] in latest else []
-    events += _visits(trace, resident[len(ending) if ending == resident[: len(ending)] else 0 :], work)
+    tail = order[order.index(resident[0]) :] if resident and resident[0] in latest else []
+    # The models that those steps have already left in the right order need no further step.
+    events += _one_step_each(trace, resident[len(tail) if tail == resident[: len(tail)] else 0 :], work)
     return events + [Event("release", number) for number in sorted(warm) if trace.models[number].absent]
 
 
@@ -34,8 +35,8 @@ def _model(trace: Trace, event: Event) -> int:
     return trace.weights[event.subject].model if event.kind in USES else event.subject
 
 
-def _ending(events: list[Event]) -> list[Event]:
-    """The shortest that has enough steps of each model, repeated if it has too few."""
+def _last_steps(events: list[Event]) -> list[Event]:
+    """Return the shortest tail of `events` with enough steps of each model, repeated if there are too few."""
     total = Counter(event.subject for event in events if event.kind == "begin")
     if not total:
         return []
@@ -52,8 +53,8 @@ def _ending(events: list[Event]) -> list[Event]:
     return [event for event in events[:start] if event.kind == "memory"][-1:] + events[start:] * laps
 
 
-def _visits(trace: Trace, models: list[int], events: list[Event]) -> list[Event]:
-    """A step of each, with each use that the trace has of the model. If it has none, with each weight."""
+def _one_step_each(trace: Trace, models: list[int], events: list[Event]) -> list[Event]:
+    """Return a step of each model, with every distinct use of it in `events`, or else of each of its weights."""
     uses: defaultdict[int, dict[object, Event]] = defaultdict(dict)
     for event in events if models else ():
         if event.kind in USES:
@@ -61,8 +62,8 @@ def _visits(trace: Trace, models: list[int], events: list[Event]) -> list[Event]
     whole = defaultdict(list)
     for number, weight in enumerate(trace.weights):
         whole[weight.model].append(Event("use", number, 0, weight.nbytes))
-    visits = []
+    steps = []
     for model in models:
         step = uses[model].values() or whole[model]
-        visits += [Event("prioritize", model), Event("begin", model), *step, Event("end", model)]
-    return visits
+        steps += [Event("prioritize", model), Event("begin", model), *step, Event("end", model)]
+    return steps

@@ -1,4 +1,4 @@
-"""`aimdo.watch`: a pager's residency, redrawn while a long run goes on."""
+"""`aimdo.watch`: show a pager's residency live during a long run."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from aimdo import registry
 
 @contextmanager
 def watch(device: Any = None, *, seconds: float = 0.5) -> Iterator[None]:
-    """Show residency on the terminal, anew every `seconds`. Anywhere else it is shown once, at the end."""
+    """Show residency on the terminal, redrawn every `seconds`. Anywhere else it is shown once, at the end."""
     from rich.console import Console
     from rich.live import Live
 

@@ -80,9 +80,9 @@ def test_nothing_beats_the_floor_and_no_budget_is_broken():
     for policy in BUILT_IN:
         result = aimdo.simulate(loop(device_us=100), policy, 16 * PAGE)
         assert result.seconds >= result.floor_seconds == pytest.approx((40 + 7 * 24) / 1000)
-        moments = sorted({stay.start_us for stay in result._stays()})
-        stays = list(result._stays())
-        assert max(sum(s.nbytes for s in stays if s.start_us <= at < s.stop_us) for at in moments) <= 16 * PAGE
+        pages = list(result._mapped_pages())
+        moments = {page.start_us for page in pages}
+        assert max(sum(p.nbytes for p in pages if p.start_us <= at < p.stop_us) for at in moments) <= 16 * PAGE
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_as_people_save_it(load, change):
         ("50}", "-1}", "line 7: 'device_us' must be a number"),
         ("50}", "50,}", "line 7: .*not JSON"),
         ("50}", "[" * 20000, "line 7: "),
-        ("50}", "50" + " " * jsonl.LONGEST_LINE + "}", "line 7: .*at most 65536 letters"),
+        ("50}", "50" + " " * jsonl.LONGEST_LINE + "}", "line 7: .*at most 65536 characters"),
         ("512", "4000", "line 8: this use ends past the 4096 bytes of 'a'"),
         ("true", '"yes"', "line 8: 'waits' must be a boolean"),
         ('{"type": "finish"}\n', "", "line 9: the trace is cut off"),
