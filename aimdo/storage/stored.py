@@ -109,6 +109,7 @@ class Stored:
             numpy.frombuffer(target, numpy.uint8)[at : at + len(converted)] = converted
 
     def sample(self) -> None:
+        """Checksum both ends of each extent, so that a change is noticed even before the first read."""
         for file, key, offset, nbytes in self.extents:
             file.sample(key, offset, nbytes)
 

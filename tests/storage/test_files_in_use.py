@@ -28,11 +28,6 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses
 reads_linuxs_maps = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists mappings in full")
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.safetensors"
-
-
 @pytest.fixture(params=["mapped", "through the ring", "converted"])
 def streamed(request, fake, path):
     """A model that needs its file at every step, and an ordinary one."""

@@ -39,17 +39,19 @@ WINDOWS = sys.platform == "win32"
 reads_linuxs_maps = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists mappings in full")
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.safetensors"
-
-
 def cache(pager, layers):
     aimdo.init(pager.device, host_budget=int(layers * LAYER))
 
 
-def several(pager, folder, count, layers):
-    pairs = [from_file(pager, folder / f"{n}.safetensors", layers) for n in range(count)]
+def with_cache(pager, path, room, **options):
+    """Return a model from a file with RAM for `room` layers, an ordinary one with its weights, and an input."""
+    cache(pager, room)
+    return *from_file(pager, path, **options), inputs(pager)
+
+
+def several(pager, folder, count, room):
+    cache(pager, room)
+    pairs = [from_file(pager, folder / f"{n}.safetensors", layers=8) for n in range(count)]
     x = inputs(pager)
     expected = [reference(x) for _, reference in pairs]
     models = [model for model, _ in pairs]
@@ -67,9 +69,7 @@ def several(pager, folder, count, layers):
 
 
 def test_nothing_large_is_read_until_it_is_used_and_what_fits_is_read_once(pager, path):
-    cache(pager, 12)
-    model, reference = from_file(pager, path, share=0.5)
-    x = inputs(pager)
+    model, reference, x = with_cache(pager, path, 12, share=0.5)
     assert pager.stats().read_bytes == 12 * 4096 and pager.stats().host_bytes == 0
     for share in 0.5, 0, 1, 0.25:
         keep_resident(pager, share)
@@ -80,9 +80,8 @@ def test_nothing_large_is_read_until_it_is_used_and_what_fits_is_read_once(pager
 
 @reads_linuxs_maps
 def test_the_files_own_pages_are_locked_where_the_driver_can(pager, path):
-    cache(pager, 12)
-    model, _ = from_file(pager, path)
-    model(inputs(pager))
+    model, _, x = with_cache(pager, path, 12)
+    model(x)
     mapped = [each for each in psutil.Process().memory_maps(grouped=False) if each.path == str(path)]
     assert sum(each.size for each in mapped) // LAYER == (12 if pager._device.backend.locks_files else 0)
     assert all(each.perms == "r--s" for each in mapped)
@@ -104,20 +103,16 @@ def test_otherwise_no_page_of_a_file_is_ever_given_to_the_driver(fake, driver, p
                 from_files.append(source)
         upload(address, source, nbytes, stream)
 
-    cache(fake, 2.5)
-    model, reference = from_file(fake, path, layers=3, share=0)
+    model, reference, x = with_cache(fake, path, 2.5, layers=3, share=0)
     kept = model.layers[0].state_dict()
     monkeypatch.setattr("aimdo.storage.reader._FEWEST_SLOTS", 1)
     monkeypatch.setattr(fake._device.backend, "upload", checked)
-    x = inputs(fake)
     assert torch.equal(model(x), reference(x)) and kept and not from_files
     assert fake.stats().locked_bytes == sum(driver.locked.values()) > LAYER
 
 
 def test_the_streamed_weights_are_the_ones_that_stay_cached(pager, path):
-    cache(pager, 7)
-    model, reference = from_file(pager, path, share=0.5)
-    x = inputs(pager)
+    model, reference, x = with_cache(pager, path, 7, share=0.5)
     assert all(torch.equal(model(x), reference(x)) for _ in range(3))
     assert uploads(pager, lambda: model(x)) == 6 * LAYER and reads(pager, lambda: model(x)) == 0
     assert pager.stats().host_bytes <= 7 * LAYER
@@ -125,9 +120,7 @@ def test_the_streamed_weights_are_the_ones_that_stay_cached(pager, path):
 
 @pytest.mark.parametrize("layers", [0.01, 0.5, 6])
 def test_a_loop_larger_than_the_cache_keeps_what_it_has(pager, path, caplog, layers):
-    cache(pager, max(layers, 1 / 64))
-    model, reference = from_file(pager, path, share=0)
-    x = inputs(pager)
+    model, reference, x = with_cache(pager, path, max(layers, 1 / 64), share=0)
     assert all(torch.equal(model(x), reference(x)) for _ in range(3))
     assert reads(pager, lambda: model(x)) <= (12 - max(0, int(layers) - 1)) * LAYER
     assert pager.stats().host_bytes <= max(layers, 1 / 64) * LAYER
@@ -135,9 +128,8 @@ def test_a_loop_larger_than_the_cache_keeps_what_it_has(pager, path, caplog, lay
 
 
 def test_reads_run_ahead_and_any_order_is_right(fake, driver, path):
-    cache(fake, 0.9)
-    model, reference = from_file(fake, path, layers=8, share=0)
-    x, rng = inputs(fake), random.Random(0)
+    model, reference, x = with_cache(fake, path, 0.9, layers=8, share=0)
+    rng = random.Random(0)
     for _ in range(3):
         model(x)
     assert streamer_of(fake).source._ring._pieces
@@ -170,9 +162,8 @@ def test_skipping_a_read_ahead_does_not_strand_those_behind_it(path):
     assert_clean(run_child(code, path, timeout=30), "{-1}")
 
 
-def test_the_model_that_is_not_running_gives_way(pager, tmp_path):
-    cache(pager, 8)
-    call = several(pager, tmp_path, count=2, layers=8)
+def test_the_model_that_is_not_running_is_evicted(pager, tmp_path):
+    call = several(pager, tmp_path, count=2, room=8)
     for _ in range(2):
         for n in 0, 1:
             assert [call(n) for _ in range(3)] == [8, 0, 0]
@@ -180,23 +171,19 @@ def test_the_model_that_is_not_running_gives_way(pager, tmp_path):
 
 @pytest.mark.parametrize(("count", "room"), [(2, 8), (4, 16)])
 def test_a_loop_over_models_does_not_thrash_the_cache(pager, tmp_path, count, room):
-    cache(pager, room)
-    call = several(pager, tmp_path, count, layers=8)
+    call = several(pager, tmp_path, count, room)
     laps = [sum(call(n) for n in range(count)) for _ in range(4)]
     assert laps[-1] <= 9 * count - room + 2 and pager.stats().host_bytes <= room * LAYER
 
 
-def test_a_model_that_has_left_the_loop_gives_way_to_those_in_it(pager, tmp_path):
-    cache(pager, 18)
-    call = several(pager, tmp_path, count=3, layers=8)
+def test_a_model_that_has_left_the_loop_is_evicted_for_those_in_it(pager, tmp_path):
+    call = several(pager, tmp_path, count=3, room=18)
     call(2)
     assert [call(0) + call(1) for _ in range(4)][-1] == 0
 
 
 def test_a_lower_host_budget_holds_at_once(pager, path):
-    cache(pager, 12)
-    model, reference = from_file(pager, path, share=0)
-    x = inputs(pager)
+    model, reference, x = with_cache(pager, path, 12, share=0)
     model(x)
     cache(pager, 3)
     assert pager.stats().host_bytes == 3 * LAYER and torch.equal(model(x), reference(x))
@@ -266,9 +253,7 @@ def test_500_rounds_of_patching_a_lora_level_off_and_log_once(fake, driver, path
     locked, host, process = zip(*held, strict=True)
     assert min(locked[100:]) > 0 and max(locked) <= 2 * size
     assert max(host[100:]) <= max(host[:20]) <= 5 * size
-    assert (
-        min(process[-50:]) - max(process[:100]) < rounds // 10 * size
-    )  # a weight lost each round is 7 times that
+    assert min(process[-50:]) - max(process[:100]) < rounds // 10 * size  # a leak each round is 7 times that
     assert len(caplog.records) == 1 and "is used up" in caplog.text and path.read_bytes() == original
 
 
@@ -296,9 +281,8 @@ def test_a_state_dict_is_lent_and_only_an_edit_keeps_it(pager, path, stored):
 
 @pytest.mark.parametrize("layers", [0.5, 12])
 def test_a_restored_model_lets_go_of_its_file(pager, path, layers):
-    cache(pager, layers)
-    model, reference = from_file(pager, path, layers=3, share=0)
-    model(inputs(pager))
+    model, reference, x = with_cache(pager, path, layers, layers=3, share=0)
+    model(x)
     aimdo.restore(model)
     gc.collect()
     assert WINDOWS or str(path) not in [each.path for each in psutil.Process().open_files()]
@@ -323,8 +307,7 @@ def test_the_ring_reads_on_glibcs_threads_where_it_can_and_keeps_no_descriptors(
         monkeypatch.setattr(aio, "_library", lambda: None)
     elif not aio._library():
         pytest.skip("needs glibc")
-    cache(fake, 0.5)
-    (model, reference), x = from_file(fake, path, share=0), inputs(fake)
+    model, reference, x = with_cache(fake, path, 0.5, share=0)
     model(x)  # a first read is hashed too, on Python's threads
     aimdo.release(model)
     gc.collect()
@@ -394,9 +377,7 @@ def test_a_read_that_fails_or_is_interrupted_leaves_no_half_filled_weight(pager,
 @pytest.mark.parametrize("layers", [0.5, 12])
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_file_that_is_truncated_later_is_an_error_and_no_crash(pager, path, layers, warm):
-    cache(pager, layers)
-    model, _ = from_file(pager, path, layers=4, share=0)
-    x = inputs(pager)
+    model, _, x = with_cache(pager, path, layers, layers=4, share=0)
     if warm:
         model(x)
         stays_mapped = pager._device.backend.locks_files and not WINDOWS  # which shortens no file that is mapped
