@@ -16,8 +16,8 @@ from collections.abc import Iterable
 import numpy
 import torch
 
-from aimdo.backends.libraries import MappedFiles
-from aimdo.backends.mappings import Mapping, can_map_more_files
+from aimdo.backends.mappings import MappedFiles, Mapping, can_map_more_files
+from aimdo.backends.platforms.interrupts import is_from_handler, raise_if_from_handler
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.device import Device
 from aimdo.storage.copies import HostCopy, InMemory, Loan, ModelCache
@@ -25,7 +25,6 @@ from aimdo.storage.host_cache import HostCache
 from aimdo.storage.lender import Lender
 from aimdo.storage.reader import CHUNK, THREADS, Piece, ReadRing, Threads
 from aimdo.storage.stored import Extent, Stored
-from aimdo.util.interrupts import is_from_handler, raise_if_from_handler
 from aimdo.util.sizes import KiB, MiB, round_up
 
 _SMALLEST_RING, _LARGEST_RING = 64 * KiB, 256 * MiB
