@@ -242,7 +242,8 @@ class Recorder(Journal):
             warm = not owner.is_learning
             self._trace.models.append(records.Model(owner.name, warm=warm, absent=warm and not was_resident))
             self._learning.add(number)
-        self._finalizers.append(weakref.finalize(owner, self._gone.append, number))
+        watched = (owner.owner() if isinstance(owner, PageTable) else None) or owner  # a table outlives its VBAR
+        self._finalizers.append(weakref.finalize(watched, self._gone.append, number))
         self._update_weights(owner)
         table = owner if isinstance(owner, PageTable) else owner.table
         if table and table.limit:

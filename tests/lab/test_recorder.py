@@ -240,3 +240,12 @@ def test_timers_are_used_again_and_freed(driver, fake, monkeypatch):
             touch(*regions)
         assert len(driver.events) <= 10
     assert len(trace.events) == 100 and not driver.events and not driver.locked
+
+
+def test_a_dropped_vbar_is_closed_in_the_trace_at_once(host):
+    with aimdo.record() as trace:
+        vbar, regions = paged(host, 1)
+        touch(*regions)
+        del vbar, regions
+        touch(*paged(host, 1)[1])
+    assert [event.kind for event in trace.events][:3] == ["use", "close", "use"]
