@@ -12,22 +12,19 @@ from typing import Any, TypeVar
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _mark(function: Any, callees_too: bool) -> None:
-    import torch
+def _mark(function: F, callees_too: bool) -> F:
+    from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
-    frames = torch._C._dynamo.eval_frame
-    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    strategy = frames._FrameExecStrategy(skip, skip if callees_too else default)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    for_callees = _FrameAction.SKIP if callees_too else _FrameAction.DEFAULT
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, for_callees))
+    return function
 
 
 def never_compiled(function: F) -> F:
-    """Neither it, nor anything that it calls."""
-    _mark(function, callees_too=True)
-    return function
+    """Have dynamo compile neither `function` nor anything that it calls."""
+    return _mark(function, callees_too=True)
 
 
-def passed_through(function: F) -> F:
-    """Not it, but what it calls."""
-    _mark(function, callees_too=False)
-    return function
+def compile_callees_only(function: F) -> F:
+    """Have dynamo skip `function`, but compile what it calls."""
+    return _mark(function, callees_too=False)

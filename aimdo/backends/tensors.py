@@ -1,4 +1,4 @@
-"""Tensors over addresses that torch did not allocate."""
+"""Tensors over addresses that torch did not allocate. torch is imported only when one is made."""
 
 from __future__ import annotations
 
@@ -11,25 +11,14 @@ if TYPE_CHECKING:
 
 
 def outside_inference_mode() -> AbstractContextManager[object]:
-    """Tensors made in this context can be used in any mode.
+    """Return a context whose new tensors can be used in any mode.
 
     Ctrl-C can cut `torch.inference_mode(False)` short, which leaves the thread's grad mode wrong. The C++
     guard under it has no such gap.
     """
-    import torch
+    from torch._C import _InferenceMode
 
-    return torch._C._InferenceMode(False)
-
-
-def copy_flags(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """Have `target` read its bytes conjugated or negated, just as `source` does, and return it."""
-    import torch
-
-    if source.is_conj() != target.is_conj():
-        torch._C._set_conj(target, source.is_conj())
-    if source.is_neg() != target.is_neg():
-        torch._C._set_neg(target, source.is_neg())
-    return target
+    return _InferenceMode(False)
 
 
 def tensor_at(
@@ -47,9 +36,10 @@ def tensor_at(
     while it is unmapped.
     """
     import torch
+    from torch._C import _construct_storage_from_data_pointer, _DisableFuncTorch
 
-    storage = torch._C._construct_storage_from_data_pointer(address, torch.device(device), nbytes)
+    storage = _construct_storage_from_data_pointer(address, torch.device(device), nbytes)
     if owner is not None:
-        storage._aimdo_owner = owner  # type: ignore[attr-defined]
-    with outside_inference_mode(), torch._C._DisableFuncTorch():  # a transform would wrap it
+        storage.aimdo_owner = owner  # type: ignore[attr-defined]
+    with outside_inference_mode(), _DisableFuncTorch():  # a transform would wrap it
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)  # type: ignore

@@ -1,1 +1,1 @@
-"""From modules, checkpoints and libraries to offloaded models."""
+"""Turn a module into an offloaded one (install.py), with values from RAM, a checkpoint or a library's folder."""

@@ -26,6 +26,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only  # torch has no public walk over nested arguments
 
 from aimdo.loading.modes import LocalDispatchMode
+from aimdo.models.internals import schema_of
 
 _CONSTRUCTORS = {"Tensor", "FloatTensor", "DoubleTensor", "HalfTensor", "BFloat16Tensor", "from_numpy"}
 _DTYPES = {"get_default_dtype", "dtype", "float", "float32", "float64", "double", "float16", "half", "bfloat16"}
@@ -33,14 +34,14 @@ _DTYPES = {"get_default_dtype", "dtype", "float", "float32", "float64", "double"
 
 @contextmanager
 def default_dtype(dtype: Callable[[], torch.dtype]) -> Iterator[None]:
-    """`dtype` is asked each time, so it may differ between the parts of a model."""
+    """Make `dtype()` this thread's default. It is asked each time, so it may differ between a model's parts."""
     calls = _Calls(dtype)
     with calls, _Operations(dtype, calls):
         yield
 
 
 class _Calls(TorchFunctionMode):
-    """The second way and the fourth."""
+    """Applies the dtype to Python's floats, and where the code passes on `get_default_dtype()`."""
 
     def __init__(self, dtype: Callable[[], torch.dtype]) -> None:
         super().__init__()
@@ -64,7 +65,7 @@ class _Calls(TorchFunctionMode):
 
 
 class _Operations(LocalDispatchMode):
-    """The first way and the third."""
+    """Applies the dtype where an operation makes floats out of none, and to `torch.Tensor(3)`."""
 
     def __init__(self, dtype: Callable[[], torch.dtype], calls: _Calls) -> None:
         super().__init__()
@@ -84,7 +85,7 @@ class _Operations(LocalDispatchMode):
             if not _has_floats(result := func(*args, **kwargs)):
                 return result
             return func(*tree_map_only(Tensor, lambda tensor: tensor.to(self._dtype()), args), **kwargs)
-        is_factory = any(each.name == "device" for each in func._schema.arguments)
+        is_factory = any(each.name == "device" for each in schema_of(func).arguments)
         if is_factory and func(*args, **kwargs | {"device": torch.device("meta")}).is_floating_point():
             kwargs = kwargs | {"dtype": self._dtype()}
         return func(*args, **kwargs)
@@ -100,7 +101,7 @@ def _is_python_floats(data: object) -> bool:
 
 
 def _callers() -> Iterator[FrameType]:
-    """The frames of the code that runs under the mode, from the innermost. torch's own dispatching is left out."""
+    """Yield the frames of the code under the mode, from the innermost, without torch's own dispatching."""
     frame, has_begun = inspect.currentframe(), False
     while frame:
         module = frame.f_globals.get("__name__", "")
@@ -113,7 +114,7 @@ def _callers() -> Iterator[FrameType]:
 
 
 def _latest(frame: FrameType, names: Collection[str]) -> str | None:
-    """Which of `names` is the last before the frame's present instruction."""
+    """Return which of `names` comes last before the frame's present instruction."""
     earlier = (each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti)
     found = [each.argval for each in earlier if each.opcode in dis.hasname and each.argval in names]
     return found[-1] if found else None

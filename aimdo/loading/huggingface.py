@@ -1,7 +1,9 @@
-"""What the checkpoints of transformers and diffusers leave unsaid: older names, fused experts, and buffers.
+"""Rename the keys, fuse the experts and compute the buffers of a model, as transformers and diffusers do.
 
 Neither library is imported here unless the model is one of theirs.
 """
+
+# ruff: noqa: SLF001  (diffusers renames old keys in a private method)
 
 from __future__ import annotations
 
@@ -17,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from aimdo.loading import skeleton
 from aimdo.storage.stored import Stored
 
-_MODULES_OWN = frozenset(vars(nn.Module()))
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def is_from(library: str, kind: type) -> bool:
@@ -25,14 +27,14 @@ def is_from(library: str, kind: type) -> bool:
 
 
 def fresh_buffers(module: nn.Module, names: Collection[str]) -> dict[str, Tensor]:
-    """The values that those of the named buffers start with, whose model can be built again from its config."""
+    """Return the initial values of the named buffers, wherever their model can be built again from its config."""
     values: dict[str, Tensor] = {}
     for path, part in module.named_modules():
         if not _can_be_rebuilt(part):
             continue
         lead = path and path + "."
         wanted = {name.removeprefix(lead) for name in names if name.startswith(lead) and name not in values}
-        for name, buffer in _twin(part, wanted).named_buffers(remove_duplicate=False) if wanted else ():
+        for name, buffer in _rebuild(part, wanted).named_buffers(remove_duplicate=False) if wanted else ():
             if name in wanted and not buffer.is_meta and buffer.shape == part.get_buffer(name).shape:
                 values[lead + name] = buffer
     return values
@@ -47,11 +49,11 @@ def fill_attributes(module: nn.Module) -> None:
             (path, name): each
             for path, each in part.named_modules()
             for name, value in vars(each).items()
-            if name not in _MODULES_OWN and _holds_meta(value)
+            if name not in _MODULE_ATTRIBUTES and _holds_meta(value)
         }
-        twins = dict(_twin(part, ()).named_modules()) if unset else {}
+        rebuilt = dict(_rebuild(part, ()).named_modules()) if unset else {}
         for (path, name), each in unset.items():
-            value = vars(twins[path]).get(name) if path in twins else None
+            value = vars(rebuilt[path]).get(name) if path in rebuilt else None
             if value is not None and not _holds_meta(value):
                 vars(each)[name] = value
 
@@ -65,8 +67,8 @@ def _can_be_rebuilt(part: nn.Module) -> bool:
     return is_theirs and hasattr(part, "from_pretrained") and getattr(part, "config", None) is not None
 
 
-def _twin(part: Any, buffers: Collection[str]) -> Any:
-    """`part` as its library would load it in the dtype that most of it has, with values in the named buffers."""
+def _rebuild(part: Any, buffers: Collection[str]) -> Any:
+    """Build `part` as its library would load it in its main dtype, with values in the named buffers."""
     sizes: Counter[torch.dtype] = Counter()
     for parameter in part.parameters():
         if parameter.is_floating_point() and parameter.itemsize > 1:
@@ -74,16 +76,16 @@ def _twin(part: Any, buffers: Collection[str]) -> Any:
     dtype = sizes.most_common(1)[0][0] if sizes else torch.get_default_dtype()
     if is_from("diffusers", type(part)):
         return skeleton.of_diffusers(type(part), part.config, dtype)
-    twin = skeleton.of_transformers(type(part), part.config, dtype)
-    for name, buffer in twin.named_buffers(remove_duplicate=False):
+    model = skeleton.of_transformers(type(part), part.config, dtype)
+    for name, buffer in model.named_buffers(remove_duplicate=False):
         if name in buffers:  # so that its values are rounded once
             buffer.data = buffer.data.to(part.get_buffer(name).dtype)
-    skeleton.initialize(twin, buffers, dtype)
-    return twin
+    skeleton.initialize(model, buffers, dtype)
+    return model
 
 
 def translate(module: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """Stored tensors under the names that the module has today."""
+    """Return the stored tensors under the names that the module has today."""
     if is_from("diffusers", type(module)) and hasattr(module, "_fix_state_dict_keys_on_load"):
         module._fix_state_dict_keys_on_load(tensors)
     elif is_from("transformers", type(module)) and hasattr(module, "_get_dtype_plan"):  # version 5 and later
@@ -120,14 +122,14 @@ def _for_transformers(model: Any, tensors: dict[str, Stored]) -> dict[str, Store
         else:
             table[name] = _fused(name, converter, columns)
     for one, other in getattr(model, "all_tied_weights_keys", {}).items():
-        for name, twin in (one, other), (other, one):
-            if twin in table:
-                table.setdefault(name, table[twin])
+        for name, tied in (one, other), (other, one):
+            if tied in table:
+                table.setdefault(name, table[tied])
     return table
 
 
 def _fused(name: str, converter: Any, columns: list[list[Stored]]) -> Stored:
-    """Stacking experts, and joining their matrices by rows, only puts whole tensors one after another."""
+    """Stack experts, or join matrices by rows. Those only put whole tensors one after another, so need no read."""
     steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
     first = next(column[0] for column in columns if column)
     stacks = steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])

@@ -1,4 +1,4 @@
-"""Take a module over, and give it back."""
+"""Offload a module or a pipeline, release its memory, and restore it."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.core.lock import setting_up
-from aimdo.loading import weights as loading
-from aimdo.models import choice, patches
-from aimdo.models.adoption import adopt
+from aimdo.loading.weights import Load, prepare
+from aimdo.models import pageable, patches
 from aimdo.models.conversion import Placement
-from aimdo.models.spans import extent, joint_span, skew_of
-from aimdo.models.subclasses import as_parameter, leaves, offloaded_weights, rebuilt, weights_in, while_locked
-from aimdo.models.tensor import WeightTensor, become, worth_paging
+from aimdo.models.internals import as_parameter, convert_tensors
+from aimdo.models.spans import extent, skew_of, span
+from aimdo.models.subclasses import leaves, map_leaves, models_of, offloaded_weights, weights_in, while_locked
+from aimdo.models.tensor import WeightTensor, become
+from aimdo.models.weight import adopt, adopt_group
 from aimdo.registry import OpenDevice, on_trial
 from aimdo.storage.checkpoint import Checkpoint
 from aimdo.storage.progress import Progress
@@ -28,12 +29,12 @@ from aimdo.util.interrupts import Uninterrupted
 
 
 def _modules(target: object, verb: str) -> dict[str, nn.Module]:
-    """A module, or those of a pipeline, by name."""
+    """Return a module, or those of a pipeline, by name."""
     if isinstance(target, nn.Module):
         return {type(target).__name__: target}
     components = getattr(target, "components", None)
-    modules = dict(components) if isinstance(components, Mapping) else {}
-    modules = {name: each for name, each in modules.items() if isinstance(each, nn.Module)}
+    named = components.items() if isinstance(components, Mapping) else ()
+    modules = {name: each for name, each in named if isinstance(each, nn.Module)}
     if not modules:
         raise TypeError(
             f"aimdo.{verb}() takes a torch.nn.Module or a diffusers pipeline, not {type(target).__name__}."
@@ -54,15 +55,16 @@ def _check_tensors(module: nn.Module, has_checkpoint: bool) -> None:
 
 
 def _sizes(module: nn.Module) -> Iterator[int]:
-    """Of the weights that it has, or will have."""
-    yield from (weight._use.weight.encoding.region_bytes for weight in offloaded_weights(module))
-    for group in choice.plain_groups(module):
-        yield skew_of(list(group.values())) + len(joint_span(group.values()))
-    for parameter in choice.packed_parameters(module).values():
+    """Yield the size of each weight that a module has, or will have."""
+    yield from (weight.aimdo_use.weight.encoding.region_bytes for weight in offloaded_weights(module))
+    for group in pageable.plain_groups(module):
+        yield skew_of(list(group.values())) + len(span(group.values()))
+    for parameter in pageable.wrapper_parameters(module).values():
         yield sum(map(extent, leaves(parameter)))
 
 
 def install(target: object, checkpoint: Checkpoint | None, prefix: str | None, keywords: dict[str, Any]) -> None:
+    """Offload a module or a pipeline. If that fails, the modules that were ordinary are so again."""
     with setting_up:  # two threads may offload or restore one model
         _install(target, checkpoint, prefix, keywords)
 
@@ -77,7 +79,7 @@ def _install(target: object, checkpoint: Checkpoint | None, prefix: str | None, 
         _check_tensors(module, bool(checkpoint))
         if (step := patches.step_forward(module)) and not step.model.device.closed:
             keywords = {"device": step.model.device.name} | keywords
-    load = loading.prepare(target, checkpoint, prefix) if checkpoint and isinstance(target, nn.Module) else None
+    load = prepare(target, checkpoint, prefix) if checkpoint and isinstance(target, nn.Module) else None
 
     sizes = [size for module in modules.values() for size in _sizes(module)]
     sizes += [stored.nbytes for _, stored in load.stored.values()] if load else []
@@ -85,67 +87,69 @@ def _install(target: object, checkpoint: Checkpoint | None, prefix: str | None, 
     with on_trial(keywords, weight_bytes=max(sizes, default=0)) as opened:
         try:
             for name, module in modules.items():
-                _take_over(module, name, opened, load)
+                _offload(module, name, opened, load)
         except BaseException:
             if load:
                 load.undo()
             for module in new:
-                _give_back(module)
+                _restore(module)
             raise
 
 
-def _take_over(module: nn.Module, name: str, opened: OpenDevice, load: loading.Load | None) -> None:
+def _offload(module: nn.Module, name: str, opened: OpenDevice, load: Load | None) -> None:
     device, models = opened.device, opened.models(Store)
     step = patches.step_forward(module)
-    homes = {model.device for model in _models(module)}
-    model = step.model if step and homes == {device} and not step.model.closed else PagedModel(models, name)
-    if homes - {device}:  # a closed pager, or another device
-        moving = loading.Load(module)
-        _give_back(module, moving)
+    devices = {model.device for model in _models(module)}
+    model = step.model if step and devices == {device} and not step.model.closed else PagedModel(models, name)
+    if devices - {device}:  # a closed pager, or another device
+        moving = Load(module)
+        _restore(module, moving)
         moving.apply(model)
         step = None
     if not step or step.model is not model:
-        patches.patch_root(module, model)
+        module.forward = patches.StepForward(module, model)
 
     with models.streamer.lock:
         model.forget_plan()
         if load:
             load.apply(model)
-        for group in choice.plain_groups(module):
-            weight, views = adopt(model, next(iter(group)), list(group.values()))
+        for group in pageable.plain_groups(module):
+            weight, metas = adopt_group(model, next(iter(group)), list(group.values()))
             with Uninterrupted():
-                for parameter, view in zip(group.values(), views, strict=True):
-                    become(parameter, WeightTensor._parameter(weight, view))
-        for path, parameter in choice.packed_parameters(module).items():
-            _page_parts(model, path, parameter)
+                for parameter, meta in zip(group.values(), metas, strict=True):
+                    become(parameter, as_parameter(WeightTensor(weight, meta)))
+        for path, parameter in pageable.wrapper_parameters(module).items():
+            _page_inner_tensors(model, path, parameter)
         model.lay_out()
     for each in module.modules():
         patches.patch(each)
     with outside_inference_mode():
-        module._apply(Placement(device))  # the small parameters, and the buffers
+        convert_tensors(module, Placement(device))  # the small parameters, and the buffers
 
 
-def _page_parts(model: PagedModel, name: str, parameter: Tensor) -> None:
+def _page_inner_tensors(model: PagedModel, name: str, parameter: Tensor) -> None:
     numbers = itertools.count()
 
     def page(part: Tensor) -> Tensor:
-        if not worth_paging(part):
+        if not pageable.worth_paging(part):
             return Placement(model.device)(part)
-        weight, (view,) = adopt(model, f"{name}.{next(numbers)}", [part])
-        weight.is_packed = True
-        return WeightTensor(weight, view)
+        weight, meta = adopt(model, f"{name}.{next(numbers)}", part)
+        weight.is_inner = True
+        return WeightTensor(weight, meta)
 
     with outside_inference_mode(), torch.no_grad():
-        paged = as_parameter(rebuilt(parameter, page))
+        paged = as_parameter(map_leaves(parameter, page))
     with Uninterrupted():
         become(parameter, paged)
 
 
 def _models(module: nn.Module) -> set[PagedModel]:
-    """Those that it is a part of, and those within it."""
-    within = {step.model for each in module.modules() if (step := patches.step_forward(each))}
-    uses = [vars(weight).get("_use") for weight in offloaded_weights(module)]  # none, if it was just restored
-    return within | {use.weight.model for use in uses if use}
+    """Return the offloaded models that a module is a part of, and those within it."""
+    return {*_models_within(module), *models_of(offloaded_weights(module))}
+
+
+def _models_within(module: nn.Module) -> list[PagedModel]:
+    return [step.model for each in module.modules() if (step := patches.step_forward(each))]
 
 
 def release(target: object) -> None:
@@ -158,25 +162,25 @@ def release(target: object) -> None:
 
 def uninstall(target: object) -> None:
     for module in _modules(target, "restore").values():
-        _give_back(module)
+        _restore(module)
 
 
-def _give_back(module: nn.Module, moving: loading.Load | None = None) -> None:
-    """Weights in files are read first, which may fail or be interrupted. With `moving`, they are left to it."""
+def _restore(module: nn.Module, moving: Load | None = None) -> None:
+    """Make a module ordinary. Weights in files are read first, which may fail, or else are left to `moving`."""
     with setting_up:
         if _models(module):
             while_locked(offloaded_weights(module), lambda: _make_ordinary(module, moving))
 
 
-def _make_ordinary(module: nn.Module, moving: loading.Load | None) -> None:
+def _make_ordinary(module: nn.Module, moving: Load | None) -> None:
     paged = {name: parameter for name, parameter in module.named_parameters() if weights_in(parameter)}
     for name, parameter in paged.items():
-        if moving and isinstance(parameter, WeightTensor) and (stored := parameter._stored()):
+        if moving and isinstance(parameter, WeightTensor) and (stored := parameter.stored_in_files()):
             moving.stored[name] = parameter, stored
     values = _values(module, {name: p for name, p in paged.items() if not (moving and name in moving.stored)})
-    closing = [step.model for each in module.modules() if (step := patches.step_forward(each))]
+    closing = _models_within(module)
     with Uninterrupted(), outside_inference_mode():
-        for weight in [part._use.weight for parameter in paged.values() for part in weights_in(parameter)]:
+        for weight in [part.aimdo_use.weight for parameter in paged.values() for part in weights_in(parameter)]:
             weight.model.invalidate(weight, is_edit=weight.model not in closing)  # the last that may fail
         for model in closing:
             model.close()
@@ -184,11 +188,12 @@ def _make_ordinary(module: nn.Module, moving: loading.Load | None) -> None:
             patches.unpatch(each)
         for name, parameter in paged.items():
             become(parameter, as_parameter(values.get(name, torch.empty(0, device="meta"))))
-        module._apply(lambda tensor: tensor if tensor.is_meta else tensor.cpu())
+        convert_tensors(module, lambda tensor: tensor if tensor.is_meta else tensor.cpu())
 
 
 def _values(module: nn.Module, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    weights = [tensor._use.weight for parameter in parameters.values() for tensor in weights_in(parameter)]
+    """Return the values of offloaded parameters on the CPU, reading those that are in files."""
+    weights = [tensor.aimdo_use.weight for parameter in parameters.values() for tensor in weights_in(parameter)]
     stored = [weight for weight in weights if weight.copy.stored]
     for model in {weight.model for weight in stored}:
         model.release()  # so that the cache and the values are not both in RAM
@@ -201,13 +206,13 @@ def _values(module: nn.Module, parameters: Mapping[str, Tensor]) -> dict[str, Te
     def value(part: Tensor) -> Tensor:
         if not isinstance(part, WeightTensor):
             return part.cpu()
-        result = part._read()
-        if part._use.weight.copy.stored:
+        result = part.host_values()
+        if part.aimdo_use.weight.copy.stored:
             progress.advance(result.nbytes)
         return result
 
     try:
         with outside_inference_mode(), torch.no_grad():
-            return {name: rebuilt(parameter, value) for name, parameter in parameters.items()}
+            return {name: map_leaves(parameter, value) for name, parameter in parameters.items()}
     finally:
         progress.stop()

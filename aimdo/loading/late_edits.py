@@ -1,4 +1,4 @@
-"""What the `_init_weights` of a transformers model writes to weights that are loaded already.
+"""Repeat the edits that the `_init_weights` of a transformers model makes to weights that are loaded already.
 
 It should leave them alone, but some zero a row or scale a matrix, and the library's model then has those values.
 aimdo runs it while the weights are on the meta device. So the writes are recorded, and made after the load.
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from aimdo.loading.modes import LocalDispatchMode
+from aimdo.models.internals import schema_of, storage_id
 
 
 class _Edit(NamedTuple):
@@ -32,19 +33,20 @@ class LateEdits(LocalDispatchMode):
         super().__init__()
         self._model = model
         self._edits: list[_Edit] = []
-        self._names = {_storage(x): name for name, x in _tensors(model).items() if _is_marked(x)}
+        self._names = {storage_id(x): name for name, x in _tensors(model).items() if _is_marked(x)}
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func._schema.is_mutable and args and isinstance(args[0], Tensor) and _storage(args[0]) in self._names:
+        is_edit = schema_of(func).is_mutable and args and isinstance(args[0], Tensor)
+        if is_edit and (name := self._names.get(storage_id(args[0]))):
             is_random = torch.Tag.nondeterministic_seeded in func.tags
             has_values = not any(isinstance(x, Tensor) and x.is_meta for x in tree_leaves((args[1:], kwargs)))
-            if has_values and not is_random and not _is_guarded(args[0]):
-                self._edits.append(_Edit(self._names[_storage(args[0])], args[0].detach(), func, args[1:], kwargs))
+            if has_values and not is_random and not _is_skipped(args[0]):
+                self._edits.append(_Edit(name, args[0].detach(), func, args[1:], kwargs))
         return func(*args, **kwargs)
 
     def apply(self) -> None:
-        """A write that changes nothing is skipped, since an edited weight stays in RAM."""
+        """Make the recorded writes. One that changes nothing is skipped, since an edited weight stays in RAM."""
         weights = _tensors(self._model) if self._edits else {}
         with torch.no_grad():
             for name, view, operation, args, kwargs in self._edits:
@@ -59,15 +61,11 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)  # on the meta device there is no address to go by
-
-
 def _is_marked(tensor: Tensor) -> bool:
     return getattr(tensor, "_is_hf_initialized", False)
 
 
-def _is_guarded(tensor: Tensor) -> bool:
-    """transformers patches the functions of `torch.nn.init` to skip a marked tensor. A view of it has no mark."""
+def _is_skipped(tensor: Tensor) -> bool:
+    """Return whether transformers would skip this write. Its `torch.nn.init` skips marked tensors, not views."""
     frames = traceback.walk_stack(inspect.currentframe())
     return _is_marked(tensor) and any(frame.f_globals is vars(nn.init) for frame, _ in frames)

@@ -1,4 +1,4 @@
-"""What building a model needs from torch, for the calling thread only.
+"""The modes under which a model is built. Each affects the calling thread only.
 
 The usual ways change the whole process: a registration hook, `fork_rng`, patches of `torch.nn.init`, and even
 `with torch.device(...)`, which keeps its device in a global too. A mode belongs to its thread.
@@ -10,26 +10,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _pop_torch_dispatch_stack, _push_on_torch_dispatch_stack
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors  # no public name lists what a default device applies to
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from aimdo.models.internals import schema_of
 from aimdo.models.tensor import become
+
+_FILLS: dict[object, Any] = {torch.ops.aten.rand_like: Tensor.uniform_, torch.ops.aten.randn_like: Tensor.normal_}
+_GET_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 
 
 class LocalDispatchMode(TorchDispatchMode):
-    """torch's own `__enter__` also sets global flags. They stop `torch.compile` in every thread, and two threads
-    that overlap leave them set."""
+    """A mode that sets no global flags. torch's stop `torch.compile` in all threads, and a race leaves them set."""
 
     def __enter__(self) -> None:
-        torch._C._push_on_torch_dispatch_stack(self)
+        _push_on_torch_dispatch_stack(self)
 
     def __exit__(self, *error: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
+        _pop_torch_dispatch_stack(None)
 
 
 class OwnGenerators(LocalDispatchMode):
-    """Random numbers come from copies of the default generators. They are the same, and none is used up."""
+    """Draws random numbers from copies of the default generators, which gives the same ones but uses up none."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,7 +41,8 @@ class OwnGenerators(LocalDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in func.tags or _has_generator(args, kwargs):
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if not is_random or any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
             return func(*args, **kwargs)
         device = kwargs.get("device") or next((x.device for x in args if isinstance(x, Tensor)), "cpu")
         generator = self._generator(torch.device(device))
@@ -58,18 +63,11 @@ class OwnGenerators(LocalDispatchMode):
         return self._generators.get(device)
 
 
-_FILLS: dict[object, Any] = {torch.ops.aten.rand_like: Tensor.uniform_, torch.ops.aten.randn_like: Tensor.normal_}
-
-
-def _has_generator(args: Any, kwargs: dict[str, Any]) -> bool:
-    return any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values()))
-
-
 def _with_generator(func: Any) -> Any:
-    """The overload that has the arguments of `func` and a generator."""
+    """Return the overload that has the arguments of `func` and a generator."""
 
     def signature(overload: Any) -> dict[str, str]:
-        return {each.name: str(each.type) for each in overload._schema.arguments}
+        return {each.name: str(each.type) for each in schema_of(overload).arguments}
 
     wanted = signature(func) | {"generator": "Optional[Generator]"}
     overloads = (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads())
@@ -77,7 +75,7 @@ def _with_generator(func: Any) -> Any:
 
 
 class DefaultDevice(TorchFunctionMode):
-    """New tensors are on `device`. `linspace` stays on the CPU, as in transformers: models read its values."""
+    """Puts new tensors on `device`. `linspace` stays on the CPU, as in transformers: models read its values."""
 
     def __init__(self, device: str) -> None:
         super().__init__()
@@ -91,7 +89,7 @@ class DefaultDevice(TorchFunctionMode):
 
 
 class MetaParameters(TorchFunctionMode):
-    """A parameter moves to the meta device as a module registers it, when torch asks for its `grad_fn`."""
+    """Moves a parameter to the meta device as a module registers it, which is when torch reads its `grad_fn`."""
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -100,6 +98,3 @@ class MetaParameters(TorchFunctionMode):
         elif getattr(func, "__module__", None) == "torch.nn.init" and kwargs and kwargs["tensor"].is_meta:
             return kwargs["tensor"]  # it would write nothing, and take a third of the time of a build
         return func(*args, **kwargs)
-
-
-_GET_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]

@@ -1,5 +1,7 @@
 """`aimdo.from_pretrained`: a model or pipeline of transformers or diffusers, with its weights left on disk."""
 
+# ruff: noqa: SLF001  (the libraries keep private which weights stay in fp32 or may be missing, and renamed classes)
+
 from __future__ import annotations
 
 import importlib
@@ -70,7 +72,7 @@ def _floating(dtype: object) -> torch.dtype | None:
 
 
 def _download(kind: Any, name: Location, is_pipeline: bool, subfolder: str, variant: str | None) -> Path:
-    """Only the configuration and the safetensors files that are needed. The hub's own cache keeps them."""
+    """Download only the configuration and the safetensors files that are needed, into the hub's own cache."""
     from huggingface_hub import snapshot_download
 
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
@@ -125,7 +127,7 @@ def _model(kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | No
 
 
 def _load_adapter(model: Any, folder: Path, device: str) -> None:
-    """transformers applies one that lies beside the weights."""
+    """Apply the adapter that lies beside the weights, as transformers does."""
     if not (folder / "adapter_model.safetensors").is_file():
         raise FileNotFoundError(f"{str(folder)!r} has an adapter_config.json, but no adapter_model.safetensors.")
     with OwnGenerators():  # peft gives its layers random values before it loads theirs
@@ -146,18 +148,14 @@ def _transformers_model(
 ) -> Any:
     config = _config(kind, folder)
     checkpoint = Checkpoint(folder / (getattr(config, "transformers_weights", None) or ""), variant)
-    stored = (
-        each.dtype
-        for each in checkpoint.tensors.values()
-        if each.dtype.is_floating_point and each.dtype.itemsize > 1
-    )
-    dtype = dtype or config.dtype or next(stored, torch.float32)
+    floats = (each.dtype for each in checkpoint.tensors.values() if each.dtype.is_floating_point)
+    dtype = dtype or config.dtype or next((each for each in floats if each.itemsize > 1), torch.float32)
     model = skeleton.of_transformers(kind, config, dtype)
     patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
     table = translate(model, dict(checkpoint.tensors))
     _untie(model, table)
     kept = {name for name in model.state_dict() if any(re.search(each, name) for each in patterns)}
-    _make_room(model, table, lambda name, tensor: torch.float32 if name in kept else tensor.dtype)
+    _set_dtypes(model, table, lambda name, tensor: torch.float32 if name in kept else tensor.dtype)
     for parameter in model.parameters():  # as transformers does, even with one that the model froze
         parameter.requires_grad_(parameter.is_floating_point())
     edits = skeleton.initialize(model, _left_out(model, table), dtype)
@@ -166,7 +164,7 @@ def _transformers_model(
     install(model.eval(), checkpoint, None, {"device": device})
     edits.apply()
     for tensor in model.state_dict(keep_vars=True).values():
-        tensor._is_hf_initialized = True  # or `_init_weights` would take it for a new one
+        skeleton.mark_as_loaded(tensor)
     if (folder / "adapter_config.json").exists():
         _load_adapter(model, folder, device)
     return model
@@ -190,7 +188,7 @@ def _config(kind: Any, folder: Path) -> Any:
 
 
 def _read_settings(model: Any, folder: Path) -> None:
-    """Those for generation, and what a few classes add to them in a `from_pretrained` of their own."""
+    """Read the generation settings, and what a few classes add to them in a `from_pretrained` of their own."""
     import transformers
 
     if model.can_generate():
@@ -223,12 +221,12 @@ def _diffusers_model(kind: Any, folder: Path, dtype: torch.dtype | None, variant
             return tensor.dtype
         return torch.float32 if kept & set(name.split(".")) else dtype
 
-    _make_room(model, table, dtype_of)
+    _set_dtypes(model, table, dtype_of)
     install(model.eval(), checkpoint, None, {"device": device})
     return model
 
 
-def _make_room(model: nn.Module, table: Collection[str], dtype_of: Callable[[str, Tensor], torch.dtype]) -> None:
+def _set_dtypes(model: nn.Module, table: Collection[str], dtype_of: Callable[[str, Tensor], torch.dtype]) -> None:
     """Give the tensors that the checkpoint fills the dtype and the strides that the library loads them with."""
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor) and (name in table or isinstance(tensor, nn.Parameter)):
@@ -236,7 +234,7 @@ def _make_room(model: nn.Module, table: Collection[str], dtype_of: Callable[[str
 
 
 def _untie(model: Any, table: dict[str, Stored]) -> None:
-    """As transformers does, with tied weights that are stored with two values."""
+    """Untie the weights that are stored with two different values, as transformers does."""
     for name, source in list(model.all_tied_weights_keys.items()):
         if name in table and source in table and not table[name].to(table[source].dtype).equals(table[source]):
             path, _, own_name = name.rpartition(".")
@@ -245,7 +243,7 @@ def _untie(model: Any, table: dict[str, Stored]) -> None:
 
 
 def _left_out(model: Any, table: Collection[str]) -> set[str]:
-    """The buffers that the checkpoint does not fill, and the parameters that it leaves out on purpose."""
+    """Return the buffers that the checkpoint does not fill, and the parameters that it leaves out on purpose."""
     saved, optional = model.state_dict(keep_vars=True), model._keys_to_ignore_on_load_missing or ()
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     absent = {name for name, _ in model.named_parameters() if name not in table}

@@ -1,9 +1,11 @@
-"""Models of transformers and diffusers as their own `from_pretrained` builds them, but without the weights.
+"""Build a model of transformers or diffusers as its own `from_pretrained` does, but without the weights.
 
-Each library has its way to values that are in no file. diffusers keeps what the constructor made. transformers
+They get the values that are in no file differently. diffusers keeps what the constructor made. transformers
 runs the constructor on the meta device, and later has `_init_weights` compute them, in the usual default dtype.
 The two round differently, so each is followed. Their own code for this changes the whole process, and is avoided.
 """
+
+# ruff: noqa: SLF001  (these are the private steps of transformers' `from_pretrained`, which has no public ones)
 
 from __future__ import annotations
 
@@ -22,7 +24,7 @@ from aimdo.backends.tensors import outside_inference_mode
 from aimdo.loading.default_dtype import default_dtype
 from aimdo.loading.late_edits import LateEdits
 from aimdo.loading.modes import DefaultDevice, MetaParameters, OwnGenerators
-from aimdo.models.subclasses import as_parameter
+from aimdo.models.internals import as_parameter, version_of
 from aimdo.models.tensor import become
 
 
@@ -38,7 +40,7 @@ def of_diffusers(kind: Any, config: Any, dtype: torch.dtype) -> Any:
 
 
 def of_transformers(kind: Any, config: Any, dtype: torch.dtype, device: str = "meta") -> Any:
-    """Its buffers are on `device`. `initialize` gives them their values."""
+    """Build a model with its buffers on `device`. `initialize` gives them their values."""
     config = copy.deepcopy(config)
     config.dtype = dtype
     dtypes = _ConfigDtypes(config)
@@ -47,40 +49,40 @@ def of_transformers(kind: Any, config: Any, dtype: torch.dtype, device: str = "m
             model = kind._from_config(config)
         else:
             model = kind.from_config(config, trust_remote_code=False)
-    dtypes.give_back(model)
+    dtypes.put_back(model)
     return model
 
 
 class _ConfigDtypes:
     """The dtypes of a config and of those within it, which are taken out of them while the model is built.
 
-    `_from_config` would make a config's dtype the default of the process, and hand it to the configs right below.
-    A part that is built by its constructor hands nothing on, so a config further down may keep the one it has.
+    `_from_config` would make a config's dtype the default of the process, and pass it to the configs right below.
+    A part that is built by its constructor passes nothing down, so a config further down may keep the one it has.
     """
 
     def __init__(self, config: Any) -> None:
         self._outermost: torch.dtype = config.dtype
         self._configs = list(_configs(config))
         self._dtypes = {id(each): each.dtype for each in self._configs}
-        self._hand_on(config, config.dtype)
+        self._pass_down(config, config.dtype)
         for each in self._configs:
             each.dtype = None
 
-    def _hand_on(self, config: Any, dtype: torch.dtype | None) -> None:
+    def _pass_down(self, config: Any, dtype: torch.dtype | None) -> None:
         self._dtypes |= {id(getattr(config, name)): dtype for name in config.sub_configs}
 
     def default(self) -> torch.dtype:
-        """What transformers would have made the default by now. Only the stack says which part is being built."""
+        """Return the default that transformers would have set by now. Only the stack says which part is built."""
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         configs = [frame.f_locals["config"] for frame in frames if frame.f_code.co_name == "_from_config"]
         default = self._outermost
         for config in reversed(configs):
             own = self._dtypes.get(id(config), default)
-            self._hand_on(config, own)
+            self._pass_down(config, own)
             default = own or default
         return default
 
-    def give_back(self, model: nn.Module) -> None:
+    def put_back(self, model: nn.Module) -> None:
         copies = [each for part in filter(_is_model, model.modules()) for each in _configs(part.config)]
         for each in self._configs + copies:
             each.dtype = self._dtypes.get(id(each), self._outermost)
@@ -109,27 +111,32 @@ def initialize(model: Any, names: Collection[str], dtype: torch.dtype) -> LateEd
             if name in names:
                 become(parameter, as_parameter(torch.zeros(parameter.shape, dtype=parameter.dtype, device="cpu")))
             else:
-                parameter._is_hf_initialized = True
+                mark_as_loaded(parameter)
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
             if name in names:
                 blank[name] = torch.zeros_like(buffer, device="cpu").clone()  # a clone has had no write
                 _set_buffer(model, name, blank[name])
             else:
-                buffer._is_hf_initialized = True
+                mark_as_loaded(buffer)
         edits = LateEdits(model)
         options = [model.is_custom_code()] if hasattr(model, "is_custom_code") else []
         with OwnGenerators(), DefaultDevice("cpu"), edits:
             _run_initializers(model, model, options)
     forgotten = [name for name, x in blank.items() if x is model.get_buffer(name) and _is_unwritten(x)]
     if forgotten:  # transformers leaves such a buffer holding whatever its memory held
-        twin = of_transformers(type(model), model.config, dtype, "cpu")
+        on_cpu = of_transformers(type(model), model.config, dtype, "cpu")
         for name in forgotten:
-            _set_buffer(model, name, twin.get_buffer(name).to(blank[name].dtype))
+            _set_buffer(model, name, on_cpu.get_buffer(name).to(blank[name].dtype))
     return edits
 
 
+def mark_as_loaded(tensor: Any) -> None:
+    """Keep `_init_weights` from taking a tensor for a new one."""
+    tensor._is_hf_initialized = True
+
+
 def _run_initializers(module: Any, owner: Any, options: list[bool]) -> None:
-    """Children first, each by the `_init_weights` of the nearest model around it."""
+    """Initialize each module, children first, with the `_init_weights` of the nearest model around it."""
     owner = module if _is_model(module) else owner
     for child in module.children():
         _run_initializers(child, owner, options)
@@ -142,11 +149,11 @@ def _set_buffer(model: nn.Module, name: str, value: Tensor) -> None:
 
 
 def _is_unwritten(buffer: Tensor) -> bool:
-    return buffer.numel() > 0 and buffer._version == 0 and not buffer.any()  # a write to `.data` is not counted
+    return buffer.numel() > 0 and version_of(buffer) == 0 and not buffer.any()  # `.data` moves no version
 
 
 class _SeemsMeta(TorchFunctionMode):
-    """transformers' constructors patch `torch.nn.init`, unless `torch.tensor([])` is on the meta device."""
+    """Puts `torch.tensor([])` on the meta device. Otherwise transformers' constructors patch `torch.nn.init`."""
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.tensor and not kwargs and isinstance(args[0], list) and not args[0]:

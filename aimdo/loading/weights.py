@@ -1,21 +1,25 @@
 """Match a model with a checkpoint. Everything is checked, and the small tensors are read, before any change."""
 
+# ruff: noqa: SLF001  (`register_buffer` would run hooks, and no public call says which buffers are persistent)
+
 from __future__ import annotations
 
 import logging
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from aimdo.backends.tensors import outside_inference_mode
-from aimdo.loading import companions, huggingface
-from aimdo.models.adoption import adopt_stored
-from aimdo.models.choice import is_pageable, recurrent_parameters
-from aimdo.models.subclasses import as_parameter, offloaded_weights
+from aimdo.loading import huggingface, quantized
+from aimdo.models.internals import as_parameter
+from aimdo.models.pageable import is_pageable, recurrent_parameters
+from aimdo.models.subclasses import offloaded_weights
 from aimdo.models.tensor import WeightTensor, become
+from aimdo.models.weight import adopt
 from aimdo.storage.checkpoint import Checkpoint
 from aimdo.storage.progress import Progress
 from aimdo.storage.reader import Piece, Threads
@@ -29,10 +33,12 @@ _MOST_PREFIXES = 8
 
 
 class _Wanted(NamedTuple):
+    """A parameter or buffer that a checkpoint may fill."""
+
     tensor: Tensor
     names: list[str]  # several, if it is tied
     is_required: bool
-    is_saved: bool  # a non-persistent buffer is not
+    is_persistent: bool
 
 
 class Load:
@@ -44,7 +50,7 @@ class Load:
         self.values: dict[int, Tensor] = {}  # by the id of the parameter or buffer that gets each
         self.bytes_read = 0
         self._old_parameters: list[tuple[Tensor, Tensor]] = []
-        self._old_buffers: list[tuple[nn.Module, str, Tensor]] = []
+        self._old_buffers: list[tuple[dict[str, Any], str, Tensor]] = []
 
     def apply(self, model: PagedModel) -> None:
         def swap(parameter: Tensor, other: Tensor) -> None:
@@ -53,23 +59,23 @@ class Load:
 
         with Uninterrupted():
             for name, (parameter, stored) in self.stored.items():
-                swap(parameter, WeightTensor._parameter(*adopt_stored(model, name, stored)))
+                swap(parameter, as_parameter(WeightTensor(*adopt(model, name, stored))))
             for parameter in self._module.parameters():
                 if id(parameter) in self.values:
                     swap(parameter, as_parameter(self.values[id(parameter)]))
-            for owner in self._module.modules():
-                for name, buffer in owner._buffers.items():
+            for buffers in [owner._buffers for owner in self._module.modules()]:
+                for name, buffer in buffers.items():
                     if buffer is not None and id(buffer) in self.values:
-                        self._old_buffers.append((owner, name, buffer))
-                        owner._buffers[name] = self.values[id(buffer)]
+                        self._old_buffers.append((buffers, name, buffer))
+                        buffers[name] = self.values[id(buffer)]
             model.device.counters.read_bytes += self.bytes_read
 
     def undo(self) -> None:
         with Uninterrupted():
             for parameter, old in self._old_parameters:
                 become(parameter, old)
-            for owner, name, buffer in self._old_buffers:
-                owner._buffers[name] = buffer
+            for buffers, name, buffer in self._old_buffers:
+                buffers[name] = buffer
 
 
 def prepare(module: nn.Module, checkpoint: Checkpoint, prefix: str | None) -> Load:
@@ -79,8 +85,8 @@ def prepare(module: nn.Module, checkpoint: Checkpoint, prefix: str | None) -> Lo
         )
     wanted = _wanted(module)
     table = _table(module, wanted, checkpoint, prefix)
-    saved = {name: each.tensor for each in wanted if each.is_saved for name in each.names}
-    companions.refuse_unread(checkpoint, table, saved)
+    saved = {name: each.tensor for each in wanted if each.is_persistent for name in each.names}
+    quantized.refuse_unread(checkpoint, table, saved)
     if missing := _missing(wanted, table):
         raise ValueError(
             f"{checkpoint.name} is missing the key {(prefix or '') + missing[0]!r}{_and_more(missing)} of "
@@ -90,8 +96,8 @@ def prepare(module: nn.Module, checkpoint: Checkpoint, prefix: str | None) -> Lo
 
     load, recurrent = Load(module), recurrent_parameters(module)
     small, unset = [], {}
-    for tensor, names, _, is_saved in wanted:
-        found = [_fitted(table[name], name, tensor) for name in names if name in table and is_saved]
+    for tensor, names, _, is_persistent in wanted:
+        found = [_fitted(table[name], name, tensor) for name in names if name in table and is_persistent]
         for other in found[1:]:
             if not other.equals(found[0]):
                 raise ValueError(f"{found[0]} and {other} differ, but the model ties them. Untie them first.")
@@ -125,7 +131,7 @@ def _and_more(names: Collection[str]) -> str:
 
 
 def _wanted(module: nn.Module) -> list[_Wanted]:
-    """In a model that is partly on the meta device, a parameter that has values may be absent: an adapter's."""
+    """List a module's tensors. If some are on the meta device, one with values is optional, as an adapter's is."""
     is_partly_meta = any(parameter.is_meta for parameter in module.parameters())
     wanted: dict[int, _Wanted] = {}
     for name, parameter in module.named_parameters(remove_duplicate=False):
@@ -133,8 +139,8 @@ def _wanted(module: nn.Module) -> list[_Wanted]:
         wanted.setdefault(id(parameter), _Wanted(parameter, [], is_required, True)).names.append(name)
     for name, buffer in module.named_buffers(remove_duplicate=False):
         path, _, own_name = name.rpartition(".")
-        is_saved = own_name not in module.get_submodule(path)._non_persistent_buffers_set
-        wanted.setdefault(id(buffer), _Wanted(buffer, [], False, is_saved)).names.append(name)
+        is_persistent = own_name not in module.get_submodule(path)._non_persistent_buffers_set
+        wanted.setdefault(id(buffer), _Wanted(buffer, [], False, is_persistent)).names.append(name)
     return list(wanted.values())
 
 
@@ -145,7 +151,7 @@ def _missing(wanted: list[_Wanted], table: Collection[str]) -> list[str]:
 def _table(
     module: nn.Module, wanted: list[_Wanted], checkpoint: Checkpoint, prefix: str | None
 ) -> dict[str, Stored]:
-    """The stored tensors by the model's names. A prefix that is not given is found, if only one fits."""
+    """Return the stored tensors by the model's names. A prefix that is not given is found, if only one fits."""
 
     def under(prefix: str) -> dict[str, Stored]:
         tensors = {key[len(prefix) :]: x for key, x in checkpoint.tensors.items() if key.startswith(prefix)}
@@ -162,7 +168,8 @@ def _table(
     tables = {"": under("")}
     if not _missing(wanted, tables[""]):
         return tables[""]
-    votes = Counter(key[:at] for key in checkpoint.tensors for at in _starts(key) if key[at:] in names)
+    splits = ((key, dot.end()) for key in checkpoint.tensors for dot in re.finditer(r"\.", key[:1000]))
+    votes = Counter(key[:at] for key, at in splits if key[at:] in names)
     tables |= {prefix: under(prefix) for prefix, _ in votes.most_common(_MOST_PREFIXES)}
     complete = [prefix for prefix, table in tables.items() if not _missing(wanted, table)]
     if len(complete) > 1:
@@ -174,17 +181,14 @@ def _table(
 
 
 def _with_new_norm(key: str) -> str:
-    """torch's two kinds of `weight_norm` name their parameters differently, and the new one loads both."""
+    """Rename a key of torch's old `weight_norm` for the new one, which loads both."""
     path, dot, name = key.rpartition(".")
     number = {"_g": 0, "_v": 1}.get(name[-2:])
     return key if number is None else f"{path}{dot}parametrizations.{name[:-2]}.original{number}"
 
 
-def _starts(key: str) -> Iterator[int]:
-    return (index + 1 for index, letter in enumerate(key[:1000]) if letter == ".")
-
-
 def _fitted(stored: Stored, name: str, tensor: Tensor) -> Stored:
+    """Return `stored` in the dtype of the tensor that it fills. Raise if it does not fit."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
         raise TypeError(
             f"{name!r} is a {type(tensor).__name__} with layout {tensor.layout}, which `weights` cannot fill from "
@@ -204,7 +208,7 @@ def _fitted(stored: Stored, name: str, tensor: Tensor) -> Stored:
 
 
 def _rebuilt_buffers(module: nn.Module, unset: dict[str, Tensor], checkpoint: Checkpoint) -> dict[int, Tensor]:
-    """Values for the buffers that are neither in the files nor in the model, such as rotary frequencies."""
+    """Compute the buffers that have values neither in the files nor in the model, such as rotary frequencies."""
     values = huggingface.fresh_buffers(module, unset)
     for name, buffer in unset.items():
         if name.endswith("num_batches_tracked"):  # torch's own loader supplies this one too

@@ -1,12 +1,6 @@
-"""From nn.Module to regions.
+"""Make offloaded weights behave as ordinary torch parameters.
 
-`install` takes a model over. Its large parameters become `WeightTensor`s (`tensor.py`), which ask the
-device's `Streamer` for real memory for the length of one operation. `layers.py` is a shorter way to the same
-place for common layers. `plan.py` learns the order of uses, so that the `Ring` can copy ahead.
-
-Below the tensors nothing imports torch, so that the simulator can run the same code.
-
-`entry`, `kernel_state` and `writes` see to it that an operation does to a stand-in what it does to a plain tensor.
-`loading` matches a model with files, and `pretrained` builds one for them. The other modules each keep one
-of torch's habits working: `conversion`, `packed`, `picks`, `autocast` and `tracing`.
+A large parameter becomes a `WeightTensor` (tensor.py), which has no memory. An operation on it arrives in
+dispatch.py, which gets a device address from access.py for the length of that operation. fast_path.py is a
+shorter way for the common layers. Most other modules each keep one feature of torch working.
 """

@@ -1,8 +1,10 @@
-"""`.to()`, `.half()` and their kin, on an offloaded module.
+"""Make `.to()`, `.half()` and the other conversions work on an offloaded module.
 
 A new dtype or memory format is applied on the host, a weight at a time. A weight in a file is only marked to
 be converted as it is read. Another device is refused before anything has changed.
 """
+
+# ruff: noqa: SLF001  (they all end in `nn.Module._apply`, which has no public hook)
 
 from __future__ import annotations
 
@@ -19,16 +21,17 @@ from torch import Tensor, nn
 from aimdo.backends.dynamo import never_compiled
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.device import Device
-from aimdo.models.adoption import replace
-from aimdo.models.subclasses import as_parameter, offloaded_weights, weights_in, while_locked
+from aimdo.models.internals import as_parameter, version_of
+from aimdo.models.subclasses import offloaded_weights, weights_in, while_locked
 from aimdo.models.tensor import WeightTensor, become
+from aimdo.models.weight import replace
 from aimdo.storage.stored import is_lossless
 from aimdo.util.interrupts import Uninterrupted
 
 Conversion = Callable[[Tensor], Tensor]
 
+# The conversion of an enclosing module, which has checked it for all the weights within.
 _under_way: ContextVar[Conversion | None] = ContextVar("conversion", default=None)
-"""The conversion of an enclosing module, which has checked it for all the weights within."""
 
 
 class Placement(NamedTuple):
@@ -45,11 +48,11 @@ class Placement(NamedTuple):
 class _Effect(NamedTuple):
     dtype: torch.dtype
     memory_format: torch.memory_format
-    is_other: bool  # neither of those changes, and yet it makes a new tensor
+    changes_values: bool  # neither of those changes, and yet it makes a new tensor
 
 
 def _effect(convert: Conversion, like: Tensor, name: str) -> _Effect | None:
-    """What `convert` would do to `like`, found on a tiny tensor with the same order of dimensions."""
+    """Find what `convert` would do to `like`, by trying it on a tiny tensor with the same memory format."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     last = formats.get(like.ndim, torch.contiguous_format)
     was_last = not like.is_contiguous() and like.is_contiguous(memory_format=last)
@@ -66,11 +69,11 @@ def _effect(convert: Conversion, like: Tensor, name: str) -> _Effect | None:
     if result is probe:
         return None
     if result.stride() != probe.stride():
-        return _Effect(result.dtype, torch.contiguous_format if was_last else last, is_other=False)
-    return _Effect(result.dtype, torch.preserve_format, is_other=result.dtype == probe.dtype)
+        return _Effect(result.dtype, torch.contiguous_format if was_last else last, changes_values=False)
+    return _Effect(result.dtype, torch.preserve_format, changes_values=result.dtype == probe.dtype)
 
 
-class _Hiding(UserDict[str, Any]):
+class _PartlyHidden(UserDict[str, Any]):
     """A module's parameters, less some that torch's `_apply` would swap for new tensors. Other threads see all."""
 
     def __init__(self, parameters: dict[str, Any], hidden: set[str]) -> None:
@@ -85,11 +88,11 @@ class _Hiding(UserDict[str, Any]):
 
 
 class GuardedApply:
-    """A module's `_apply`, which is what those methods call."""
+    """Replaces a module's `_apply`. It converts the offloaded weights itself, and leaves the rest to torch."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._widened: dict[str, tuple[WeightTensor, int]] = {}  # each original, and the wide tensor's version
+        self._widened: dict[str, tuple[Tensor, int]] = {}  # each original, and the wide tensor's version
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GuardedApply:
         return GuardedApply(copy.deepcopy(self._module, memo))
@@ -103,11 +106,11 @@ class GuardedApply:
         try:
             _under_way.set(fn)
             own = offloaded_weights(self._module, recurse=False)
-            return while_locked(own, lambda: self._apply(fn, args, kwargs, is_outermost=fn is not enclosing))
+            return while_locked(own, lambda: self._convert_all(fn, args, kwargs, is_outermost=fn is not enclosing))
         finally:
             _under_way.set(enclosing)
 
-    def _apply(self, fn: Conversion, args: tuple[Any, ...], kwargs: dict[str, Any], is_outermost: bool) -> Any:
+    def _convert_all(self, fn: Conversion, args: Any, kwargs: dict[str, Any], is_outermost: bool) -> Any:
         module = self._module
         parameters = getattr(module._parameters, "data", module._parameters)  # another thread may be here too
         effects = {} if isinstance(fn, Placement) else self._check(fn, recurse=is_outermost)
@@ -117,17 +120,20 @@ class GuardedApply:
                 if effect := effects.get(_kind(parameter)):
                     self._convert(name, parameter, effect, fn)
                 done.add(name)
-            elif parameter is not None and (self._narrow(name, parameter, fn) or _is_left(parameter, effects)):
+            elif parameter is not None and (
+                self._narrow(name, parameter, fn) or _is_unchanged(parameter, effects)
+            ):
                 done.add(name)
         if not done:
             return type(module)._apply(module, fn, *args, **kwargs)
         try:
-            module.__dict__["_parameters"] = _Hiding(parameters, done)
+            module.__dict__["_parameters"] = _PartlyHidden(parameters, done)
             return type(module)._apply(module, fn, *args, **kwargs)
         finally:
             module.__dict__["_parameters"] = parameters
 
     def _check(self, fn: Conversion, recurse: bool) -> dict[object, _Effect | None]:
+        """Return the effect of `fn` on each kind of weight. Raise if it is not allowed, or one would not fit."""
         effects: dict[object, _Effect | None] = {}
         largest: dict[Any, int] = {}
         for parameter in self._module.parameters(recurse):
@@ -135,50 +141,47 @@ class GuardedApply:
                 if _kind(parameter) not in effects:
                     effects[_kind(parameter)] = _effect(fn, parameter, type(self._module).__name__)
                 if (effect := effects[_kind(parameter)]) and isinstance(parameter, WeightTensor):
-                    device = weight._use.weight.model.device
+                    device = weight.aimdo_use.weight.model.device
                     largest[device] = max(largest.get(device, 0), weight.numel() * effect.dtype.itemsize)
         for device, nbytes in largest.items():
             device.validate(device.settings, nbytes)
         return effects
 
     def _convert(self, name: str, parameter: WeightTensor, effect: _Effect, fn: Conversion) -> None:
-        weight, grad = parameter._use.weight, parameter.grad
-        only_dtype = effect.memory_format is torch.preserve_format
+        weight, grad = parameter.aimdo_use.weight, parameter.grad
+        dtype, order, changes_values = effect
+        only_dtype = order is torch.preserve_format
         in_call = threading.get_ident() in weight.model.callers
         with torch.no_grad():
-            if effect.is_other:
+            if changes_values:
                 parameter.data = fn(parameter)
-            elif in_call and only_dtype and is_lossless(parameter.dtype, effect.dtype):
-                self._widen(name, parameter, effect.dtype)
+            elif in_call and only_dtype and is_lossless(parameter.dtype, dtype):
+                self._widen(name, parameter, dtype)
             else:
-                stored = parameter._stored() if only_dtype else None
+                stored = parameter.stored_in_files() if only_dtype else None
                 with outside_inference_mode(), torch.no_grad():
-                    value = (
-                        stored.to(effect.dtype)
-                        if stored
-                        else parameter._read().to(effect.dtype, memory_format=effect.memory_format)
-                    )
+                    value = stored.to(dtype) if stored else parameter.host_values().to(dtype, memory_format=order)
                 with Uninterrupted():
-                    become(parameter, WeightTensor._parameter(*replace(weight, value)))
+                    become(parameter, as_parameter(WeightTensor(*replace(weight, value))))
             if grad is not None:
                 parameter.grad = fn(grad)
 
     def _widen(self, name: str, parameter: WeightTensor, dtype: torch.dtype) -> None:
-        """In the middle of a call, this is a layer that is kept in fp8 and cast for each use. It will be back."""
-        original = WeightTensor._parameter(parameter._use.weight, parameter._view)
+        """Cast a weight on the device, and keep the original. A layer in fp8 does this within a call, and back."""
+        original = as_parameter(parameter.view_of_weight(parameter.aimdo_meta))
         with outside_inference_mode(), torch.no_grad():
             wide = as_parameter(original.to(dtype))
         with Uninterrupted():
             become(parameter, wide)
-            self._widened[name] = original, parameter._version
+            self._widened[name] = original, version_of(parameter)
 
     def _narrow(self, name: str, parameter: Tensor, fn: Conversion) -> bool:
-        """Undo `_widen`, if `fn` does just that."""
+        """Undo `_widen` if `fn` does just that, and return whether it does."""
         if name not in self._widened or not (effect := _effect(fn, parameter, name)):
             return False
         with Uninterrupted():
             original, version = self._widened.pop(name)
-            is_back = effect == (original.dtype, torch.preserve_format, False) and version == parameter._version
+            is_back = effect == (original.dtype, torch.preserve_format, False) and version == version_of(parameter)
             if is_back:
                 become(parameter, original)
             return is_back
@@ -188,6 +191,6 @@ def _kind(tensor: Tensor) -> object:
     return tensor.dtype, tensor.device, tensor.ndim, tensor.is_contiguous()
 
 
-def _is_left(parameter: Tensor, effects: dict[object, _Effect | None]) -> bool:
-    """Whether this is a packed parameter that needs no change. Otherwise its own class decides."""
+def _is_unchanged(parameter: Tensor, effects: dict[object, _Effect | None]) -> bool:
+    """Return whether this is a wrapper around weights that needs no change. Otherwise its own class decides."""
     return bool(weights_in(parameter)) and not effects.get(_kind(parameter))

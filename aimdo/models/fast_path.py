@@ -1,8 +1,10 @@
 """The fast path: a `forward` for the layers that hold nearly all weights.
 
 Dispatch through a `WeightTensor` costs tens of microseconds, which launch-bound models feel. For a layer of
-exactly known type, this faults the weight, calls the layer's function on the real tensor, and unpins.
+exactly known type, this faults the weight, calls the layer's function on the device tensor, and unpins.
 """
+
+# ruff: noqa: SLF001  (this is the hot path, where the call of a public method or of a wrapper would show)
 
 from __future__ import annotations
 
@@ -26,7 +28,7 @@ from torch.utils._device import DeviceContext
 
 from aimdo.backends.dynamo import never_compiled
 from aimdo.models import access
-from aimdo.models.autocast import without_cast_cache
+from aimdo.models.kernel_state import without_cast_cache
 from aimdo.models.tensor import WeightTensor
 
 _Function = Callable[[Any, Tensor, Tensor], Tensor]
@@ -47,7 +49,7 @@ def _embedding(layer: nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:
     return functional.embedding(input, weight)  # the other arguments are for gradients
 
 
-# Each layer's function and, if it is a product, the dimension of the output that has the channels.
+# Each layer's function and, if it is a matmul, the dimension of the output that has the channels.
 _KNOWN: dict[type[nn.Module], tuple[_Function, int | None]] = {
     nn.Linear: (_linear, -1),
     nn.Conv1d: (_convolution, -2),
@@ -64,13 +66,9 @@ _FORWARDS = {
 
 
 def speed_up(layer: nn.Module) -> None:
-    """A bound method, so that `deepcopy` binds it to the copy, and compiled code sees one function for all."""
+    """Give a layer the fast path, as a bound method: `deepcopy` rebinds it, and dynamo sees just one function."""
     if type(layer) in _KNOWN and "forward" not in vars(layer):
         layer.forward = MethodType(forward, layer)
-
-
-def is_fast(method: object) -> bool:
-    return getattr(method, "__func__", None) is forward
 
 
 @never_compiled
@@ -84,7 +82,7 @@ def forward(layer: Any, input: Tensor) -> Any:
     if (
         type(tensor) is not WeightTensor
         or _FORWARDS.get(kind) is not kind.forward  # a parametrization, too, changes the class
-        # Each of these could keep the real tensor after the call.
+        # Each of these could keep the device tensor after the call.
         or is_grad_enabled()
         or type(input) is not Tensor
         or _get_tracing_state()
@@ -98,18 +96,20 @@ def forward(layer: Any, input: Tensor) -> Any:
 
     function, channels = _KNOWN[kind]
     try:
-        use = tensor._use
+        use = tensor.aimdo_use
     except AttributeError:  # another thread has just restored the model
         return forward(layer, input)
     weight = use.weight
     model = weight.model
     streamer = model.streamer
     with streamer.lock:
-        if type(tensor) is not WeightTensor or tensor._use is not use:  # or has converted it, under this lock
+        if type(tensor) is not WeightTensor or tensor.aimdo_use is not use:  # or has converted it
             return forward(layer, input)
         try:
             if pins := model.pin(use, True):
-                output = function(layer, input, tensor._at(streamer.address(use, pins.address)))
+                address = streamer.address(use, pins.address)
+                cached = tensor._device_tensors.get(address)
+                output = function(layer, input, tensor.device_tensor_at(address) if cached is None else cached)
                 pins.unpin()
             else:
                 output = _streamed(function, layer, input, tensor)
@@ -122,9 +122,10 @@ def forward(layer: Any, input: Tensor) -> Any:
 
 
 def _has_function_mode() -> bool:
-    """Other than that of `torch.set_default_device`, which looks at no tensor."""
+    """Return whether one is active, other than that of `torch.set_default_device`, which looks at no tensor."""
     return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
 def _streamed(function: _Function, layer: nn.Module, input: Tensor, tensor: WeightTensor) -> Tensor:
-    return access.stream([tensor._use], lambda at: function(layer, input, tensor._at(at[0])))
+    """Run a layer whose weight was refused. Within `forward`, this closure would slow down every hit."""
+    return access.stream([tensor.aimdo_use], lambda at: function(layer, input, tensor.device_tensor_at(at[0])))

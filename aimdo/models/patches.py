@@ -1,4 +1,6 @@
-"""What is put on the modules of an offloaded model, and taken off again."""
+"""The methods and hooks that are put on the modules of an offloaded model, and taken off again."""
+
+# ruff: noqa: SLF001  (`nn.Module` has no public way to list its hooks, or to intercept `.to()`)
 
 from __future__ import annotations
 
@@ -11,16 +13,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from aimdo.backends.dynamo import never_compiled, passed_through
+from aimdo.backends.dynamo import compile_callees_only, never_compiled
+from aimdo.models import fast_path
 from aimdo.models.conversion import GuardedApply
-from aimdo.models.fast_path import is_fast, speed_up
-from aimdo.models.subclasses import offloaded_weights, rebuilt, weights_in
+from aimdo.models.subclasses import map_leaves, offloaded_weights, weights_in
 from aimdo.models.tensor import WeightTensor
 from aimdo.streaming.model import PagedModel
 
 
 def _compilable(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo begins no graph in one of torch's own functions, such as `Sequential.forward`. It does here."""
+    """Give dynamo a frame to begin a graph in. It begins none in torch's own, such as `Sequential.forward`."""
     return forward(*args, **kwargs)
 
 
@@ -28,8 +30,9 @@ never_compiled(PagedModel.begin)
 never_compiled(PagedModel.end)
 
 
-@passed_through
+@compile_callees_only
 def run_step(model: PagedModel, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call `forward` as one step of `model`, unless this thread is within one already."""
     thread = threading.get_ident()
     if thread in model.callers:
         return forward(*args, **kwargs)
@@ -46,64 +49,66 @@ def run_step(model: PagedModel, forward: Callable[..., Any], args: tuple[Any, ..
 
 
 class StepForward:
-    """The `forward` of the offloaded module itself: each call is a step."""
+    """The `forward` of the module that was offloaded, which makes each call a step."""
 
     def __init__(self, module: nn.Module, model: PagedModel) -> None:
         self.model = model
         self.replaced = vars(module).get("forward")
-        self._is_torchs = type(module).forward.__module__.startswith("torch.nn.")
+        self._is_builtin = type(module).forward.__module__.startswith("torch.nn.")
         functools.update_wrapper(self, module.forward, updated=())  # transformers reads the signature
 
     @property
     def __code__(self) -> Any:
-        """Some callers read the names of the arguments here."""
+        """Return the wrapped code, in which some callers read the names of the arguments."""
         return self.__wrapped__.__code__  # type: ignore[attr-defined]
 
-    @passed_through
+    @compile_callees_only
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = self.__wrapped__  # type: ignore[attr-defined]
         if torch.compiler._is_exporting_flag:  # `is_exporting()` is true in any graph, in some versions
             raise RuntimeError("an offloaded model cannot be exported. Call aimdo.restore() on it first.")
-        if torch.compiler.is_dynamo_compiling():  # within a larger graph, steps are found by their laps
+        if torch.compiler.is_dynamo_compiling():  # within a larger graph, the pager finds the steps by itself
             return forward(*args, **kwargs)
-        forward = functools.partial(_compilable, forward) if self._is_torchs else forward
+        forward = functools.partial(_compilable, forward) if self._is_builtin else forward
         return run_step(self.model, forward, args, kwargs)
 
 
 def step_forward(module: nn.Module) -> StepForward | None:
-    """Another library may have wrapped it since."""
+    """Return a module's `StepForward`, even if another library has wrapped it since."""
     forward = vars(module).get("forward")
     while forward is not None and not isinstance(forward, StepForward):
         forward = getattr(forward, "__wrapped__", None)
     return forward
 
 
+def _exported(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, WeightTensor):
+        return tensor.cpu()
+    weight = tensor.aimdo_use.weight
+    weight.model.invalidate(weight)  # an edit through `.data` or numpy moves no version counter
+    return tensor.host_alias()
+
+
 def _export_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    """A state dict holds the host copies: ordinary tensors, which can be saved, and take no more memory."""
+    """Put the host copies in a state dict. They are ordinary tensors that can be saved, and cost no memory."""
     keys = list(takewhile(lambda key: key.startswith(prefix), reversed(state)))
     for key in keys:
         value = state[key]
         # With `keep_vars` it is the parameter itself, and stays so.
         if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter) and weights_in(value):
-            state[key] = rebuilt(value, lambda x: x._exported() if isinstance(x, WeightTensor) else x.cpu())
+            state[key] = map_leaves(value, _exported)
     _undo_flattening(module, state, keys)
 
 
 def _undo_flattening(module: nn.Module, state: dict[str, Any], keys: list[str]) -> None:
-    """quanto saves the parts of a wrapper, and takes a `WeightTensor` for one."""
-    for key in [key for key in keys if key.endswith("._key")]:
+    """Put weights back where quanto saved their keys. It flattens wrappers, and takes a `WeightTensor` for one."""
+    for key in [key for key in keys if key.endswith(".aimdo_key")]:
         for weight in offloaded_weights(module, recurse=False):
-            if key in state and weight._key.is_set_to(state[key]):
+            if key in state and weight.aimdo_key.is_set_to(state[key]):
                 del state[key]
-                state[key.removesuffix("._key")] = weight._exported()
-                packed = key.rsplit(".", 2)[0] + "."
-                state.update(
-                    {part: state[part].cpu() for part in keys if part.startswith(packed) and part in state}
-                )
-
-
-def patch_root(module: nn.Module, model: PagedModel) -> None:
-    module.forward = StepForward(module, model)
+                state[key.removesuffix(".aimdo_key")] = _exported(weight)
+                wrapper = key.rsplit(".", 2)[0] + "."
+                state.update({key: state[key].cpu() for key in keys if key.startswith(wrapper) and key in state})
 
 
 def patch(module: nn.Module) -> None:
@@ -111,7 +116,7 @@ def patch(module: nn.Module) -> None:
         if _export_weights not in module._state_dict_hooks.values():
             module.register_state_dict_post_hook(_export_weights)
         if isinstance(module._parameters.get("weight"), WeightTensor):
-            speed_up(module)
+            fast_path.speed_up(module)
     if "_apply" not in vars(module) and any(map(weights_in, module.parameters())):
         module._apply = GuardedApply(module)  # type: ignore[method-assign,assignment]
 
@@ -121,10 +126,10 @@ def unpatch(module: nn.Module) -> None:
     forward = attributes.get("forward")
     if isinstance(forward, StepForward):
         attributes["forward"] = forward = forward.replaced
-    if forward is None or is_fast(forward):
+    if forward is None or getattr(forward, "__func__", None) is fast_path.forward:
         attributes.pop("forward", None)
     if isinstance(attributes.get("_apply"), GuardedApply):
         del attributes["_apply"]
-    for key, hook in list(module._state_dict_hooks.items()):
-        if hook is _export_weights:
-            del module._state_dict_hooks[key]
+    hooks = module._state_dict_hooks
+    for key in [key for key, hook in hooks.items() if hook is _export_weights]:
+        del hooks[key]

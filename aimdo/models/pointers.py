@@ -1,4 +1,4 @@
-"""The ways in which a program could get an address for a weight that has none."""
+"""Raise a clear error where a program would get the address of a weight that has none."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from aimdo.backends.dynamo import never_compiled
+from aimdo.models import internals
 
 _library = torch.library.Library("aten", "IMPL")  # what it registers lasts as long as it does
 
@@ -30,23 +31,22 @@ class OffloadedAddress:
 
 
 def refuse_pointer(tensor: torch.Tensor, name: str) -> None:
-    """C++ that takes a tensor without the dispatcher, as an extension may, would read from a null pointer."""
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
-    if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):  # for read-only pointers too, in GPU builds
-        torch._C._set_storage_data_ptr_access_error_msg(
-            torch._C._storage_address(tensor),  # type: ignore[attr-defined]
+    """Make C++ raise if it bypasses the dispatcher, as an extension may. It would read from a null pointer."""
+    internals.forbid_mutable_pointer(tensor)
+    if internals.set_pointer_error:
+        internals.set_pointer_error(
+            internals.storage_id(tensor),
             f"{name!r} is offloaded, and code that bypasses torch's dispatcher cannot read it. Pass a clone of "
             "it, or register that code with torch.library.",
         )
 
 
 def refuse_as_data(kind: type[torch.Tensor]) -> None:
-    """`ordinary.data = weight` would copy a null pointer, and the next read would crash.
+    """Make `ordinary.data = weight` raise. It would copy a null pointer, and the next read would crash.
 
     torch tells the weight nothing of this. But it first asks the dispatcher whether the two are compatible,
     and only tensors with a `__torch_dispatch__` have the key under which this answers.
     """
-    question = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     @never_compiled
     def answer(target: torch.Tensor, value: Any) -> Any:
@@ -55,6 +55,6 @@ def refuse_as_data(kind: type[torch.Tensor]) -> None:
                 "an offloaded weight cannot become the `.data` of an ordinary tensor. Assign its `.clone()`, or "
                 "assign the parameter itself to the layer."
             )
-        return question._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, value)
+        return internals.run_composite(internals.can_assign_data, target, value)
 
-    _library.impl(question, answer, "PythonTLSSnapshot")
+    _library.impl(internals.can_assign_data, answer, "PythonTLSSnapshot")

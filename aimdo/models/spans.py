@@ -1,4 +1,4 @@
-"""The bytes under tensors, and tensors over bytes."""
+"""How tensors lie in memory: the bytes under them, and other tensors that lie the same way."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from aimdo.backends.tensors import copy_flags, outside_inference_mode
+from aimdo.backends.tensors import outside_inference_mode
 from aimdo.core.page_table import ALIGNMENT
+from aimdo.models.internals import set_flags
 
 _CPU_ALIGNMENT = 64
 
@@ -20,42 +21,46 @@ def extent(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.itemsize
 
 
-def span(tensor: torch.Tensor) -> range:
-    """The addresses of those bytes."""
-    return range(tensor.data_ptr(), tensor.data_ptr() + extent(tensor))
-
-
-def joint_span(tensors: Iterable[torch.Tensor]) -> range:
-    spans = [span(tensor) for tensor in tensors]
-    return range(min(each.start for each in spans), max(each.stop for each in spans))
+def span(tensors: Iterable[torch.Tensor]) -> range:
+    """Return the addresses from the first byte of any of the tensors to the last."""
+    starts, stops = zip(*((each.data_ptr(), each.data_ptr() + extent(each)) for each in tensors), strict=True)
+    return range(min(starts), max(stops))
 
 
 def skew_of(tensors: Sequence[torch.Tensor]) -> int:
-    """How far they begin past the boundary that torch allocates on. Kernels are chosen by that."""
-    return joint_span(tensors).start % (_CPU_ALIGNMENT if tensors[0].is_cpu else ALIGNMENT)
+    """Return how far tensors begin past the boundary that torch allocates on. Kernels are chosen by that."""
+    return span(tensors).start % (_CPU_ALIGNMENT if tensors[0].is_cpu else ALIGNMENT)
+
+
+def copy_flags(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Have `target` read its bytes conjugated or negated, just as `source` does, and return it."""
+    flags = source.is_conj(), source.is_neg()
+    return target if flags == (target.is_conj(), target.is_neg()) else set_flags(target, *flags)
+
+
+def tensor_in(storage: torch.UntypedStorage, offset: int, like: torch.Tensor) -> torch.Tensor:
+    """Return a tensor with the dtype, shape and strides of `like`, which begins at that byte of `storage`."""
+    with outside_inference_mode():
+        empty = torch.empty(0, dtype=like.dtype, device=storage.device)
+        return empty.set_(storage, offset // like.itemsize, like.shape, like.stride())  # type: ignore
 
 
 def on_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """CPU tensors that overlap as `tensors` do, with the same strides. CPU memory is shared, not copied."""
+    """Return CPU tensors that overlap as `tensors` do, with the same strides. CPU memory is shared, not copied."""
     first = tensors[0]
     with outside_inference_mode():
         if first.is_cpu and not any(tensor.is_inference() for tensor in tensors):
             return [tensor.detach() for tensor in tensors]
-        storage, whole = first.untyped_storage(), joint_span(tensors)
+        storage, whole = first.untyped_storage(), span(tensors)
         start = storage.data_ptr()
         if not first.is_cpu:
             offset = (whole.start - start) // 16 * 16  # aligned for every dtype
             storage, start = storage[offset : whole.stop - start].cpu(), start + offset  # type: ignore
-        return [
-            copy_flags(tensor, torch.empty(0, dtype=tensor.dtype, device="cpu")).set_(
-                storage, (tensor.data_ptr() - start) // tensor.itemsize, tensor.shape, tensor.stride()
-            )
-            for tensor in tensors
-        ]
+        return [copy_flags(tensor, tensor_in(storage, tensor.data_ptr() - start, tensor)) for tensor in tensors]
 
 
-def outline(tensor: torch.Tensor) -> torch.Tensor:
-    """A meta tensor that lies in its storage as `tensor` does."""
+def meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a meta tensor that lies in its storage as `tensor` does."""
     with outside_inference_mode():
         size = int(tensor.storage_offset()) + extent(tensor) // tensor.itemsize
         whole = torch.empty(size, dtype=tensor.dtype, device="meta")

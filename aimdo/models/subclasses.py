@@ -1,7 +1,7 @@
-"""Parameters that are wrappers around other tensors, as quantized ones are around their integers and scales.
+"""Find the weights in parameters, which may be wrapper subclasses: a quantized one wraps integers and scales.
 
-The wrapper stays what it is. It is built again around `WeightTensor`s, so its own operations page its parts,
-and it costs what they weigh.
+A wrapper keeps its class, and is built again around `WeightTensor`s. So its own operations page its inner
+tensors, and it takes only as much memory as they do.
 """
 
 from __future__ import annotations
@@ -9,39 +9,37 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
-import torch
 from torch import Tensor, nn
 
-from aimdo.models.tensor import WeightTensor
+from aimdo.models.internals import make_wrapper_subclass
+from aimdo.models.view import WeightView
+from aimdo.streaming.model import PagedModel
 from aimdo.streaming.streamer import Streamer
 
 T = TypeVar("T")
 
 
-def _parts(tensor: Any) -> dict[str, Tensor]:
-    if isinstance(tensor, WeightTensor) or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+def inner_tensors(tensor: Any) -> dict[str, Tensor]:
+    """Return the tensors within a wrapper subclass, by attribute. Any other tensor has none."""
+    if isinstance(tensor, WeightView) or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
         return {}
     if hasattr(tensor, "__tensor_flatten__"):
         return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
     return {name: value for name, value in vars(tensor).items() if isinstance(value, Tensor)}
 
 
-def is_packed(tensor: Tensor) -> bool:
-    return bool(_parts(tensor))
-
-
 def leaves(tensor: Tensor) -> Iterator[Tensor]:
-    """The tensors that hold its data. For most, that is the tensor itself."""
-    parts = _parts(tensor)
+    """Yield the tensors that hold its data. For most, that is the tensor itself."""
+    parts = inner_tensors(tensor)
     if not parts:
         yield tensor
     for part in parts.values():
         yield from leaves(part)
 
 
-def rebuilt(tensor: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """`tensor` with each of its leaves changed, on the device of the first."""
-    parts = {name: rebuilt(part, change) for name, part in _parts(tensor).items()}
+def map_leaves(tensor: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return `tensor` with each of its leaves changed, on the device of the first."""
+    parts = {name: map_leaves(part, change) for name, part in inner_tensors(tensor).items()}
     if not parts:
         return change(tensor)
     kind = type(tensor)
@@ -49,23 +47,26 @@ def rebuilt(tensor: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
         result = kind.__tensor_unflatten__(parts, tensor.__tensor_flatten__()[1], tensor.size(), tensor.stride())
     else:
         device = next(iter(parts.values())).device
-        result = Tensor._make_wrapper_subclass(  # type: ignore
-            kind, tensor.shape, strides=tensor.stride(), dtype=tensor.dtype, device=device
-        )
+        result = make_wrapper_subclass(kind, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
         result.__dict__ = {name: value for name, value in vars(tensor).items() if name != "_is_param"} | parts
     return cast(Tensor, result)
 
 
-def weights_in(tensor: Tensor) -> list[WeightTensor]:
-    return [leaf for leaf in leaves(tensor) if isinstance(leaf, WeightTensor)]
+def weights_in(tensor: Tensor) -> list[WeightView]:
+    return [leaf for leaf in leaves(tensor) if isinstance(leaf, WeightView)]
 
 
-def offloaded_weights(module: nn.Module, recurse: bool = True) -> list[WeightTensor]:
+def offloaded_weights(module: nn.Module, recurse: bool = True) -> list[WeightView]:
     return [weight for parameter in module.parameters(recurse) for weight in weights_in(parameter)]
 
 
-def while_locked(weights: Iterable[WeightTensor], action: Callable[[], T]) -> T:
-    """No other thread works on `weights` during `action`, so they can be exchanged."""
+def models_of(weights: Iterable[WeightView]) -> set[PagedModel]:
+    """Return the models of the weights, but for any that another thread has just restored."""
+    return {use.weight.model for weight in weights if (use := getattr(weight, "aimdo_use", None))}
+
+
+def while_locked(weights: Iterable[WeightView], action: Callable[[], T]) -> T:
+    """Call `action` while no other thread can work on `weights`, so that it can exchange them."""
 
     def take(streamers: list[Streamer]) -> T:
         if not streamers:
@@ -73,12 +74,4 @@ def while_locked(weights: Iterable[WeightTensor], action: Callable[[], T]) -> T:
         with streamers[0].lock:  # a signal can get between a lock and an `ExitStack`, but not a `with`
             return take(streamers[1:])
 
-    uses = [vars(weight).get("_use") for weight in weights]  # none, if another thread has just restored it
-    return take(sorted({use.weight.model.streamer for use in uses if use}, key=id))
-
-
-def as_parameter(tensor: Tensor) -> Tensor:
-    if type(tensor) is torch.Tensor:
-        return nn.Parameter(tensor, requires_grad=False)
-    tensor._is_param = True  # type: ignore[attr-defined]
-    return tensor
+    return take(sorted({model.streamer for model in models_of(weights)}, key=id))

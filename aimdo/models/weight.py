@@ -1,33 +1,29 @@
-"""A weight whose bytes lie under torch tensors on the host."""
+"""A weight whose bytes lie under torch tensors, and how a model adopts tensors as its weights."""
+
+# ruff: noqa: SLF001  (every hit reads torch's version counter, which has no public getter)
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
 
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
-from aimdo.models.spans import extent
+from aimdo.models.spans import extent, meta_like, on_host, skew_of, span, tensor_in
 from aimdo.storage.copies import HostCopy
 from aimdo.storage.store import Store
+from aimdo.storage.stored import Stored
 from aimdo.streaming.encoding import Plain
 from aimdo.streaming.model import PagedModel
 from aimdo.streaming.weight import Use, Weight
 
 
-def _over(storage: object, offset: int, view: torch.Tensor) -> torch.Tensor:
-    """Return a CPU tensor like `view`, which begins at that byte of `storage`."""
-    with outside_inference_mode():
-        empty = torch.empty(0, dtype=view.dtype, device="cpu")
-        return empty.set_(storage, offset // view.itemsize, view.shape, view.stride())  # type: ignore
-
-
 class TensorWeight(Weight):
     """The bytes under one parameter, or under several that overlap.
 
-    A view of it is described by an `outline`, which has no memory: the bytes may be in a file.
+    A view of it is described by a meta tensor, because the bytes may be in a file.
     """
 
     model: PagedModel
@@ -37,12 +33,12 @@ class TensorWeight(Weight):
         """`host` is a tensor on the host copy, or an empty one if that is stored."""
         super().__init__(model, name, Plain(copy.nbytes, skew), copy)
         self.store = cast(Store, model.streamer.source)
-        self.traced: dict[object, torch.Tensor] = {}  # the views that compiled graphs use
-        self.is_packed = False  # it lies inside a parameter of a tensor subclass
+        self.compiled_views: dict[object, torch.Tensor] = {}  # the views that compiled graphs use
+        self.is_inner = False  # it is an inner tensor of a wrapper subclass, such as a quantized parameter
         self._host = host  # its version counter shows edits through aliases, such as a state dict
         self._host_address = host.data_ptr()
         self._origin = copy.address - host.untyped_storage().data_ptr()  # where it begins in its storage
-        self._public: Callable[[], torch.UntypedStorage | None] = lambda: None
+        self._lent_storage: Callable[[], torch.UntypedStorage | None] = lambda: None
 
     def edits(self) -> int:
         return self._host._version
@@ -63,6 +59,7 @@ class TensorWeight(Weight):
         torch.autograd.graph.increment_version(self._host)  # another model may share these bytes
 
     def use_by(self, view: torch.Tensor) -> TensorUse:
+        """Return the bytes that a view covers."""
         if not view.numel():
             return Use(self, 0, 0)
         start = int(view.storage_offset()) * view.itemsize - self._origin
@@ -76,21 +73,21 @@ class TensorWeight(Weight):
         with self.model.streamer.lock:
             _, start, stop = self.use_by(view)
             if self.copy.stored:
-                return _over(self.store.read(self.copy, start, stop - start), 0, view)
-            return _over(self.copy.memory, self._origin + start, view)
+                return tensor_in(self.store.read(self.copy, start, stop - start), 0, view)
+            return tensor_in(cast(torch.UntypedStorage, self.copy.memory), self._origin + start, view)
 
     def alias(self, view: torch.Tensor) -> torch.Tensor:
         """Return `view` on the CPU for a user. Its storage borrows the bytes, and so cannot move or free them."""
         with self.model.streamer.lock:
             copy = self.host_copy()
-            storage = self.store.lend(copy) if copy.stored else self._public()
+            storage = self.store.lend(copy) if copy.stored else self._lent_storage()
             if storage is None or storage.data_ptr() != copy.address:
                 whole = tensor_at("cpu", copy.address, copy.nbytes, torch.uint8, [copy.nbytes], owner=copy.memory)
                 storage = whole.untyped_storage()
-                self._public = weakref.ref(storage)
+                self._lent_storage = weakref.ref(storage)
         with outside_inference_mode():
             alias = self._host.detach()  # shares its version counter
-            alias.data = _over(storage, self.use_by(view).start, view)
+            alias.data = tensor_in(storage, self.use_by(view).start, view)
         return alias
 
     def note_matmul(self, output: torch.Tensor, channels: int) -> None:
@@ -100,3 +97,40 @@ class TensorWeight(Weight):
 
 
 TensorUse = Use[TensorWeight]
+
+
+def adopt_group(
+    model: PagedModel, name: str, tensors: Sequence[torch.Tensor]
+) -> tuple[TensorWeight, list[torch.Tensor]]:
+    """Make one weight of overlapping `tensors`. Return it, and a meta tensor for each of them."""
+    model.prepare_to_adopt()
+    hosts = on_host(tensors)
+    whole = span(hosts)
+    copy = HostCopy(model.cache, len(whole), memory=hosts[0].untyped_storage(), address=whole.start)
+    # `.to(device)` aligns a tensor that it moves, and leaves one that is already there as it is.
+    in_place = str(tensors[0].device) == model.device.name
+    weight = TensorWeight(model, name, copy, hosts[0], skew=skew_of(tensors) if in_place else 0)
+    metas = [meta_like(host) for host in hosts]
+    return model.add(weight, [meta.untyped_storage() for meta in metas]), metas
+
+
+def adopt(model: PagedModel, name: str, value: torch.Tensor | Stored) -> tuple[TensorWeight, torch.Tensor]:
+    """Make a weight of one tensor, in memory or in files. Return it, and its meta tensor."""
+    if not isinstance(value, Stored):
+        weight, (meta,) = adopt_group(model, name, [value])
+        return weight, meta
+    model.prepare_to_adopt()
+    with outside_inference_mode():
+        empty = torch.empty(0, device="cpu")
+        meta = torch.empty(value.shape, dtype=value.dtype, device="meta")
+    weight = TensorWeight(model, name, HostCopy(model.cache, value.nbytes, value), empty)
+    return model.add(weight, [meta.untyped_storage()]), meta
+
+
+def replace(old: TensorWeight, value: torch.Tensor | Stored) -> tuple[TensorWeight, torch.Tensor]:
+    """Adopt `value` in the place of `old`."""
+    new, meta = adopt(old.model, old.name, value)
+    old.compiled_views.clear()
+    new.is_inner = old.is_inner
+    old.model.hand_over(old, new)
+    return new, meta

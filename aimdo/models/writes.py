@@ -6,6 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from aimdo.models.internals import schema_of
+
 _STATISTICS = ("running_mean", "running_var")
 _UPDATES_STATISTICS = ("training", "use_input_stats")  # an operator with neither argument always does
 _ONLY_READS_STATISTICS = ("backward", "functional", "no_training", "no_update")
@@ -13,8 +15,8 @@ _ONLY_READS_STATISTICS = ("backward", "functional", "no_training", "no_update")
 
 @functools.cache
 def _positions(func: Any) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
-    """By name: the arguments that it always writes, its running statistics, and the flag for updating those."""
-    arguments, name = func._schema.arguments, func.overloadpacket.__name__
+    """Return the positions of what it always writes, of its running statistics, and of the flag to update them."""
+    arguments, name = schema_of(func).arguments, func.overloadpacket.__name__
     positions = {each.name: index for index, each in enumerate(arguments)}
     always = {each.name: positions[each.name] for each in arguments if each.is_write}
     if func.namespace != "aten":  # torch.distributed and many extensions say it only in the name

@@ -78,7 +78,7 @@ def test_a_weight_that_was_prefetched_and_never_used_is_not_evicted_under_its_co
     rig.pager.policy = Eager
     model, _ = rig.model(3)
     paged = model.forward.model
-    paged.pin(model.layers[0].weight._use).unpin()
+    paged.pin(model.layers[0].weight.aimdo_use).unpin()
     assert rig.pager.vbars[0].evict(3 * PAGE) == 3 * PAGE and not rig.driver.breaches
 
 
@@ -96,10 +96,10 @@ def test_a_weight_that_other_code_may_read_on_any_stream_waits_for_the_device(ri
     rig.launch_layers(model, reference, [0], stream=0)
     if way == "data_ptr":
         model.forward.model.begin(0)
-        launch(access.hold(weight._use.weight))
+        launch(access.hold(weight.aimdo_use.weight))
         model.forward.model.end(0, completed=True)
     elif way == "record_stream":
-        access.run([weight._use], lambda at: launch(at[0]))
+        access.run([weight.aimdo_use], lambda at: launch(at[0]))
         torch.ops.aten.record_stream(weight, torch.Stream("cpu"))
     else:
         read_elsewhere(weight)

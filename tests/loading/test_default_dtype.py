@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from aimdo.loading.default_dtype import default_dtype
-from tests.models.likeness import differences
+from tests.models.comparison import differences
 
 
 def asks_early():

@@ -13,7 +13,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import aimdo
-from tests.models.likeness import differences, generator_state, process_state, tensors
+from tests.models.comparison import differences, generator_state, process_state, tensors
 from tests.support import MiB, on_meta
 from tests.sweeps import small_transformers
 

@@ -161,7 +161,7 @@ def test_a_weight_keeps_its_alignment(host):
     for watermark in 1 << 30, 0:
         host.vbars[0].set_watermark(watermark)
         model(torch.ones(D))
-        seen.append(layer.weight._reals.popitem()[0] % 64)
+        seen.append(layer.weight._device_tensors.popitem()[0] % 64)
     assert seen == [12] * 4
 
 

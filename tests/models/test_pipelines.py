@@ -6,7 +6,7 @@ import transformers
 
 import aimdo
 from aimdo.models.subclasses import offloaded_weights
-from tests.models.likeness import differences, tensors, watching_the_process
+from tests.models.comparison import differences, tensors, watching_the_process
 from tests.support import allow
 
 diffusers = pytest.importorskip("diffusers")

@@ -117,7 +117,7 @@ def test_the_real_tensor_follows_requires_grad(pager, pair):
     for frozen in True, False:
         layer.weight.requires_grad = not frozen
         layer(inputs(pager))
-        (real,) = layer.weight._reals.values()
+        (real,) = layer.weight._device_tensors.values()
         assert layer.weight.requires_grad == real.requires_grad != frozen
 
 

@@ -353,7 +353,7 @@ def test_a_forked_child_reads_while_its_parents_reads_are_under_way(tmp_path):
             model = load(saved(reference, path), 16, host_budget=SIZE)
             expected, store = reference.float()(X), aimdo.init("cpu")._device.close_first.streamer.source
             model(X), model(X), store._ring.reset(), go.clear()
-            copy = model.layers[0].weight._use.weight.copy
+            copy = model.layers[0].weight.aimdo_use.weight.copy
             platforms.current().read = lambda *args: (os.getpid() == parent and go.wait(), real(*args))[1]
             store.expect([(copy, 0, SIZE)])
             assert store._ring._reading

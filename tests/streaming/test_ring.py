@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import aimdo
-from aimdo.models import access, tensor
+from aimdo.models import access, view
 from aimdo.models.patches import run_step
 from aimdo.streaming.weight import Use
 from tests.support import LAYER, ROOT, Chain, allow, inputs, offloaded, streamer_of, uploads
@@ -32,7 +32,7 @@ def test_a_steady_step_neither_checks_its_copies_again_nor_makes_views(pager):
         model(x)
     with (
         mock.patch.object(Use, "will_be_streamed", autospec=True, side_effect=Use.will_be_streamed) as asked,
-        mock.patch.object(tensor, "tensor_at", side_effect=tensor.tensor_at) as viewed,
+        mock.patch.object(view, "tensor_at", side_effect=view.tensor_at) as viewed,
     ):
         assert torch.equal(model(x), reference(x))
     assert not viewed.called and 14 <= asked.call_count < 3 * 14
@@ -50,7 +50,7 @@ def test_copies_ahead_are_planned_anew_as_soon_as_a_weight_is_evicted(host):
 
     assert torch.equal(model(x, between=evict), reference(x))
     ahead = [slot.contents[0] for slot in streamer_of(host).ring._ahead]
-    assert ahead == [layer.weight._use.weight.identity for layer in model.layers[:4]]
+    assert ahead == [layer.weight.aimdo_use.weight.identity for layer in model.layers[:4]]
 
 
 def test_the_order_of_a_method_other_than_forward_is_learned_too(pager):
@@ -100,7 +100,7 @@ def test_every_kernel_reads_its_own_weight_whichever_stream_is_late(fake, driver
             def work(addresses, index=index):
                 driver.launch(driver.current_stream, lambda: seen.append((index, driver.read(addresses[0], 1)[0])))
 
-            access.run([model.layers[index].weight._use], work)
+            access.run([model.layers[index].weight.aimdo_use], work)
 
     for lap in range(8):
         driver.current_stream = 102 - lap % 2
@@ -152,8 +152,9 @@ def test_an_exception_in_any_layer_leaves_nothing_behind(pager, monkeypatch, err
             raise error
 
         model(x)
+        layer.weight.drop_device_tensors()
         with monkeypatch.context() as patch, pytest.raises(error), torch.set_grad_enabled(grad):
-            patch.setattr(type(layer.weight), "_at", failing_for(layer.weight, fail))
+            patch.setattr(type(layer.weight), "device_tensor_at", failing_for(layer.weight, fail))
             model(x)
         assert_sound(pager, model, x, expected)
     pager.vbars[0].evict("1TiB")
@@ -161,9 +162,11 @@ def test_an_exception_in_any_layer_leaves_nothing_behind(pager, monkeypatch, err
 
 
 def failing_for(weight, fail):
-    """`_at` runs while the weight is pinned, or has its slot."""
-    real = type(weight)._at
-    return lambda self, address: fail(address) if self._use.weight is weight._use.weight else real(self, address)
+    """`device_tensor_at` runs while the weight is pinned, or has its slot."""
+    real = type(weight).device_tensor_at
+    return lambda self, address: (
+        fail(address) if self.aimdo_use.weight is weight.aimdo_use.weight else real(self, address)
+    )
 
 
 def test_ctrl_c_at_the_start_or_end_of_any_function_leaves_nothing_behind(fake):

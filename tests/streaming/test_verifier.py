@@ -43,7 +43,7 @@ def test_without_the_variable_the_same_goes_unnoticed(rocm, monkeypatch):
 def test_memory_that_changes_later_is_noticed_with_the_place(pager):
     (model, reference), x = offloaded(pager, Chain(2)), inputs(pager)
     model(x)
-    junk, region = ctypes.create_string_buffer(b"\xff" * 8), model.layers[1].weight._use.weight.region
+    junk, region = ctypes.create_string_buffer(b"\xff" * 8), model.layers[1].weight.aimdo_use.weight.region
     pager._device.backend.upload(region.address + 4002, ctypes.addressof(junk), 8, 0)
     pager._device.backend.synchronize()
     with pytest.raises(aimdo.DriverError, match=r"layers\.1\.weight.*first at byte 4002"):

@@ -14,9 +14,10 @@ import transformers
 
 import aimdo
 from aimdo.loading.modes import DefaultDevice, MetaParameters
-from aimdo.models.subclasses import as_parameter, offloaded_weights
+from aimdo.models.internals import as_parameter
+from aimdo.models.subclasses import offloaded_weights
 from aimdo.models.tensor import become
-from tests.models.likeness import differences, tensors, watching_the_process
+from tests.models.comparison import differences, tensors, watching_the_process
 
 MOST_PARAMETERS = 16_000_000
 PAGE = 4096

@@ -76,7 +76,7 @@ def attempt(action):
 
 
 def in_child(library, name, folder, pipe):
-    with torch.no_grad(), mock.patch("aimdo.models.tensor._SMALL_MATRIX", SMALLEST_PAGED):
+    with torch.no_grad(), mock.patch("aimdo.models.pageable._SMALL_MATRIX", SMALLEST_PAGED):
         try:
             subject = Subject(library, name, folder)
         except Skipped as error:

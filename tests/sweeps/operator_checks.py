@@ -21,7 +21,8 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 import aimdo
-from aimdo.models import tensor as stand_ins
+from aimdo.models import pageable
+from aimdo.models.tensor import WeightTensor
 from tests.sweeps.operators import REFUSALS
 
 SECONDS_FOR_A_NAME = 300
@@ -121,7 +122,7 @@ def compare(build, switches, device, is_streamed):
     call, holder, inputs = build()
     aimdo.offload(holder, device=device)
     try:
-        if not any(type(each) is stand_ins.WeightTensor for each in holder.parameters()):
+        if not any(type(each) is WeightTensor for each in holder.parameters()):
             return "skipped", None
         (vbar,) = aimdo.init(device).vbars
         if is_streamed:
@@ -227,7 +228,7 @@ def serve(device, most):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True, warn_only=True)  # which also fills what `empty` gives
-    stand_ins._SMALL_MATRIX = stand_ins._SMALL_VECTOR = 1  # the samples are tiny
+    pageable._SMALL_MATRIX = pageable._SMALL_VECTOR = 1  # the samples are tiny
     aimdo.init(device, policy="watermark")
     answers, sys.stdout = sys.stdout, sys.stderr
     print(json.dumps([*OPERATORS, *MODULES]), file=answers, flush=True)

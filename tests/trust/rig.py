@@ -177,7 +177,7 @@ class Rig:
             paged.begin(0)
             for index in order:
                 data = reference.layers[index].weight.detach().numpy().tobytes()
-                use = model.layers[index].weight._use
+                use = model.layers[index].weight.aimdo_use
                 access.run([use], lambda at, data=data: driver.expect(stream, at[0], data))
         finally:
             paged.end(0, completed=True)

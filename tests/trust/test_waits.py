@@ -162,8 +162,8 @@ def the_ring_starts_afresh_under_a_late_kernel(rig):
     model, reference = rig.model(3, resident=0)
     rig.launch_layers(model, reference, [0])
     with suppress(ZeroDivisionError):
-        access.run([model.layers[1].weight._use], lambda at: 1 / 0)
-    access.run([model.layers[2].weight._use], lambda at: None)
+        access.run([model.layers[1].weight.aimdo_use], lambda at: 1 / 0)
+    access.run([model.layers[2].weight.aimdo_use], lambda at: None)
 
 
 @needs("streamer.Streamer._upload: synchronize")

@@ -1,7 +1,7 @@
-"""Refuse a checkpoint whose other keys or metadata change what its weights mean.
+"""Refuse a quantized or pruned checkpoint that the model would misread.
 
-A quantized or pruned weight has *companions*: scales, zero points, a mask. A model that has no place for them
-would take the stored numbers for the weight itself. Only names and dtypes are looked at, in any letter case.
+Such a weight is stored with scales, zero points or a mask. A model that has no place for those would take the
+stored numbers for the weight itself. Only names, dtypes and metadata are looked at, in upper or lower case.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _AFFIX = re.compile(
     r"scale|zero|quant|absmax|amax|g_idx|codebook|mask|packed|compressed"
     r"|(?<![a-z])(zp|scb|orig|original|shape|blocks|format|q?data|shift|offsets?|exponents?)(?![a-z])"
 )
-# In a layer that has a "weight".
+# Keys that change the "weight" of the same layer.
 _SIBLING = re.compile(
     r"""
     (input|output|act|pre_quant|smooth)_(global_)?(scale|zero_point).* | scale_input  # ComfyUI, ModelOpt, quanto
@@ -37,7 +37,7 @@ _SIBLING = re.compile(
 _INDEPENDENT = re.compile(
     r"weight|(.*_)?bias|bias_[kv]|running_(mean|var)|num_batches_tracked|position_ids|inv_freq|logit_scale"
 )
-# These hold no values. They say that there are scales, which is no news to a model that takes its scales.
+# These hold no values. They only say that there are scales, which is fine for a model that loads its scales.
 _MARKERS = ("scaled_fp8", "scaled_int8")
 _DESCRIPTIONS = (*_MARKERS, "comfy_quant")
 _METADATA = re.compile(r"_?(quantization|quant)_(metadata|config|format|method|map).*")
@@ -61,8 +61,11 @@ class _Weights:
         layer, name = _split(key)
         return name in self.layers.get(layer, ())
 
+    def narrow_in(self, prefix: str) -> str | None:
+        return next((layer + name for layer, name in self.narrow.items() if layer.startswith(prefix)), None)
+
     def changed_by(self, key: str, other_layers: set[str]) -> str | None:
-        """The weight that `key` is a companion of, if there is one."""
+        """Return the weight whose meaning `key` changes, if there is one."""
         own_layer, own_name = _split(key)
         if key in self or _INDEPENDENT.fullmatch(own_name):
             return None
@@ -70,7 +73,7 @@ class _Weights:
         for layer in [key[:at] for at in range(len(key)) if not at or key[at - 1] == "."]:
             if names := self.layers.get(layer):
                 rest = key[len(layer) :].removeprefix("parametrizations.")
-                for name, affix in _readings(rest):
+                for name, affix in _affixes(rest):
                     if name in names and (names[name] or _AFFIX.search(affix)):
                         return layer + name
                 if "weight" in names and _SIBLING.fullmatch(rest):
@@ -83,9 +86,10 @@ class _Weights:
 
 
 def refuse_unread(checkpoint: Checkpoint, table: Mapping[str, Stored], wanted: Mapping[str, Tensor]) -> None:
-    """`table` has the stored tensors by the model's names, and `wanted` the tensors that a checkpoint fills.
+    """Raise if a key that the model does not load changes one of the `wanted` tensors that it does.
 
-    Both spellings count: renaming may drop a companion, and a weight that is packed has no key in the files.
+    `table` has the stored tensors by the model's names. Both those and the files' own names are checked, because
+    renaming may drop a scale, and a packed weight has no key of its own in the files.
     """
     in_files, in_model = _Weights(), _Weights()
     for name, tensor in wanted.items():
@@ -104,11 +108,7 @@ def refuse_unread(checkpoint: Checkpoint, table: Mapping[str, Stored], wanted: M
             layer, name = _split(key)
             if takes_scales and name in _DESCRIPTIONS:
                 continue
-            if (
-                weight := _narrow_under(layer, weights)
-                if name in _MARKERS
-                else weights.changed_by(key, other_layers)
-            ):
+            if weight := weights.narrow_in(layer) if name in _MARKERS else weights.changed_by(key, other_layers):
                 raise _refusal(str(stored), weight)
 
     if not takes_scales:
@@ -118,21 +118,21 @@ def refuse_unread(checkpoint: Checkpoint, table: Mapping[str, Stored], wanted: M
                 raise _refusal(f"{key!r} in the metadata of {file}", weight)
 
 
-def _refusal(companion: str, weight: str) -> ValueError:
+def _refusal(cause: str, weight: str) -> ValueError:
     return ValueError(
-        f"{companion} changes what {weight!r} means, and the model has no place for it. aimdo cannot read such a "
+        f"{cause} changes what {weight!r} means, and the model has no place for it. aimdo cannot read such a "
         "quantized or pruned checkpoint. Load it with its own library, and offload the model without `weights`."
     )
 
 
 def _split(key: str) -> tuple[str, str]:
-    """The layer, with its last dot, and the name within it."""
+    """Split a key into its layer, with the last dot, and the name within that."""
     layer, dot, name = key.lower().rpartition(".")
     return layer + dot, name
 
 
-def _readings(rest: str) -> Iterator[tuple[str, str]]:
-    """Each way to take the end of a key as the name of a weight, and something before or after that."""
+def _affixes(rest: str) -> Iterator[tuple[str, str]]:
+    """Yield each way to split the end of a key into the name of a weight and a prefix or suffix."""
     first, _, below = rest.lstrip("_").partition(".")
     yield first, below
     for gap in re.finditer(r"[_:-]", first):
@@ -152,16 +152,12 @@ def _is_narrow(name: str, stored: Stored, tensor: Tensor) -> bool:
 
 
 def _is_scale(key: str) -> bool:
-    """A plain "scale" is not: many a norm has one."""
+    """Return whether a key is that of a weight's scale. A plain "scale" is not, since many norms have one."""
     return bool(re.fullmatch(r"_?weight_scale.*|scale_weight|.*_scale_inv|.*_proj_scales?|scales", _split(key)[1]))
 
 
-def _narrow_under(prefix: str, weights: _Weights) -> str | None:
-    return next((layer + name for layer, name in weights.narrow.items() if layer.startswith(prefix)), None)
-
-
 def _described(key: str, text: str, weights: _Weights, layers: set[str]) -> str | None:
-    """A weight that this entry of the metadata calls quantized. `layers` are all those in the files."""
+    """Return a weight that this entry of the metadata calls quantized. `layers` are all those in the files."""
     if key in weights:  # torchao describes each tensor under its own key
         return key if _json_object(text).get("_type", "Tensor") not in ("Tensor", "Parameter") else None
     if not _METADATA.fullmatch(key.lower()):
@@ -173,7 +169,7 @@ def _described(key: str, text: str, weights: _Weights, layers: set[str]) -> str 
             return ours + ("weight" if "weight" in weights.layers[ours] else next(iter(weights.layers[ours])))
         if layers.issuperset(named):
             return None
-    return _narrow_under("", weights)
+    return weights.narrow_in("")
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -6,14 +6,26 @@ import torch
 from torch import nn
 
 from aimdo.models.spans import span
-from aimdo.models.subclasses import is_packed, leaves, weights_in
-from aimdo.models.tensor import worth_paging
+from aimdo.models.subclasses import inner_tensors, leaves, weights_in
+from aimdo.util.sizes import KiB
 
 Group = dict[str, nn.Parameter]
 
+_SMALL_MATRIX, _SMALL_VECTOR = 16 * KiB, 256 * KiB
+
+
+def worth_paging(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is plain and large. Paging biases and norms would double the faults, for no room."""
+    return (
+        type(tensor) in (torch.Tensor, nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+        and tensor.nbytes >= (_SMALL_MATRIX if tensor.ndim > 1 else _SMALL_VECTOR)
+    )
+
 
 def recurrent_parameters(module: nn.Module) -> set[int]:
-    """cuDNN wants a recurrent layer's weights in one buffer that it lays out itself."""
+    """Return the ids of recurrent layers' parameters. They stay, for cuDNN lays them out in one buffer."""
     return {id(p) for each in module.modules() if isinstance(each, nn.RNNBase) for p in each.parameters()}
 
 
@@ -22,7 +34,7 @@ def is_pageable(tensor: torch.Tensor, recurrent: set[int]) -> bool:
 
 
 def plain_groups(module: nn.Module) -> list[Group]:
-    """The ordinary parameters to page, in declaration order, with those that share bytes grouped."""
+    """Return the ordinary parameters to page, in declaration order, with those that share bytes grouped."""
     recurrent = recurrent_parameters(module)
     plain = {
         name: parameter
@@ -39,16 +51,17 @@ def plain_groups(module: nn.Module) -> list[Group]:
     for name, parameter in sorted(plain.items(), key=lambda item: (_storage(item[1]), item[1].data_ptr())):
         if _storage(parameter) != storage or parameter.data_ptr() >= stop:
             group, storage, stop = {}, _storage(parameter), 0
-        group[name], group_of[name], stop = parameter, group, max(stop, span(parameter).stop)
+        group[name], group_of[name], stop = parameter, group, max(stop, span([parameter]).stop)
     groups = {id(group_of[name]): group_of[name] for name in plain}
     return [group for group in groups.values() if any(map(worth_paging, group.values()))]
 
 
-def packed_parameters(module: nn.Module) -> Group:
+def wrapper_parameters(module: nn.Module) -> Group:
+    """Return the parameters of a wrapper subclass that have inner tensors to page."""
     return {
         name: parameter
         for name, parameter in module.named_parameters()
-        if is_packed(parameter) and not weights_in(parameter) and any(map(worth_paging, leaves(parameter)))
+        if inner_tensors(parameter) and not weights_in(parameter) and any(map(worth_paging, leaves(parameter)))
     }
 
 

@@ -6,6 +6,8 @@ would be early enough, but torch's modules leave their fused paths when they see
 a dispatch key above all others. These operations have a kernel for that key, and the rest fall through.
 """
 
+# ruff: noqa: SLF001  (torch has no public way to list its operators, or to ask which modes are active)
+
 from __future__ import annotations
 
 import functools
@@ -13,21 +15,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import DispatchKey, Tensor
+from torch._C import (  # type: ignore[attr-defined]
+    _are_functorch_transforms_active,
+    _DisableFuncTorch,
+    _dispatch_get_all_op_names,
+    _dispatch_get_registrations_for_dispatch_key,
+    _dispatch_tls_local_include_set,
+    _get_tracing_state,
+    _is_any_autocast_enabled,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 
 from aimdo.backends.dynamo import never_compiled
-from aimdo.backends.tensors import copy_flags
-from aimdo.models import autocast
-from aimdo.models.dispatch import PRODUCTS, Operation, map_arguments
-from aimdo.models.spans import extent
+from aimdo.models.dispatch import MATMULS, PLAIN_TYPES, Operation, map_arguments
+from aimdo.models.kernel_state import AUTOCAST_KEYS, WEIGHT_KEY_NAME, WEIGHT_KEYS, under_autocast
+from aimdo.models.spans import copy_flags, extent
+from aimdo.models.view import WeightView
 
-_KEY_NAME = "TESTING_ONLY_GenericWrapper"  # torch has no key for libraries. It registers nothing for this one
-_KEY = torch._C._dispatch_key_parse(_KEY_NAME)  # type: ignore[attr-defined]
-KEYS = torch._C.DispatchKeySet(_KEY)
-
-_Key = torch._C.DispatchKey
-_USUAL_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
+_USUAL_KEYS = torch.DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView)
 
 # These ask `isTensorSubclassLike`, themselves or in their derivative, and may then round differently.
 # `tensor_split` reads its indices through a pointer.
@@ -42,15 +49,15 @@ _SUBCLASS_AWARE = {
 _fall_through, _library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 
 
-def register(kind: type[Any]) -> None:
-    """Have these operations come to `_enter` when an argument is of the class `kind`, which carries `KEYS`."""
-    _fall_through.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-    packets = {*_SUBCLASS_AWARE, *(name + "_" for name in _SUBCLASS_AWARE), *(each.__name__ for each in PRODUCTS)}
-    cast = autocast.operators()
-    for name in torch._C._dispatch_get_all_op_names():
+def register() -> None:
+    """Have these operations come to `_enter` when an argument is a weight."""
+    _fall_through.fallback(torch.library.fallthrough_kernel, WEIGHT_KEY_NAME)
+    packets = {*_SUBCLASS_AWARE, *(name + "_" for name in _SUBCLASS_AWARE), *(each.__name__ for each in MATMULS)}
+    cast = {name for key in AUTOCAST_KEYS for name in _dispatch_get_registrations_for_dispatch_key(key.name)}
+    for name in _dispatch_get_all_op_names():
         namespace, _, overload = name.partition("::")
         if namespace == "aten" and (name in cast or overload.partition(".")[0] in packets):
-            _library.impl(name, functools.partial(_enter, kind, overload), _KEY_NAME, with_keyset=True)
+            _library.impl(name, functools.partial(_enter, overload), WEIGHT_KEY_NAME, with_keyset=True)
 
 
 @functools.cache
@@ -60,45 +67,48 @@ def _operator(name: str) -> Any:
 
 
 @never_compiled
-def _enter(kind: type[Any], name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _enter(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     func = _operator(name)
-    if torch._C._is_any_autocast_enabled():
-        return autocast.around(func, keys, lambda: _route(kind, func, keys, args, kwargs))
-    return _route(kind, func, keys, args, kwargs)
+    if _is_any_autocast_enabled():
+        return under_autocast(func, keys, lambda: _route(func, keys, args, kwargs))
+    return _route(func, keys, args, kwargs)
 
 
-def _route(kind: type[Any], func: Any, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _route(func: Any, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator on device tensors if nothing could keep them, or else on copies, or pass it on as it is."""
     name = func.overloadpacket.__name__.removesuffix("_")
-    if name in _SUBCLASS_AWARE or func.overloadpacket in PRODUCTS:
-        operation = Operation(kind, func, args, kwargs)
+    if name in _SUBCLASS_AWARE or func.overloadpacket in MATMULS:
+        operation = Operation(func, args, kwargs)
         written = operation.written()
-        if name != "tensor_split" and not _is_observed(kind, operation.tensors):  # that one returns views
-            result = operation.run()  # torch sees real tensors from here on
+        if name != "tensor_split" and not _is_observed(operation.tensors):  # that one returns views
+            result = operation.run()  # torch sees plain tensors from here on
             if written:
                 torch.autograd.graph.increment_version(written)
             return result
         # Under a mode, torch takes every tensor for a subclass. A trace would record the copy.
-        if not (torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()):
-            noticed = [each for each in _noticed(name, args, operation) if all(each is not w for w in written)]
-            copies = {id(tensor): _plain_copy(tensor) for tensor in noticed if type(tensor) is kind}
-            if copies and not any(type(copy) is kind for copy in copies.values()):
+        if not (_len_torch_dispatch_stack() or _get_tracing_state()):
+            read = [each for each in _needing_plain(name, args, operation) if all(each is not w for w in written)]
+            copies = {id(tensor): _plain_copy(tensor) for tensor in read if isinstance(tensor, WeightView)}
+            if copies and not any(isinstance(copy, WeightView) for copy in copies.values()):
                 args, kwargs = map_arguments(lambda value: copies.get(id(value), value), args, kwargs)
                 return func(*args, **kwargs)
-    return func.redispatch(keys.remove(_KEY), *args, **kwargs)
+    return func.redispatch(keys - WEIGHT_KEYS, *args, **kwargs)
 
 
-def _is_observed(kind: type[Any], tensors: list[Tensor]) -> bool:
-    """Whether autograd, a mode, a transform or another subclass could keep a real tensor after the call."""
+def _is_observed(tensors: list[Tensor]) -> bool:
+    """Return whether autograd, a mode, a transform or another subclass could keep a device tensor."""
     with_grad = torch.is_grad_enabled()
     for tensor in tensors:
-        if type(tensor) not in (kind, Tensor, torch.nn.Parameter) or (with_grad and tensor.requires_grad):
+        if not (type(tensor) in PLAIN_TYPES or isinstance(tensor, WeightView)) or (
+            with_grad and tensor.requires_grad
+        ):
             return True
-    included = torch._C._dispatch_tls_local_include_set()
+    included = _dispatch_tls_local_include_set()
     return forward_ad._current_level >= 0 or included | _USUAL_KEYS != _USUAL_KEYS
 
 
-def _noticed(name: str, args: Any, operation: Operation) -> Sequence[Any]:
-    """The arguments that would change the result by being a subclass. A product's weight rarely does."""
+def _needing_plain(name: str, args: Any, operation: Operation) -> Sequence[Any]:
+    """Return the arguments that would change the result by being a subclass. A matmul's weight rarely does."""
     if name in ("masked_fill", "tensor_split"):
         return operation.tensors[1:]
     if name in _SUBCLASS_AWARE:
@@ -111,19 +121,19 @@ def _noticed(name: str, args: Any, operation: Operation) -> Sequence[Any]:
 
 
 def _plain_copy(tensor: Tensor) -> Tensor:
-    """A copy that autograd may keep."""
+    """Return a copy that autograd may keep."""
     if not ((tensor.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0):
         return _Copy.forward(tensor)
-    return tensor if torch._C._are_functorch_transforms_active() else _Copy.apply(tensor)  # type: ignore
+    return tensor if _are_functorch_transforms_active() else _Copy.apply(tensor)  # type: ignore
 
 
 class _Copy(torch.autograd.Function):
-    """Unlike `clone`, this keeps all that kernels are chosen by: strides, alignment and flags."""
+    """A copy which, unlike `clone`, keeps all that kernels are chosen by: strides, alignment and flags."""
 
     @staticmethod
     def forward(tensor: Any) -> Tensor:
-        lead, count = tensor._use.lead() // tensor.itemsize, extent(tensor) // tensor.itemsize
-        with torch._C._DisableFuncTorch():
+        lead, count = tensor.aimdo_use.lead() // tensor.itemsize, extent(tensor) // tensor.itemsize
+        with _DisableFuncTorch():
             memory = copy_flags(tensor, torch.empty(lead + count, dtype=tensor.dtype, device=tensor.device))
             memory[lead:].copy_(tensor.detach().as_strided([count], [1]))
             return memory.as_strided(tensor.shape, tensor.stride(), lead).detach()

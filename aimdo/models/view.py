@@ -1,0 +1,110 @@
+"""The state of a `WeightTensor`: which bytes of which weight it views. The operations on it build on this."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aimdo.backends.tensors import outside_inference_mode, tensor_at
+from aimdo.models.internals import make_wrapper_subclass, without_torch_dispatch
+from aimdo.models.kernel_state import WEIGHT_KEYS
+from aimdo.models.pointers import refuse_pointer
+from aimdo.models.spans import copy_flags, tensor_in
+from aimdo.models.weight import TensorUse, TensorWeight, replace
+from aimdo.storage.stored import Stored
+from aimdo.util.interrupts import Uninterrupted
+
+_MOST_DEVICE_TENSORS = 6  # in a steady loop, a streamed weight comes back to the same few places in the ring
+_OWN_ATTRIBUTES = ("aimdo_use", "aimdo_meta", "aimdo_key", "_device_tensors", "_is_param")
+
+
+class WeightView(Tensor):
+    """The base of `WeightTensor`. Its names are long, since programs put attributes of their own on parameters.
+
+    A restore on another thread can make it a plain tensor at any moment, unless the streamer's lock is held.
+    """
+
+    aimdo_use: TensorUse
+    aimdo_meta: Tensor  # a meta tensor with the same shape, strides and offset, on which views are worked out
+    aimdo_key: Tensor  # see compile.py
+    aimdo_traced: tuple[Any, ...] | None = None  # while the compiler traces it, it has only this and the key
+    _device_tensors: dict[int, Tensor]  # the recent results of `device_tensor_at`
+
+    @staticmethod
+    def __new__(cls: type[WeightView], weight: TensorWeight, meta: Tensor) -> Any:
+        use, device = weight.use_by(meta), torch.device(weight.model.device.name)
+        geometry = meta.shape, meta.stride(), meta.storage_offset()
+        with outside_inference_mode():
+            view = make_wrapper_subclass(
+                cls, *geometry, dtype=meta.dtype, device=device, _extra_dispatch_keys=WEIGHT_KEYS
+            )
+        copy_flags(meta, view)
+        refuse_pointer(view, weight.name)
+        view.aimdo_use, view.aimdo_meta = use, meta
+        view.drop_device_tensors()
+        return view
+
+    def view_of_weight(self, meta: Tensor) -> WeightView:
+        """Return the view of the same weight that `meta` describes."""
+        return type(self)(self.aimdo_use.weight, meta)
+
+    def is_same_view(self, other: object) -> bool:
+        is_same_use = isinstance(other, WeightView) and other.aimdo_use == self.aimdo_use
+        return is_same_use and geometry_of(other.aimdo_meta) == geometry_of(self.aimdo_meta)  # type: ignore
+
+    def rebind_to(self, other: WeightView) -> None:
+        """View the bytes that `other` views. The two must have the same geometry."""
+        vars(self).pop("aimdo_key", None)
+        self.aimdo_use, self.aimdo_meta, self._device_tensors = other.aimdo_use, other.aimdo_meta, {}
+
+    def replace_weight(self, value: Tensor) -> None:
+        """Do `.data = value` within an operation, where torch is about to return this very tensor."""
+        other = type(self)(*replace(self.aimdo_use.weight, value))
+        with Uninterrupted(), without_torch_dispatch():
+            Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+            self.rebind_to(other)
+
+    def device_tensor_at(self, address: int) -> Tensor:
+        """Return a plain tensor like this one, given that its bytes are at that address on the device."""
+        plain = self._device_tensors.get(address)
+        if plain is None:
+            nbytes = self.aimdo_use.stop - self.aimdo_use.start
+            plain = tensor_at(self.device, address, nbytes, self.dtype, self.shape, self.stride())
+            copy_flags(self, plain).requires_grad = self.requires_grad  # matmul's kernel depends on it, always
+            if len(self._device_tensors) == _MOST_DEVICE_TENSORS:
+                self._device_tensors.clear()
+            self._device_tensors[address] = plain
+        return plain
+
+    def device_tensor_in(self, storage: torch.UntypedStorage, start: int) -> Tensor:
+        """Return a plain tensor like this one, given that `storage` has its weight's bytes from `start` on."""
+        plain = tensor_in(storage, max(self.aimdo_use.start - start, 0), self)
+        return copy_flags(self, plain).requires_grad_(self.requires_grad)
+
+    def drop_device_tensors(self) -> None:
+        self._device_tensors = {}
+
+    def host_values(self) -> Tensor:
+        """Return the values on the CPU. They may be the host copy itself, or a copy of it."""
+        return copy_flags(self, self.aimdo_use.weight.read(self.aimdo_meta))
+
+    def host_alias(self) -> Tensor:
+        """Return the host copy itself, for a user to read or edit."""
+        return copy_flags(self, self.aimdo_use.weight.alias(self.aimdo_meta))
+
+    def stored_in_files(self) -> Stored | None:
+        """Return where it lies in files, if it is all of a weight that has not been edited."""
+        copy = self.aimdo_use.weight.copy
+        stored = None if copy.loan else copy.stored
+        is_whole = stored and (stored.shape, stored.dtype) == (self.shape, self.dtype) and self.is_contiguous()
+        return stored if is_whole and not (self.is_conj() or self.is_neg()) else None
+
+
+def geometry_of(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
+
+
+def users_attributes(tensor: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
