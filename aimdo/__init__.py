@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from aimdo import compat
@@ -21,8 +22,6 @@ from aimdo.vbar import VBAR, Residency
 from aimdo.vrambuf import Buffer
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
     import torch
 
     from aimdo.storage.checkpoint import Location

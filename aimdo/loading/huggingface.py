@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -22,16 +22,14 @@ from aimdo.storage.stored import Stored
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
-def is_from(library: str, kind: type) -> bool:
-    return any(base.__module__.startswith(library + ".") for base in kind.__mro__)
+def is_from(kind: type, *libraries: str) -> bool:
+    return any(base.__module__.partition(".")[0] in libraries for base in kind.__mro__)
 
 
 def fresh_buffers(module: nn.Module, names: Collection[str]) -> dict[str, Tensor]:
     """Return the initial values of the named buffers, wherever their model can be built again from its config."""
     values: dict[str, Tensor] = {}
-    for path, part in module.named_modules():
-        if not _can_be_rebuilt(part):
-            continue
+    for path, part in _configured_models(module):
         lead = path and path + "."
         wanted = {name.removeprefix(lead) for name in names if name.startswith(lead) and name not in values}
         for name, buffer in _rebuild(part, wanted).named_buffers(remove_duplicate=False) if wanted else ():
@@ -42,9 +40,7 @@ def fresh_buffers(module: nn.Module, names: Collection[str]) -> dict[str, Tensor
 
 def fill_attributes(module: nn.Module) -> None:
     """Give values to plain tensor attributes on the meta device, where their model can be built again."""
-    for part in module.modules():
-        if not _can_be_rebuilt(part):
-            continue
+    for _, part in _configured_models(module):
         unset = {
             (path, name): each
             for path, each in part.named_modules()
@@ -62,9 +58,12 @@ def _holds_meta(value: object) -> bool:
     return any(type(each) is Tensor and each.is_meta for each in tree_leaves(value))
 
 
-def _can_be_rebuilt(part: nn.Module) -> bool:
-    is_theirs = is_from("transformers", type(part)) or is_from("diffusers", type(part))
-    return is_theirs and hasattr(part, "from_pretrained") and getattr(part, "config", None) is not None
+def _configured_models(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the models within a module that can be built again from their config, with their paths."""
+    for path, part in module.named_modules():
+        is_model = is_from(type(part), "transformers", "diffusers") and hasattr(part, "from_pretrained")
+        if is_model and getattr(part, "config", None) is not None:
+            yield path, part
 
 
 def _rebuild(part: Any, buffers: Collection[str]) -> Any:
@@ -74,7 +73,7 @@ def _rebuild(part: Any, buffers: Collection[str]) -> Any:
         if parameter.is_floating_point() and parameter.itemsize > 1:
             sizes[parameter.dtype] += parameter.numel()
     dtype = sizes.most_common(1)[0][0] if sizes else torch.get_default_dtype()
-    if is_from("diffusers", type(part)):
+    if is_from(type(part), "diffusers"):
         return skeleton.of_diffusers(type(part), part.config, dtype)
     model = skeleton.of_transformers(type(part), part.config, dtype)
     for name, buffer in model.named_buffers(remove_duplicate=False):
@@ -86,9 +85,9 @@ def _rebuild(part: Any, buffers: Collection[str]) -> Any:
 
 def translate(module: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
     """Return the stored tensors under the names that the module has today."""
-    if is_from("diffusers", type(module)) and hasattr(module, "_fix_state_dict_keys_on_load"):
+    if is_from(type(module), "diffusers") and hasattr(module, "_fix_state_dict_keys_on_load"):
         module._fix_state_dict_keys_on_load(tensors)
-    elif is_from("transformers", type(module)) and hasattr(module, "_get_dtype_plan"):  # version 5 and later
+    elif is_from(type(module), "transformers") and hasattr(module, "_get_dtype_plan"):  # version 5 and later
         return _for_transformers(module, tensors)
     return tensors
 

@@ -64,36 +64,32 @@ def _sizes(module: nn.Module) -> Iterator[int]:
 
 
 def install(target: object, checkpoint: Checkpoint | None, prefix: str | None, keywords: dict[str, Any]) -> None:
-    """Offload a module or a pipeline. If that fails, the modules that were ordinary are so again."""
+    """Offload a module or a pipeline. If that fails, the modules that were ordinary before are restored."""
     with setting_up:  # two threads may offload or restore one model
-        _install(target, checkpoint, prefix, keywords)
+        modules = _modules(target, "offload")
+        if checkpoint and not isinstance(target, nn.Module):
+            raise TypeError("`weights` is for one module. For a pipeline, use aimdo.from_pretrained().")
+        if prefix is not None and not (checkpoint and isinstance(prefix, str)):
+            raise TypeError(f"`prefix` is text that goes with `weights`, and this is {prefix!r}.")
+        for module in modules.values():
+            _check_tensors(module, bool(checkpoint))
+            if (step := patches.step_forward(module)) and not step.model.device.closed:
+                keywords = {"device": step.model.device.name} | keywords
+        load = prepare(target, checkpoint, prefix) if checkpoint and isinstance(target, nn.Module) else None
 
-
-def _install(target: object, checkpoint: Checkpoint | None, prefix: str | None, keywords: dict[str, Any]) -> None:
-    modules = _modules(target, "offload")
-    if checkpoint and not isinstance(target, nn.Module):
-        raise TypeError("`weights` is for one module. For a pipeline, use aimdo.from_pretrained().")
-    if prefix is not None and not (checkpoint and isinstance(prefix, str)):
-        raise TypeError(f"`prefix` is text that goes with `weights`, and this is {prefix!r}.")
-    for module in modules.values():
-        _check_tensors(module, bool(checkpoint))
-        if (step := patches.step_forward(module)) and not step.model.device.closed:
-            keywords = {"device": step.model.device.name} | keywords
-    load = prepare(target, checkpoint, prefix) if checkpoint and isinstance(target, nn.Module) else None
-
-    sizes = [size for module in modules.values() for size in _sizes(module)]
-    sizes += [stored.nbytes for _, stored in load.stored.values()] if load else []
-    new = [module for module in modules.values() if not offloaded_weights(module)]
-    with on_trial(keywords, weight_bytes=max(sizes, default=0)) as opened:
-        try:
-            for name, module in modules.items():
-                _offload(module, name, opened, load)
-        except BaseException:
-            if load:
-                load.undo()
-            for module in new:
-                _restore(module)
-            raise
+        sizes = [size for module in modules.values() for size in _sizes(module)]
+        sizes += [stored.nbytes for _, stored in load.stored.values()] if load else []
+        new = [module for module in modules.values() if not offloaded_weights(module)]
+        with on_trial(keywords, weight_bytes=max(sizes, default=0)) as opened:
+            try:
+                for name, module in modules.items():
+                    _offload(module, name, opened, load)
+            except BaseException:
+                if load:
+                    load.undo()
+                for module in new:
+                    _restore(module)
+                raise
 
 
 def _offload(module: nn.Module, name: str, opened: OpenDevice, load: Load | None) -> None:
@@ -166,7 +162,7 @@ def uninstall(target: object) -> None:
 
 
 def _restore(module: nn.Module, moving: Load | None = None) -> None:
-    """Make a module ordinary. Weights in files are read first, which may fail, or else are left to `moving`."""
+    """Make a module ordinary. Weights in files go to `moving`, or are read first, since that may fail."""
     with setting_up:
         if _models(module):
             while_locked(offloaded_weights(module), lambda: _make_ordinary(module, moving))
@@ -181,7 +177,7 @@ def _make_ordinary(module: nn.Module, moving: Load | None) -> None:
     closing = _models_within(module)
     with Uninterrupted(), outside_inference_mode():
         for weight in [part.aimdo_use.weight for parameter in paged.values() for part in weights_in(parameter)]:
-            weight.model.invalidate(weight, is_edit=weight.model not in closing)  # the last that may fail
+            weight.model.invalidate(weight, is_edit=weight.model not in closing)  # nothing after this can fail
         for model in closing:
             model.close()
         for each in module.modules():
@@ -199,7 +195,7 @@ def _values(module: nn.Module, parameters: Mapping[str, Tensor]) -> dict[str, Te
         model.release()  # so that the cache and the values are not both in RAM
     for weight in [weight for weight, count in Counter(stored).items() if count > 1]:
         with weight.model.streamer.lock:
-            weight.store.own(weight.copy)  # so that they go on sharing it
+            weight.store.own(weight.copy)  # so that its tensors go on sharing memory
     stored = [weight for weight in stored if weight.copy.stored]
     progress = Progress(type(module).__name__, sum(weight.copy.nbytes for weight in stored))
 

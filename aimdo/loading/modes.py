@@ -23,7 +23,7 @@ _GET_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 
 
 class LocalDispatchMode(TorchDispatchMode):
-    """A mode that sets no global flags. torch's stop `torch.compile` in all threads, and a race leaves them set."""
+    """A mode without torch's global flags, which stop `torch.compile` in every thread and stay set in a race."""
 
     def __enter__(self) -> None:
         _push_on_torch_dispatch_stack(self)

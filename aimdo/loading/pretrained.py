@@ -39,7 +39,7 @@ def load(
         raise TypeError(
             f"aimdo.from_pretrained() takes a model or pipeline class of transformers or diffusers, not {kind!r}."
         )
-    if dtype == "auto" and is_from("diffusers", kind):
+    if dtype == "auto" and is_from(kind, "diffusers"):
         dtype = torch.float32  # which is what diffusers takes it for
     dtype, folder = _floating(dtype), Path(name).expanduser()
     if folder.is_file():
@@ -50,7 +50,7 @@ def load(
         if is_pipeline:
             return _pipeline(kind, folder / subfolder, dtype, variant, opened.device.name)
         model = _model(kind, folder / subfolder, dtype, variant, opened.device.name)
-    if is_from("diffusers", kind):
+    if is_from(kind, "diffusers"):
         model.register_to_config(_name_or_path=str(name))
     else:
         model.name_or_path = model.config.name_or_path = str(name)
@@ -58,8 +58,8 @@ def load(
 
 
 def _is_model_class(kind: type) -> bool:
-    is_theirs = is_from("transformers", kind) or is_from("diffusers", kind)
-    return is_theirs and (issubclass(kind, nn.Module) or kind.__name__.startswith(("AutoModel", "AutoBackbone")))
+    is_auto = kind.__name__.startswith(("AutoModel", "AutoBackbone"))
+    return is_from(kind, "transformers", "diffusers") and (is_auto or issubclass(kind, nn.Module))
 
 
 def _floating(dtype: object) -> torch.dtype | None:
@@ -79,7 +79,7 @@ def _download(kind: Any, name: Location, is_pipeline: bool, subfolder: str, vari
         raise FileNotFoundError(f"there is no folder {str(name)!r}.")
     if is_pipeline:
         return Path(kind.download(name, variant=variant, use_safetensors=True))
-    stem = "diffusion_pytorch_model" if is_from("diffusers", kind) else "model"
+    stem = "diffusion_pytorch_model" if is_from(kind, "diffusers") else "model"
     tag = f".{variant}" if variant else ""
     files = [
         "config.json",
@@ -122,7 +122,7 @@ def _model(kind: Any, folder: Path, dtype: torch.dtype | None, variant: str | No
             f"{str(folder)!r} has no config.json. For a model of a pipeline, give `subfolder`. For an adapter, "
             "load its base model, and then call load_adapter()."
         )
-    build = _diffusers_model if is_from("diffusers", kind) else _transformers_model
+    build = _diffusers_model if is_from(kind, "diffusers") else _transformers_model
     return build(kind, folder, dtype, variant, device)
 
 

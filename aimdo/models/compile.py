@@ -14,7 +14,7 @@ import ast
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from aimdo.models.internals import make_wrapper_subclass, run_composite, set_flags
+from aimdo.models.spans import Geometry
 from aimdo.models.view import WeightView
 from aimdo.models.weight import TensorWeight
 from aimdo.models.writes import written_arguments
@@ -32,28 +33,6 @@ _TENSOR, _WEIGHT = "tensor", "weight"
 _by_key: weakref.WeakValueDictionary[int, TensorWeight] = weakref.WeakValueDictionary()
 _parse = functools.lru_cache(maxsize=4096)(ast.literal_eval)
 _library = torch.library.Library("aimdo", "DEF")
-
-
-class Geometry(NamedTuple):
-    """A view of a weight, in values that `repr` and `ast.literal_eval` keep."""
-
-    device: str
-    dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-    is_conj: bool
-    is_neg: bool
-
-    @classmethod
-    def of(cls, view: torch.Tensor, device: object) -> Geometry:
-        dtype, offset = str(view.dtype).removeprefix("torch."), int(view.storage_offset())
-        shape, strides = tuple(map(int, view.shape)), tuple(map(int, view.stride()))
-        return cls(str(device), dtype, shape, strides, offset, view.is_conj(), view.is_neg())
-
-    def meta(self) -> torch.Tensor:
-        whole = torch.empty(1 << 56, dtype=getattr(torch, self.dtype), device="meta")
-        return set_flags(whole, self.is_conj, self.is_neg).as_strided(self.shape, self.strides, self.offset)
 
 
 def make_key(tensor: WeightView) -> torch.Tensor:
@@ -101,8 +80,7 @@ def _call(text: str, tensors: Sequence[torch.Tensor], weight: torch.Tensor) -> t
     name, _, args, kwargs = _parse(text)
     rest = iter(tensors)
     args = [weight if arg == _WEIGHT else next(rest) if arg == _TENSOR else arg for arg in args]
-    output: torch.Tensor = getattr(aten, name).default(*args, **kwargs)
-    return output.contiguous()
+    return cast(torch.Tensor, getattr(aten, name).default(*args, **kwargs).contiguous())
 
 
 def _apply_fake(key: torch.Tensor, tensors: Sequence[torch.Tensor], text: str) -> torch.Tensor:
@@ -119,7 +97,7 @@ def _fetch_fake(key: torch.Tensor, text: str) -> torch.Tensor:
 def _traced(kind: type[WeightView], key: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     """Return a weight for the compiler to trace, which insists on the class that the graph's input will have."""
     device, dtype, shape, strides, offset, is_conj, is_neg = geometry
-    tensor = make_wrapper_subclass(kind, shape, strides, offset, dtype=getattr(torch, dtype), device=device)
+    tensor: Any = make_wrapper_subclass(kind, shape, strides, offset, dtype=getattr(torch, dtype), device=device)
     tensor.aimdo_key, tensor.aimdo_traced = key, geometry
     return set_flags(tensor, is_conj, is_neg)
 

@@ -48,7 +48,7 @@ class Placement(NamedTuple):
 class _Effect(NamedTuple):
     dtype: torch.dtype
     memory_format: torch.memory_format
-    changes_values: bool  # neither of those changes, and yet it makes a new tensor
+    changes_values: bool  # neither of those changes, and yet the result is a new tensor
 
 
 def _effect(convert: Conversion, like: Tensor, name: str) -> _Effect | None:
@@ -120,10 +120,10 @@ class GuardedApply:
                 if effect := effects.get(_kind(parameter)):
                     self._convert(name, parameter, effect, fn)
                 done.add(name)
-            elif parameter is not None and (
-                self._narrow(name, parameter, fn) or _is_unchanged(parameter, effects)
-            ):
-                done.add(name)
+            elif parameter is not None:
+                is_wrapper = bool(weights_in(parameter))  # if it needs a change, its own class makes that
+                if self._narrow(name, parameter, fn) or (is_wrapper and not effects.get(_kind(parameter))):
+                    done.add(name)
         if not done:
             return type(module)._apply(module, fn, *args, **kwargs)
         try:
@@ -136,13 +136,12 @@ class GuardedApply:
         """Return the effect of `fn` on each kind of weight. Raise if it is not allowed, or one would not fit."""
         effects: dict[object, _Effect | None] = {}
         largest: dict[Any, int] = {}
-        for parameter in self._module.parameters(recurse):
-            for weight in weights_in(parameter):
-                if _kind(parameter) not in effects:
-                    effects[_kind(parameter)] = _effect(fn, parameter, type(self._module).__name__)
-                if (effect := effects[_kind(parameter)]) and isinstance(parameter, WeightTensor):
-                    device = weight.aimdo_use.weight.model.device
-                    largest[device] = max(largest.get(device, 0), weight.numel() * effect.dtype.itemsize)
+        for parameter in filter(weights_in, self._module.parameters(recurse)):
+            if _kind(parameter) not in effects:
+                effects[_kind(parameter)] = _effect(fn, parameter, type(self._module).__name__)
+            if (effect := effects[_kind(parameter)]) and isinstance(parameter, WeightTensor):
+                device = parameter.aimdo_use.weight.model.device
+                largest[device] = max(largest.get(device, 0), parameter.numel() * effect.dtype.itemsize)
         for device, nbytes in largest.items():
             device.validate(device.settings, nbytes)
         return effects
@@ -189,8 +188,3 @@ class GuardedApply:
 
 def _kind(tensor: Tensor) -> object:
     return tensor.dtype, tensor.device, tensor.ndim, tensor.is_contiguous()
-
-
-def _is_unchanged(parameter: Tensor, effects: dict[object, _Effect | None]) -> bool:
-    """Return whether this is a wrapper around weights that needs no change. Otherwise its own class decides."""
-    return bool(weights_in(parameter)) and not effects.get(_kind(parameter))

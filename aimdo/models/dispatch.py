@@ -12,10 +12,11 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import DispatchKey, Tensor
+from torch import DispatchKey as Key
+from torch import Tensor
 
 from aimdo.backends.tensors import tensor_at
-from aimdo.models import access, collectives, compile, kernel_state
+from aimdo.models import access, compile, kernel_state
 from aimdo.models.experts import PICKERS
 from aimdo.models.internals import backward_pass_id, has_storage, run_composite, storage_id, to_copy, version_of
 from aimdo.models.spans import copy_flags
@@ -25,12 +26,7 @@ from aimdo.models.writes import written_arguments
 from aimdo.streaming.weight import Use
 
 aten = torch.ops.aten
-_OWN_KERNELS = (
-    DispatchKey.CPU,
-    DispatchKey.CUDA,
-    DispatchKey.CompositeExplicitAutograd,
-    DispatchKey.ADInplaceOrView,
-)
+_OWN_KERNELS = Key.CPU, Key.CUDA, Key.CompositeExplicitAutograd, Key.ADInplaceOrView
 _SPECIAL = {
     *(*PICKERS, aten.record_stream.default, aten.is_set_to.default, aten.copy_.default, to_copy.default),
     *(aten.as_strided_copy.default, aten.as_strided_copy.out, aten.as_strided_scatter.default),
@@ -50,7 +46,7 @@ class _Traits:
         has_kernel = func.has_kernel_for_dispatch_key
         self.is_custom = func.namespace != "aten"  # so its schema may leave things out
         self.is_view = func.is_view and not self.is_custom
-        self.is_composite = has_kernel(DispatchKey.CompositeImplicitAutograd)
+        self.is_composite = has_kernel(Key.CompositeImplicitAutograd)
         self.is_only_composite = self.is_composite and not (self.is_custom or any(map(has_kernel, _OWN_KERNELS)))
         self.reshapes_in_place = torch.Tag.inplace_view in func.tags
         self.is_collective = func.namespace == "c10d"
@@ -59,10 +55,9 @@ class _Traits:
 
 
 def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` within nested lists and tuples. torch's `tree_map` would take several times as long."""
     if type(value) in (list, tuple):
-        return type(value)(
-            [_map(function, item) if type(item) in (list, tuple) else function(item) for item in value]
-        )
+        return type(value)([_map(function, x) if type(x) in (list, tuple) else function(x) for x in value])
     return function(value)
 
 
@@ -81,7 +76,7 @@ def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
 
 
 class _Resized(Exception):
-    """An operation has changed the shape, strides or flags of these weights, or tried to. Nothing is written back."""
+    """An operation changed the shape, strides or flags of these weights, or tried to. Nothing is written back."""
 
 
 def _indexing(tensor: Tensor) -> object:
@@ -125,14 +120,14 @@ class Operation:
         return self.run()
 
     def _can_decompose(self) -> bool:
-        are_plain = all(type(x) in PLAIN_TYPES or isinstance(x, WeightView) for x in self.tensors)
+        are_plain = all(isinstance(x, WeightView) or type(x) in PLAIN_TYPES for x in self.tensors)
         are_dense = are_plain and all(x.layout is torch.strided and not x.is_nested for x in self.tensors)
         return are_dense and torch.is_inference_mode_enabled() and not kernel_state.is_nested()
 
     def _dispatch_state(self) -> AbstractContextManager[object]:
         if not self._is_kernel:
             return nullcontext()
-        # With that, a view of a weight inherits `requires_grad`, which matmul looks at.
+        # If views are tracked, a view of a weight inherits `requires_grad`, which matmul looks at.
         tracks_views = self._edits_inside or (self._traits.is_composite and not self.written())
         return kernel_state.for_kernel(self._func, self.weights[0], tracks_views=tracks_views)
 
@@ -147,6 +142,7 @@ class Operation:
         return self._func(*self._args, **self._kwargs)
 
     def _run_specially(self) -> Any:
+        """Run an operator that may need no device memory, as a view does, or that needs care of its own."""
         func, args, kwargs, traits = self._func, self._args, self._kwargs, self._traits
         first = args[0] if args and isinstance(args[0], WeightView) else None
         if traits.is_view:
@@ -173,8 +169,14 @@ class Operation:
             self._args = (*args[:4], args[4] - args[0].storage_offset())
         if func in PICKERS and (picked := PICKERS[func](*args, **kwargs)) is not None:
             return picked
-        if traits.is_collective and func.__name__.startswith(("send", "recv")):
-            return collectives.run_point_to_point(func, args, kwargs, self.weights[0].aimdo_use.weight.name)
+        # A send or a receive cannot be waited for, because the peer may first need what the program does next.
+        if traits.is_collective and func.__name__.startswith("send."):
+            return func([tensor.clone() for tensor in args[0]], *args[1:], **kwargs)
+        if traits.is_collective and func.__name__.startswith("recv"):
+            raise RuntimeError(
+                f"{self.weights[0].aimdo_use.weight.name!r} is offloaded, and has memory for one operation only. "
+                "Receive into an ordinary tensor, and copy_() that."
+            )
         return self._run_plainly()
 
     def _run_plainly(self) -> Any:
@@ -210,11 +212,10 @@ class Operation:
     def _copy_into(self, target: WeightView, source: Any) -> WeightView:
         """Copy into the host copy, with no device memory. `load_state_dict` comes this way."""
         weight = target.aimdo_use.weight
-        with weight.model.streamer.lock:
-            weight.model.check_open()
-            weight.before_edit()
-            host = target.host_alias() if weight.copy.loan else target.host_values()
-            host.copy_(source.host_values() if isinstance(source, WeightView) else source)
+        weight.model.check_open()
+        weight.before_edit()
+        host = target.host_alias() if weight.copy.loan else target.host_values()
+        host.copy_(source.host_values() if isinstance(source, WeightView) else source)
         return target
 
     def _uses(self) -> list[TensorUse]:
@@ -246,11 +247,9 @@ class Operation:
             for use in uses if self._traits.is_custom else ():  # its kernel may have streams of its own
                 access.use_on_any_stream(use)
             on_device = self._device_tensors(uses, addresses, written)
-            owners = {storage_id(on_device[id(tensor)]): tensor for tensor in tensors}
-            owners |= {id(on_device[id(tensor)]): tensor for tensor in tensors}
-            return _map(
-                lambda out: _without_aliases(out, on_device, owners), self._call(on_device, targets, written)
-            )
+            owners = {key(on_device[id(tensor)]): tensor for tensor in tensors for key in (storage_id, id)}
+            outputs = self._call(on_device, targets, written)
+            return _map(functools.partial(_without_aliases, on_device, owners), outputs)
 
         is_backward = backward_pass_id() >= 0  # which is no new call of the model, but the end of the last
         result = access.run(uses, work, written, channels is not None and not is_backward)
@@ -290,8 +289,8 @@ class Operation:
             raise
         if targets:
             _check_shapes(targets, on_device)
-        if self._traits.is_collective:
-            collectives.wait_for(result)
+        if self._traits.is_collective and result is not None:  # it goes on working after it has returned
+            torch.distributed.Work.unbox(result[-1] if type(result) is tuple else result).wait()
         for tensor, version in versions:
             if version_of(on_device[id(tensor)]) != version:
                 torch.autograd.graph.increment_version(tensor)
@@ -300,7 +299,7 @@ class Operation:
         return result
 
 
-def _without_aliases(output: Any, on_device: dict[int, Tensor], owners: dict[int, WeightView]) -> Any:
+def _without_aliases(on_device: dict[int, Tensor], owners: dict[int, WeightView], output: Any) -> Any:
     """Replace an output that is a device tensor, or a view of one. A schema does not always declare those.
 
     `owners` has the weight of each device tensor, by that tensor's id and by the id of its storage.

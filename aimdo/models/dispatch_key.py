@@ -1,9 +1,9 @@
-"""The few operations that must see a weight before autocast and autograd do.
+"""Kernels for the few operators that must see a weight before autocast and autograd do.
 
 `__torch_dispatch__` comes too late for two things. torch takes another algorithm for some operations if an
 argument is any tensor subclass, and it switches autocast off before it calls a subclass. A `__torch_function__`
 would be early enough, but torch's modules leave their fused paths when they see one. So a `WeightTensor` carries
-a dispatch key above all others. These operations have a kernel for that key, and the rest fall through.
+a dispatch key above all others. These operators have a kernel for that key, and the rest fall through.
 """
 
 # ruff: noqa: SLF001  (torch has no public way to list its operators, or to ask which modes are active)
@@ -30,6 +30,7 @@ from torch.autograd import forward_ad
 
 from aimdo.backends.dynamo import never_compiled
 from aimdo.models.dispatch import MATMULS, PLAIN_TYPES, Operation, map_arguments
+from aimdo.models.internals import can_assign_data, run_composite
 from aimdo.models.kernel_state import AUTOCAST_KEYS, WEIGHT_KEY_NAME, WEIGHT_KEYS, under_autocast
 from aimdo.models.spans import copy_flags, extent
 from aimdo.models.view import WeightView
@@ -50,7 +51,7 @@ _fall_through, _library = torch.library.Library("_", "IMPL"), torch.library.Libr
 
 
 def register() -> None:
-    """Have these operations come to `_enter` when an argument is a weight."""
+    """Send the operators that need it to `_enter` when an argument is a weight, and guard `.data =`."""
     _fall_through.fallback(torch.library.fallthrough_kernel, WEIGHT_KEY_NAME)
     packets = {*_SUBCLASS_AWARE, *(name + "_" for name in _SUBCLASS_AWARE), *(each.__name__ for each in MATMULS)}
     cast = {name for key in AUTOCAST_KEYS for name in _dispatch_get_registrations_for_dispatch_key(key.name)}
@@ -58,6 +59,22 @@ def register() -> None:
         namespace, _, overload = name.partition("::")
         if namespace == "aten" and (name in cast or overload.partition(".")[0] in packets):
             _library.impl(name, functools.partial(_enter, overload), WEIGHT_KEY_NAME, with_keyset=True)
+    _library.impl(can_assign_data, _check_data_assignment, "PythonTLSSnapshot")
+
+
+@never_compiled
+def _check_data_assignment(target: Tensor, value: Tensor) -> Any:
+    """Refuse `ordinary.data = weight`, which would copy a null pointer and crash the next read.
+
+    torch tells the weight nothing of this. But it first asks the dispatcher whether the two are compatible,
+    and only tensors with a `__torch_dispatch__` have the key for which this is registered.
+    """
+    if isinstance(value, WeightView) and not isinstance(target, WeightView):
+        raise RuntimeError(
+            "an offloaded weight cannot become the `.data` of an ordinary tensor. Assign its `.clone()`, or "
+            "assign the parameter itself to the layer."
+        )
+    return run_composite(can_assign_data, target, value)
 
 
 @functools.cache
@@ -76,8 +93,8 @@ def _enter(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _route(func: Any, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an operator on device tensors if nothing could keep them, or else on copies, or pass it on as it is."""
-    name = func.overloadpacket.__name__.removesuffix("_")
-    if name in _SUBCLASS_AWARE or func.overloadpacket in MATMULS:
+    name = (packet := func.overloadpacket).__name__.removesuffix("_")
+    if name in _SUBCLASS_AWARE or packet in MATMULS:
         operation = Operation(func, args, kwargs)
         written = operation.written()
         if name != "tensor_split" and not _is_observed(operation.tensors):  # that one returns views
@@ -99,9 +116,8 @@ def _is_observed(tensors: list[Tensor]) -> bool:
     """Return whether autograd, a mode, a transform or another subclass could keep a device tensor."""
     with_grad = torch.is_grad_enabled()
     for tensor in tensors:
-        if not (type(tensor) in PLAIN_TYPES or isinstance(tensor, WeightView)) or (
-            with_grad and tensor.requires_grad
-        ):
+        is_known = isinstance(tensor, WeightView) or type(tensor) in PLAIN_TYPES
+        if not is_known or (with_grad and tensor.requires_grad):
             return True
     included = _dispatch_tls_local_include_set()
     return forward_ad._current_level >= 0 or included | _USUAL_KEYS != _USUAL_KEYS

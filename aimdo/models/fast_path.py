@@ -35,14 +35,11 @@ _Function = Callable[[Any, Tensor, Tensor], Tensor]
 
 
 def _linear(layer: nn.Linear, input: Tensor, weight: Tensor) -> Tensor:
-    parameters = layer._parameters  # `layer.bias` takes the slow way, through `Module.__getattr__`
-    bias = parameters["bias"] if "bias" in parameters else layer.bias  # noqa: SIM401
-    return functional.linear(input, weight, bias)
+    return functional.linear(input, weight, layer.bias)
 
 
 def _convolution(layer: nn.Conv2d, input: Tensor, weight: Tensor) -> Tensor:
-    output: Tensor = layer._conv_forward(input, weight, layer.bias)
-    return output
+    return layer._conv_forward(input, weight, layer.bias)  # type: ignore[no-any-return]
 
 
 def _embedding(layer: nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:
@@ -78,7 +75,8 @@ def forward(layer: Any, input: Tensor) -> Any:
         return kind.forward(layer, input)
     if _is_any_autocast_enabled() and torch.is_autocast_cache_enabled() and not is_grad_enabled():
         return without_cast_cache(forward, layer, input)
-    tensor: object = layer._parameters.get("weight")
+    parameters = layer._parameters  # `layer.weight` takes the slow way, through `Module.__getattr__`
+    tensor: object = parameters.get("weight")
     if (
         type(tensor) is not WeightTensor
         or _FORWARDS.get(kind) is not kind.forward  # a parametrization, too, changes the class
@@ -108,8 +106,12 @@ def forward(layer: Any, input: Tensor) -> Any:
         try:
             if pins := model.pin(use, True):
                 address = streamer.address(use, pins.address)
-                cached = tensor._device_tensors.get(address)
-                output = function(layer, input, tensor.device_tensor_at(address) if cached is None else cached)
+                if (plain := tensor._device_tensors.get(address)) is None:
+                    plain = tensor.device_tensor_at(address)
+                if function is _linear and "bias" in parameters:  # the commonest case, without a call
+                    output = functional.linear(input, plain, parameters["bias"])
+                else:
+                    output = function(layer, input, plain)
                 pins.unpin()
             else:
                 output = _streamed(function, layer, input, tensor)

@@ -22,14 +22,12 @@ from torch._C import (  # type: ignore[attr-defined]
 )
 
 # These have no public form. They are not wrapped, because dispatch calls some of them for every operation.
-make_wrapper_subclass = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
 without_torch_dispatch = _DisableTorchDispatch
 backward_pass_id = _current_graph_task_id  # it is negative outside a backward pass
 has_storage = _has_storage
 storage_id = _storage_address  # unlike `data_ptr()`, this tells storages apart even if they have no memory
 swap_tensor_impl = _swap_tensor_impl  # `torch.utils.swap_tensors` refuses a tensor that anything refers to
-forbid_mutable_pointer = _set_throw_on_mutable_data_ptr
-set_pointer_error = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # GPU builds; for reads too
 to_copy, grouped_mm = torch.ops.aten._to_copy, torch.ops.aten._grouped_mm
 can_assign_data = torch.ops.aten._has_compatible_shallow_copy_type.default
 
@@ -39,6 +37,17 @@ def set_flags(tensor: Tensor, is_conj: bool, is_neg: bool) -> Tensor:
     _set_conj(tensor, is_conj)
     _set_neg(tensor, is_neg)
     return tensor
+
+
+def forbid_data_pointer(tensor: Tensor, name: str) -> None:
+    """Make C++ raise if it asks for a tensor's memory, as an extension may. It would get a null pointer."""
+    _set_throw_on_mutable_data_ptr(tensor)
+    if set_message := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        set_message(  # only GPU builds have this, which covers read-only pointers too
+            storage_id(tensor),
+            f"{name!r} is offloaded, and code that bypasses torch's dispatcher cannot read it. Pass a clone of "
+            "it, or register that code with torch.library.",
+        )
 
 
 def version_of(tensor: Tensor) -> int:
@@ -64,6 +73,6 @@ def run_composite(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+def convert_tensors(module: nn.Module, convert: Callable[..., Tensor]) -> None:
     """Convert every parameter and buffer of a module. `to()` does that too, but takes no function."""
     module._apply(convert)

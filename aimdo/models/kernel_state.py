@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -36,13 +36,8 @@ WEIGHT_KEY_NAME = "TESTING_ONLY_GenericWrapper"
 WEIGHT_KEYS = DispatchKeySet(_dispatch_key_parse(WEIGHT_KEY_NAME))
 AUTOCAST_KEYS = DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA
 _LAZY_FLAGS = DispatchKeySet(DispatchKey.Conjugate).add(DispatchKey.Negative).add(DispatchKey.ZeroTensor)
-
-
-class _Autocast(threading.local):
-    has_cast = False  # it has cast the arguments of an enclosing operation, and so is off for what that calls
-
-
-_autocast = _Autocast()
+# Whether autocast has cast the arguments of an enclosing operation, and so is off for what that calls.
+_has_cast = ContextVar("has_cast", default=False)
 
 
 def for_kernel(func: Any, weight: torch.Tensor, *, tracks_views: bool) -> AbstractContextManager[object]:
@@ -72,12 +67,12 @@ def is_nested() -> bool:
 
 def under_autocast(func: Any, keys: DispatchKeySet, call: Callable[[], T]) -> T:
     """Make the `call` of `func`, which has just entered the dispatcher with `keys`. Note if autocast casts it."""
-    had_cast = _autocast.has_cast
+    had_cast = _has_cast.get()
     try:
-        _autocast.has_cast = had_cast or any(keys.has(key) and _casts(func, key) for key in AUTOCAST_KEYS)
+        _has_cast.set(had_cast or any(keys.has(key) and _casts(func, key) for key in AUTOCAST_KEYS))
         return call() if torch.is_grad_enabled() else without_cast_cache(call)
     finally:
-        _autocast.has_cast = had_cast
+        _has_cast.set(had_cast)
 
 
 @compile_callees_only
@@ -97,7 +92,7 @@ def without_cast_cache(function: Callable[..., T], /, *args: Any, **kwargs: Any)
 def _is_autocast_on_in_kernel(func: Any, weight: torch.Tensor) -> bool:
     with _RestorePythonTLSSnapshot():  # torch has switched it off, but remembers its state at the program's call
         is_on = torch.is_autocast_enabled("cpu" if weight.is_cpu else "cuda")
-    return is_on and not (_autocast.has_cast or _casts(func, _autocast_key(weight)))
+    return is_on and not (_has_cast.get() or _casts(func, _autocast_key(weight)))
 
 
 def _autocast_key(tensor: torch.Tensor) -> DispatchKey:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +12,28 @@ from aimdo.core.page_table import ALIGNMENT
 from aimdo.models.internals import set_flags
 
 _CPU_ALIGNMENT = 64
+
+
+class Geometry(NamedTuple):
+    """How a view lies in its storage, in values that `repr` and `ast.literal_eval` keep."""
+
+    device: str
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    is_conj: bool
+    is_neg: bool
+
+    @classmethod
+    def of(cls, view: torch.Tensor, device: object) -> Geometry:
+        dtype, offset = str(view.dtype).removeprefix("torch."), int(view.storage_offset())
+        shape, strides = tuple(map(int, view.shape)), tuple(map(int, view.stride()))
+        return cls(str(device), dtype, shape, strides, offset, view.is_conj(), view.is_neg())
+
+    def meta(self) -> torch.Tensor:
+        whole = torch.empty(1 << 56, dtype=getattr(torch, self.dtype), device="meta")
+        return set_flags(whole, self.is_conj, self.is_neg).as_strided(self.shape, self.strides, self.offset)
 
 
 def extent(tensor: torch.Tensor) -> int:

@@ -10,8 +10,9 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._C import _disabled_torch_function_impl
@@ -22,8 +23,8 @@ from aimdo.models import access, compile, dispatch_key
 from aimdo.models.dispatch import Operation
 from aimdo.models.internals import as_parameter, swap_tensor_impl
 from aimdo.models.pageable import worth_paging
-from aimdo.models.pointers import OffloadedAddress, refuse_as_data
-from aimdo.models.view import WeightView, geometry_of, users_attributes
+from aimdo.models.spans import Geometry
+from aimdo.models.view import WeightView, users_attributes
 from aimdo.models.weight import adopt, replace
 
 
@@ -59,6 +60,23 @@ def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
             setattr(parameter, name, registered)  # which registers them with the new tensor
 
 
+@dataclass(frozen=True)
+class OffloadedAddress:
+    """What `data_ptr()` gives outside a call. It can be compared, as libraries do to find ties, but not used."""
+
+    weight: object
+    start: int
+    name: str = field(compare=False)
+
+    def __index__(self, *other: object) -> NoReturn:
+        raise RuntimeError(
+            f"{self.name!r} is offloaded, and has an address only during a call of its model. "
+            "Use torch operations on it, clone it, or aimdo.restore() the model."
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mod__ = __and__ = __index__
+
+
 class WeightTensor(WeightView):
     # With a `__torch_function__`, torch's own modules would leave their fused paths and give other bits.
     __torch_function__ = _disabled_torch_function_impl  # type: ignore[assignment]
@@ -76,17 +94,17 @@ class WeightTensor(WeightView):
 
     @never_compiled
     def __tensor_flatten__(self) -> tuple[list[str], object]:
-        return ["aimdo_key"], self.aimdo_traced or compile.Geometry.of(self.aimdo_meta, self.device)
+        return ["aimdo_key"], self.aimdo_traced or Geometry.of(self.aimdo_meta, self.device)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Any], geometry: compile.Geometry, *outer: object) -> torch.Tensor:
+    def __tensor_unflatten__(inner: dict[str, Any], geometry: Geometry, *outer: object) -> torch.Tensor:
         return compile.unflatten(WeightTensor, inner["aimdo_key"], geometry)
 
     # What follows does not pass through the dispatcher.
 
     @property
     def requires_grad(self) -> bool:
-        return bool(torch.Tensor.requires_grad.__get__(self))  # type: ignore[attr-defined]
+        return torch.Tensor.requires_grad.__get__(self)  # type: ignore[attr-defined,no-any-return]
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
@@ -102,8 +120,7 @@ class WeightTensor(WeightView):
 
     @property
     def data(self) -> torch.Tensor:
-        data: torch.Tensor = torch.Tensor.data.__get__(self)  # type: ignore[attr-defined]
-        return data
+        return torch.Tensor.data.__get__(self)  # type: ignore[attr-defined,no-any-return]
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -120,7 +137,7 @@ class WeightTensor(WeightView):
             other = WeightTensor(*replace(self.aimdo_use.weight, value))
         else:
             other = value.detach()
-        if type(other) is WeightTensor and (other.device, geometry_of(other)) == (self.device, geometry_of(self)):
+        if isinstance(other, WeightTensor) and Geometry.of(other, other.device) == Geometry.of(self, self.device):
             self.rebind_to(other)  # autograd's records stay good
         else:
             is_parameter = isinstance(self, torch.nn.Parameter)
@@ -140,14 +157,14 @@ class WeightTensor(WeightView):
         if self.aimdo_traced or TracingContext.try_get():  # the compiler only asks which tensors share one
             return super().untyped_storage()
         raise RuntimeError(
-            f"{self.aimdo_use.weight.name!r} is offloaded, and has no storage to share or to look at. Use the model's "
-            "state_dict(), or aimdo.restore() it."
+            f"{self.aimdo_use.weight.name!r} is offloaded, and has no storage to share or to look at. Use the "
+            "model's state_dict(), or aimdo.restore() it."
         )
 
     def is_shared(self) -> bool:
         return self.is_cuda  # as for any tensor on a GPU
 
-    # torch's own `new` takes the device from the highest dispatch key, which here is that of dispatch_key.py.
+    # torch's own versions of these two take the device from the highest dispatch key, which here is aimdo's.
 
     def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
         return torch.empty(0, dtype=self.dtype, device=self.device).new(*args, **kwargs)
@@ -192,6 +209,5 @@ class WeightTensor(WeightView):
         return plain.__reduce_ex__(protocol)
 
 
-refuse_as_data(WeightTensor)
 dispatch_key.register()
 compile.register(WeightTensor)

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
-from aimdo.models.internals import make_wrapper_subclass, without_torch_dispatch
+from aimdo.models.internals import forbid_data_pointer, make_wrapper_subclass, without_torch_dispatch
 from aimdo.models.kernel_state import WEIGHT_KEYS
-from aimdo.models.pointers import refuse_pointer
-from aimdo.models.spans import copy_flags, tensor_in
+from aimdo.models.spans import Geometry, copy_flags, tensor_in
 from aimdo.models.weight import TensorUse, TensorWeight, replace
 from aimdo.storage.stored import Stored
 from aimdo.util.interrupts import Uninterrupted
@@ -21,7 +20,7 @@ _OWN_ATTRIBUTES = ("aimdo_use", "aimdo_meta", "aimdo_key", "_device_tensors", "_
 
 
 class WeightView(Tensor):
-    """The base of `WeightTensor`. Its names are long, since programs put attributes of their own on parameters.
+    """The base of `WeightTensor`. Its names must not collide with those that programs put on parameters.
 
     A restore on another thread can make it a plain tensor at any moment, unless the streamer's lock is held.
     """
@@ -29,19 +28,19 @@ class WeightView(Tensor):
     aimdo_use: TensorUse
     aimdo_meta: Tensor  # a meta tensor with the same shape, strides and offset, on which views are worked out
     aimdo_key: Tensor  # see compile.py
-    aimdo_traced: tuple[Any, ...] | None = None  # while the compiler traces it, it has only this and the key
+    aimdo_traced: Geometry | None = None  # while the compiler traces it, it has only this and the key
     _device_tensors: dict[int, Tensor]  # the recent results of `device_tensor_at`
 
     @staticmethod
-    def __new__(cls: type[WeightView], weight: TensorWeight, meta: Tensor) -> Any:
+    def __new__(cls: type[WeightView], weight: TensorWeight, meta: Tensor) -> WeightView:
         use, device = weight.use_by(meta), torch.device(weight.model.device.name)
         geometry = meta.shape, meta.stride(), meta.storage_offset()
         with outside_inference_mode():
-            view = make_wrapper_subclass(
+            view: WeightView = make_wrapper_subclass(
                 cls, *geometry, dtype=meta.dtype, device=device, _extra_dispatch_keys=WEIGHT_KEYS
             )
         copy_flags(meta, view)
-        refuse_pointer(view, weight.name)
+        forbid_data_pointer(view, weight.name)
         view.aimdo_use, view.aimdo_meta = use, meta
         view.drop_device_tensors()
         return view
@@ -51,8 +50,9 @@ class WeightView(Tensor):
         return type(self)(self.aimdo_use.weight, meta)
 
     def is_same_view(self, other: object) -> bool:
-        is_same_use = isinstance(other, WeightView) and other.aimdo_use == self.aimdo_use
-        return is_same_use and geometry_of(other.aimdo_meta) == geometry_of(self.aimdo_meta)  # type: ignore
+        if not isinstance(other, WeightView) or other.aimdo_use != self.aimdo_use:
+            return False
+        return Geometry.of(other.aimdo_meta, other.device) == Geometry.of(self.aimdo_meta, self.device)
 
     def rebind_to(self, other: WeightView) -> None:
         """View the bytes that `other` views. The two must have the same geometry."""
@@ -72,7 +72,7 @@ class WeightView(Tensor):
         if plain is None:
             nbytes = self.aimdo_use.stop - self.aimdo_use.start
             plain = tensor_at(self.device, address, nbytes, self.dtype, self.shape, self.stride())
-            copy_flags(self, plain).requires_grad = self.requires_grad  # matmul's kernel depends on it, always
+            copy_flags(self, plain).requires_grad = self.requires_grad  # even without grad, matmul reads this
             if len(self._device_tensors) == _MOST_DEVICE_TENSORS:
                 self._device_tensors.clear()
             self._device_tensors[address] = plain
@@ -100,10 +100,6 @@ class WeightView(Tensor):
         stored = None if copy.loan else copy.stored
         is_whole = stored and (stored.shape, stored.dtype) == (self.shape, self.dtype) and self.is_contiguous()
         return stored if is_whole and not (self.is_conj() or self.is_neg()) else None
-
-
-def geometry_of(tensor: Tensor) -> object:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
 
 
 def users_attributes(tensor: Tensor) -> dict[str, Any]:

@@ -57,7 +57,7 @@ KNOWN = """
 
 @pytest.mark.parametrize("dtype", [FP8, torch.bfloat16])
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
-def test_known_companions_are_refused_beside_any_weight(path, dtype, prefix):
+def test_known_scales_and_masks_are_refused_beside_any_weight(path, dtype, prefix):
     for name in KNOWN.split():
         save_file(weights(dtype, prefix) | ones(key := f"{prefix}1.{name}"), path)
         assert_refused(path, path, key)
@@ -87,7 +87,7 @@ def test_fused_experts(path, ending):
     assert_refused(path, path, f"gate_up_proj{ending}", model)
 
 
-def test_a_companion_in_another_file_or_left_out_of_the_index(path):
+def test_a_scale_in_another_file_or_left_out_of_the_index(path):
     other, index = path.with_name("other.safetensors"), path.with_name("index.json")
     save_file(weights(), path), save_file(ones("0.weight_scale", "unused"), other)
     assert_refused([path, other], other, "0.weight_scale")

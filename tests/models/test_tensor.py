@@ -1,4 +1,4 @@
-"""A weight at rest is safe to touch."""
+"""An offloaded weight is safe to read, edit and save between calls."""
 
 import copy
 import io
@@ -112,13 +112,13 @@ def test_no_edit_is_lost(pager, pair, edit):
     assert torch.equal(aimdo.restore(model).layers[0].weight, reference.layers[0].weight.cpu())
 
 
-def test_the_real_tensor_follows_requires_grad(pager, pair):
+def test_the_device_tensor_follows_requires_grad(pager, pair):
     layer = pair[0].layers[0]
     for frozen in True, False:
         layer.weight.requires_grad = not frozen
         layer(inputs(pager))
-        (real,) = layer.weight._device_tensors.values()
-        assert layer.weight.requires_grad == real.requires_grad != frozen
+        (plain,) = layer.weight._device_tensors.values()
+        assert layer.weight.requires_grad == plain.requires_grad != frozen
 
 
 def test_an_edit_through_an_old_state_dict_is_seen(pager, pair):

@@ -34,7 +34,7 @@ class Worker:
 
     def _start(self):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        variables = os.environ | {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # for deterministic products
+        variables = os.environ | {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # for deterministic matmuls
         self._process = subprocess.Popen(self._command, text=True, cwd=ROOT, env=variables, **pipes)
         self.names = json.loads(self._process.stdout.readline())
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.sweeps import operators
 
-# One of each kind of difference that a stand-in can make.
+# One of each kind of difference that a tensor subclass can make.
 TELLING = [
     *("addbmm", "atleast_2d", "conj", "linalg.det", "linalg.pinv", "linalg.svdvals", "masked_fill", "matmul"),
     *("narrow", "nn.functional.instance_norm", "t", "tensor_split", "unbind_copy", "module nn.Bilinear"),
