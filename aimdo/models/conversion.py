@@ -13,6 +13,7 @@ import threading
 from collections import UserDict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -34,7 +35,8 @@ Conversion = Callable[[Tensor], Tensor]
 _under_way: ContextVar[Conversion | None] = ContextVar("conversion", default=None)
 
 
-class Placement(NamedTuple):
+@dataclass
+class Placement:
     """The move of a model to the device that its weights are paged on. It needs no check."""
 
     device: Device

@@ -73,6 +73,6 @@ def run_composite(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def convert_tensors(module: nn.Module, convert: Callable[..., Tensor]) -> None:
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Convert every parameter and buffer of a module. `to()` does that too, but takes no function."""
     module._apply(convert)
