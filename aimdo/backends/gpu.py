@@ -1,5 +1,7 @@
 """What the NVIDIA and AMD back ends share."""
 
+# ruff: noqa: SLF001  (torch's public getter of the current stream takes sixty times as long as its private one)
+
 from __future__ import annotations
 
 import functools
@@ -12,8 +14,8 @@ from contextlib import suppress
 from aimdo.backends import free_memory, workarounds
 from aimdo.backends.base import Backend, Memory
 from aimdo.backends.card import Card
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.errors import DriverError
-from aimdo.util.interrupts import Uninterrupted
 from aimdo.util.sizes import MiB
 
 # These have the same values in both drivers.
@@ -42,7 +44,7 @@ class GpuBackend(Backend):
         self.card, self.workarounds = card, workarounds.needed_by(card)
         self.shares_ram = workarounds.AVAILABLE_RAM in self.workarounds
         self.copies_files = workarounds.STAGE_FILES not in self.workarounds
-        self._gauges = list(free_memory.gauges(card, self.workarounds))
+        self._free_sources = list(free_memory.sources(card, self.workarounds))
 
     def _set_granularity(self, ask: Callable[[], int]) -> None:
         self.granularity = 2 * MiB
@@ -50,7 +52,7 @@ class GpuBackend(Backend):
             self.granularity = math.lcm(self.granularity, ask() or 1)
 
     def _undo(self, *steps: Step) -> None:
-        """Take steps that nobody will ask for again. What the driver refuses for now waits for `tidy_up`."""
+        """Run clean-up steps that no caller will retry. Those that the driver refuses wait for `tidy_up`."""
         with self._tidying, suppress(DriverError):
             self._to_undo += steps
             self.tidy_up()
@@ -64,21 +66,20 @@ class GpuBackend(Backend):
 
     @abstractmethod
     def driver(self) -> str:
-        """Which library is loaded, and what calls it."""
+        """Describe the loaded driver library, and the binding that calls it."""
 
     @abstractmethod
     def _reported_memory(self) -> Memory: ...
 
     def memory(self) -> Memory:
         free, total = self._reported_memory()
-        return Memory(free_memory.least(free, self._gauges), total)
+        return Memory(free_memory.smallest(free, self._free_sources), total)
 
     def product(self) -> str:
         return self.card.product
 
     def current_stream(self) -> int:
-        # Every use of a weight asks, and the public `torch.cuda.current_stream` takes sixty times as long.
-        # So the first call puts torch's raw getter in this method's place.
+        """Every use of a weight calls this, so the first call replaces the method with torch's raw getter."""
         import torch
 
         getter = functools.partial(torch._C._cuda_getCurrentRawStream, self.index)

@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from aimdo.backends.base import Backend
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.errors import DriverError
-from aimdo.util.interrupts import Uninterrupted
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -81,7 +81,7 @@ class PagerLock:
         finalizer.atexit = False
 
         def now() -> None:
-            if finalizer.alive:
+            if _owner := finalizer.peek():  # which keeps it from being collected meanwhile
                 work()
                 finalizer.detach()
 

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from aimdo.backends.dynamo import never_compiled
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.device import Device
 from aimdo.models.internals import as_parameter, version_of
@@ -27,7 +28,6 @@ from aimdo.models.subclasses import offloaded_weights, weights_in, while_locked
 from aimdo.models.tensor import WeightTensor, become
 from aimdo.models.weight import replace
 from aimdo.storage.stored import is_lossless
-from aimdo.util.interrupts import Uninterrupted
 
 Conversion = Callable[[Tensor], Tensor]
 

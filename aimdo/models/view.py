@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.models.internals import forbid_data_pointer, make_wrapper_subclass, without_torch_dispatch
 from aimdo.models.kernel_state import WEIGHT_KEYS
 from aimdo.models.spans import Geometry, copy_flags, tensor_in
 from aimdo.models.weight import TensorUse, TensorWeight, replace
 from aimdo.storage.stored import Stored
-from aimdo.util.interrupts import Uninterrupted
 
 _MOST_DEVICE_TENSORS = 6  # in a steady loop, a streamed weight comes back to the same few places in the ring
 _OWN_ATTRIBUTES = ("aimdo_use", "aimdo_meta", "aimdo_key", "_device_tensors", "_is_param")

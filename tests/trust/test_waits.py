@@ -14,9 +14,10 @@ import torch
 
 import aimdo
 from aimdo import VBAR
-from aimdo.backends import hip, probe
+from aimdo.backends import hip
 from aimdo.backends.child import Child
 from aimdo.backends.mappings import Mapping
+from aimdo.backends.platforms import glibc_aio
 from aimdo.compat.pages import SavedPages
 from aimdo.lab import calibration
 from aimdo.lab.conformance import Script
@@ -186,7 +187,7 @@ def a_weight_is_edited_in_place_under_a_late_kernel(rig):
 # Host memory
 
 
-@needs("ram.Ram.unlock: synchronize")
+@needs("host_cache.HostCache.unlock: synchronize")
 def the_cache_shrinks_under_a_late_upload(rig):
     model, reference = rig.model(2, "cached file")
     rig.launch_layers(model, reference, [0, 1])
@@ -285,7 +286,7 @@ def a_host_buffer_shrinks_while_it_is_warmed(rig):
 
 @needs("aio.Read.cancel: _wait", "aio.Read.result: _wait")
 def reads_on_glibcs_threads_end(rig):
-    if not aio._library():
+    if not glibc_aio.library():
         pytest.skip("needs glibc")
     stored = Checkpoint(saved(Chain(1, WIDTH), rig.folder / "one.safetensors")).tensors["layers.0.weight"]
     requests, target = aio.Aio(2, 2), Mapping(2 * PAGE)
@@ -342,14 +343,16 @@ def timers_on_two_late_streams_are_read(rig):
         assert backend.seconds_between(first, second) >= 0
 
 
-@needs("probe.in_child: synchronize")
+@needs("hip.try_mapping: synchronize")
 def the_probe_starts_the_device_before_its_short_time_limit_begins(rig):
     happened = []
-    backend = SimpleNamespace(**dict.fromkeys(["synchronize", "test_here"], lambda: happened.append("device")))
+    backend = SimpleNamespace(
+        **dict.fromkeys(["synchronize", "self_test_in_process"], lambda: happened.append("device"))
+    )
     rig.patch.setattr(hip, "HipBackend", lambda index, binding: backend)
-    rig.patch.setattr("aimdo.backends.hip_binding.Binding", str)
-    rig.patch.setattr(probe, "report", happened.append)
-    probe.in_child(str(rig.folder / "absent"), "0")
+    rig.patch.setattr(hip, "Binding", str)
+    rig.patch.setattr(hip, "report", happened.append)
+    hip.try_mapping(str(rig.folder / "absent"), "0")
     assert happened.index("device") < happened.index(True)
 
 
