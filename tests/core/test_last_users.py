@@ -106,7 +106,11 @@ def test_a_finaliser_that_frees_an_event_while_another_is_recorded_mixes_nothing
     vbar.evict(PAGE)
     rig.launch_layers(model, reference, range(3))
     rig.driver.drain()
-    users, other, record = rig.pager._device.users, model.layers[2].weight._use.weight.region, rig.backend.record
+    users, other, record = (
+        rig.pager._device.users,
+        model.layers[2].weight.aimdo_use.weight.region,
+        rig.backend.record,
+    )
     rig.patch.setattr(rig.backend, "record", lambda *args: (record(*args), users.forget(other)))
     rig.launch_layers(model, reference, [0])
     assert vbar.evict(3 * PAGE) == 3 * PAGE and not rig.driver.breaches
@@ -131,7 +135,7 @@ def test_another_thread_cannot_evict_a_prefetched_weight_before_its_upload(rig):
 def test_an_unpin_after_the_pager_has_closed_leaves_nothing(rig):
     model, _ = rig.model(1)
     model.forward.model.begin(0)
-    access.hold(model.layers[0].weight._use.weight)
+    access.hold(model.layers[0].weight.aimdo_use.weight)
     rig.pager.close()
     model.forward.model.end(0, completed=True)
     assert not rig.driver.leaks()

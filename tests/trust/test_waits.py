@@ -37,7 +37,7 @@ DATA = bytes(range(128)) * (PAGE // 128)
 SCENARIOS = {}
 
 # These end a routine of machine code and a recording, or wait for other processes and not for the device.
-NO_WAITS = ("aarch64.", "x86_64.", "recorder.record: finish", "collectives.")
+NO_WAITS = ("aarch64.", "x86_64.", "recorder.record: finish", "dispatch.Operation._call: wait")
 
 
 def needs(*sites):
