@@ -1,13 +1,15 @@
-"""What the checkpoints of transformers and diffusers leave unsaid: older names, fused experts, and buffers.
+"""Rename the keys, fuse the experts and compute the buffers of a model, as transformers and diffusers do.
 
 Neither library is imported here unless the model is one of theirs.
 """
+
+# ruff: noqa: SLF001  (diffusers renames old keys in a private method)
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -17,22 +19,20 @@ from torch.utils._pytree import tree_leaves
 from aimdo.loading import skeleton
 from aimdo.storage.stored import Stored
 
-_MODULES_OWN = frozenset(vars(nn.Module()))
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
-def is_from(library: str, kind: type) -> bool:
-    return any(base.__module__.startswith(library + ".") for base in kind.__mro__)
+def is_from(kind: type, *libraries: str) -> bool:
+    return any(base.__module__.partition(".")[0] in libraries for base in kind.__mro__)
 
 
 def fresh_buffers(module: nn.Module, names: Collection[str]) -> dict[str, Tensor]:
-    """The values that those of the named buffers start with, whose model can be built again from its config."""
+    """Return the initial values of the named buffers, wherever their model can be built again from its config."""
     values: dict[str, Tensor] = {}
-    for path, part in module.named_modules():
-        if not _can_be_rebuilt(part):
-            continue
+    for path, part in _configured_models(module):
         lead = path and path + "."
         wanted = {name.removeprefix(lead) for name in names if name.startswith(lead) and name not in values}
-        for name, buffer in _twin(part, wanted).named_buffers(remove_duplicate=False) if wanted else ():
+        for name, buffer in _rebuild(part, wanted).named_buffers(remove_duplicate=False) if wanted else ():
             if name in wanted and not buffer.is_meta and buffer.shape == part.get_buffer(name).shape:
                 values[lead + name] = buffer
     return values
@@ -40,18 +40,16 @@ def fresh_buffers(module: nn.Module, names: Collection[str]) -> dict[str, Tensor
 
 def fill_attributes(module: nn.Module) -> None:
     """Give values to plain tensor attributes on the meta device, where their model can be built again."""
-    for part in module.modules():
-        if not _can_be_rebuilt(part):
-            continue
+    for _, part in _configured_models(module):
         unset = {
             (path, name): each
             for path, each in part.named_modules()
             for name, value in vars(each).items()
-            if name not in _MODULES_OWN and _holds_meta(value)
+            if name not in _MODULE_ATTRIBUTES and _holds_meta(value)
         }
-        twins = dict(_twin(part, ()).named_modules()) if unset else {}
+        rebuilt = dict(_rebuild(part, ()).named_modules()) if unset else {}
         for (path, name), each in unset.items():
-            value = vars(twins[path]).get(name) if path in twins else None
+            value = vars(rebuilt[path]).get(name) if path in rebuilt else None
             if value is not None and not _holds_meta(value):
                 vars(each)[name] = value
 
@@ -60,33 +58,36 @@ def _holds_meta(value: object) -> bool:
     return any(type(each) is Tensor and each.is_meta for each in tree_leaves(value))
 
 
-def _can_be_rebuilt(part: nn.Module) -> bool:
-    is_theirs = is_from("transformers", type(part)) or is_from("diffusers", type(part))
-    return is_theirs and hasattr(part, "from_pretrained") and getattr(part, "config", None) is not None
+def _configured_models(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the models within a module that can be built again from their config, with their paths."""
+    for path, part in module.named_modules():
+        is_model = is_from(type(part), "transformers", "diffusers") and hasattr(part, "from_pretrained")
+        if is_model and getattr(part, "config", None) is not None:
+            yield path, part
 
 
-def _twin(part: Any, buffers: Collection[str]) -> Any:
-    """`part` as its library would load it in the dtype that most of it has, with values in the named buffers."""
+def _rebuild(part: Any, buffers: Collection[str]) -> Any:
+    """Build `part` as its library would load it in its main dtype, with values in the named buffers."""
     sizes: Counter[torch.dtype] = Counter()
     for parameter in part.parameters():
         if parameter.is_floating_point() and parameter.itemsize > 1:
             sizes[parameter.dtype] += parameter.numel()
     dtype = sizes.most_common(1)[0][0] if sizes else torch.get_default_dtype()
-    if is_from("diffusers", type(part)):
+    if is_from(type(part), "diffusers"):
         return skeleton.of_diffusers(type(part), part.config, dtype)
-    twin = skeleton.of_transformers(type(part), part.config, dtype)
-    for name, buffer in twin.named_buffers(remove_duplicate=False):
+    model = skeleton.of_transformers(type(part), part.config, dtype)
+    for name, buffer in model.named_buffers(remove_duplicate=False):
         if name in buffers:  # so that its values are rounded once
             buffer.data = buffer.data.to(part.get_buffer(name).dtype)
-    skeleton.initialize(twin, buffers, dtype)
-    return twin
+    skeleton.initialize(model, buffers, dtype)
+    return model
 
 
 def translate(module: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """Stored tensors under the names that the module has today."""
-    if is_from("diffusers", type(module)) and hasattr(module, "_fix_state_dict_keys_on_load"):
+    """Return the stored tensors under the names that the module has today."""
+    if is_from(type(module), "diffusers") and hasattr(module, "_fix_state_dict_keys_on_load"):
         module._fix_state_dict_keys_on_load(tensors)
-    elif is_from("transformers", type(module)) and hasattr(module, "_get_dtype_plan"):  # version 5 and later
+    elif is_from(type(module), "transformers") and hasattr(module, "_get_dtype_plan"):  # version 5 and later
         return _for_transformers(module, tensors)
     return tensors
 
@@ -120,14 +121,14 @@ def _for_transformers(model: Any, tensors: dict[str, Stored]) -> dict[str, Store
         else:
             table[name] = _fused(name, converter, columns)
     for one, other in getattr(model, "all_tied_weights_keys", {}).items():
-        for name, twin in (one, other), (other, one):
-            if twin in table:
-                table.setdefault(name, table[twin])
+        for name, tied in (one, other), (other, one):
+            if tied in table:
+                table.setdefault(name, table[tied])
     return table
 
 
 def _fused(name: str, converter: Any, columns: list[list[Stored]]) -> Stored:
-    """Stacking experts, and joining their matrices by rows, only puts whole tensors one after another."""
+    """Stack experts, or join matrices by rows. Those only put whole tensors one after another, so need no read."""
     steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
     first = next(column[0] for column in columns if column)
     stacks = steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])

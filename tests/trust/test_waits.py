@@ -37,7 +37,7 @@ DATA = bytes(range(128)) * (PAGE // 128)
 SCENARIOS = {}
 
 # These end a routine of machine code and a recording, or wait for other processes and not for the device.
-NO_WAITS = ("aarch64.", "x86_64.", "recorder.record: finish", "collectives.")
+NO_WAITS = ("aarch64.", "x86_64.", "recorder.record: finish", "dispatch.Operation._call: wait")
 
 
 def needs(*sites):
@@ -163,8 +163,8 @@ def the_ring_starts_afresh_under_a_late_kernel(rig):
     model, reference = rig.model(3, resident=0)
     rig.launch_layers(model, reference, [0])
     with suppress(ZeroDivisionError):
-        access.run([model.layers[1].weight._use], lambda at: 1 / 0)
-    access.run([model.layers[2].weight._use], lambda at: None)
+        access.run([model.layers[1].weight.aimdo_use], lambda at: 1 / 0)
+    access.run([model.layers[2].weight.aimdo_use], lambda at: None)
 
 
 @needs("streamer.Streamer._upload: synchronize")
