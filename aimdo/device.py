@@ -118,8 +118,8 @@ class Device(Services):
         """Tell the policy of a step, and raise the table's watermark as far as the policy says."""
         self.policy.on_step(table)
         absent = table.absent_bytes()
-        if table.watermark < table.ceiling:
-            table.raise_watermark(min(self.policy.regrow(table) // table.page_size, table.ceiling))
+        if table.watermark < table.max_watermark:
+            table.raise_watermark(min(self.policy.regrow(table) // table.page_size, table.max_watermark))
         if absent and self.staging.size and table.watermark >= table.extent:
             lacking = absent - self.budget.room_for_weights
             others = (other.evictable_bytes() for other in self.ranking.evictable() if other.table is not table)

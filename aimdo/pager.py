@@ -40,7 +40,7 @@ def fault(device: Device, region: RegionState) -> int | None:
             if device.is_observed:
                 _announce(device, region)
             fits = monotonic() < device.budget.trusted_until or _poll_memory(device)
-            if fits and region.is_quick:
+            if fits and region.is_fast_hit:
                 region.pins += 1
                 is_pinned = True
                 return region.signature
@@ -50,7 +50,7 @@ def fault(device: Device, region: RegionState) -> int | None:
             if signature is not None:
                 region.pins += 1
                 is_pinned = True
-                if not region.is_quick:
+                if not region.is_fast_hit:
                     region.mark_stale()
             return signature
     except BaseException:  # after a Ctrl-C on the way out, the caller would never know of the pin

@@ -36,7 +36,7 @@ class Region:
         device, state, is_pinned = self._device, self._state, False
         try:
             with device.mutex:  # this is the hit of `pager.fault`, which a second call would make 10% slower
-                if state.is_quick and monotonic() < device.budget.trusted_until and not device.is_observed:
+                if state.is_fast_hit and monotonic() < device.budget.trusted_until and not device.is_observed:
                     state.last_used = device.faults = device.faults + 1
                     state.uses += 1
                     state.pins += 1
@@ -52,7 +52,7 @@ class Region:
         """End one granted fault. Work that is already queued on the device may still read the region."""
         state = self._state
         with self._device.mutex:
-            if state.is_quick and state.pins:
+            if state.is_fast_hit and state.pins:
                 state.pins -= 1
             else:
                 state.unpin()

@@ -24,7 +24,7 @@ class Buffer:
         with device.lock.changing():
             device.check_open()
             self._addresses = device.reserve(max_size, page_bytes, OneAllocation, device.budget.buffers)
-            self._release = device.lock.after_death(self, partial(device.unreserve, self._addresses))
+            self._release = device.lock.on_collect(self, partial(device.unreserve, self._addresses))
             device.buffers.add(self)
 
     @property

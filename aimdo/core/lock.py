@@ -75,7 +75,7 @@ class PagerLock:
         finally:
             self.is_changing = False
 
-    def after_death(self, owner: object, work: Callable[[], object]) -> Callable[[], None]:
+    def on_collect(self, owner: object, work: Callable[[], object]) -> Callable[[], None]:
         """Do `work` when `owner` is collected, or earlier when the function returned here is called."""
         finalizer = weakref.finalize(owner, self._defer, work)
         finalizer.atexit = False

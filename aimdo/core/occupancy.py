@@ -100,7 +100,7 @@ class Occupancy:
     def _recount(self, regions: set[RegionState], pages: set[int]) -> None:
         table, orphans = self.table, self._orphans
         for region in regions:
-            region.is_quick = False
+            region.is_fast_hit = False
             pages.update(self._pinned.put(region, region.pins > 0))
             pages.update(self._held.put(region, region.resident or region.pins > 0))
         for page in pages:
@@ -110,7 +110,7 @@ class Occupancy:
             if _put(orphans, page, is_free and page not in self._held.pages):
                 regions.update(table.regions_on(page))
         for region in regions:
-            is_free = not (region.pins or region.is_cut) and region.pages.stop > table.limit
+            is_free = not (region.pins or region.is_split) and region.pages.stop > table.limit
             has_pages = region.resident or bool(orphans and not orphans.isdisjoint(region.pages))
             _put(self._regions, region, is_free and has_pages)
         if not table.closed:
@@ -120,7 +120,7 @@ class Occupancy:
         """Check the table's invariants, and count everything again from nothing."""
         table, pinned = self.table, self.table.pinned_pages()
         table.addresses.check()
-        assert table.watermark <= table.ceiling, "the watermark is above its ceiling"
+        assert table.watermark <= table.max_watermark, "the watermark is above its maximum"
         above = set(table.addresses.mapped_pages(table.watermark))
         assert above <= pinned, "an unpinned page is mapped above the watermark"
         for region in table.regions:
@@ -137,4 +137,4 @@ class Occupancy:
         assert self._pinned.pages.keys() == pinned, "the count of pinned pages is wrong"
         assert (self._pages, self._orphans) == (pages, orphans), "the count of evictable pages is wrong"
         assert self._regions == regions, "the count of evictable regions is wrong"
-        assert not any(region.is_quick for region in table.regions), "a hit would go uncounted"
+        assert not any(region.is_fast_hit for region in table.regions), "a hit would go uncounted"

@@ -28,24 +28,24 @@ class RegionState:
     """The range of one weight in a page table."""
 
     __slots__ = (  # these make a hit quicker
-        *("table", "offset", "nbytes", "name", "address", "pages", "resident", "is_quick", "signature", "pins"),
-        *("uses", "last_used", "streams", "refused_in", "evicted_because", "is_listed", "is_cut", "owner", "view"),
-        *("_mutex", "_users", "__weakref__"),
+        *("table", "offset", "nbytes", "name", "address", "pages", "resident", "is_fast_hit", "signature"),
+        *("pins", "uses", "last_used", "streams", "refused_in", "evicted_because", "is_request", "is_split"),
+        *("owner", "view", "_mutex", "_users", "__weakref__"),
     )
 
-    def __init__(self, table: PageTable, offset: int, nbytes: int, name: str, *, is_listed: bool = True) -> None:
+    def __init__(self, table: PageTable, offset: int, nbytes: int, name: str, *, is_request: bool = False) -> None:
         self.table, self.offset, self.nbytes, self.name = table, offset, nbytes, name
         self.address = table.addresses.address + offset
         self.pages = table.addresses.pages(offset, offset + nbytes)
         self.resident = False  # granted, and not evicted since: the next fault is a hit
-        self.is_quick = False  # resident and stale already, so a hit has nothing to mark
+        self.is_fast_hit = False  # resident and stale already, so a hit has nothing to mark
         self.signature: int | None = None  # `None` once any of its pages has been unmapped
         self.pins = self.uses = self.last_used = 0
         self.streams: set[int] | None = None  # those with work that may use it. `None` means any
         self.refused_in = -1, 0  # the step of its latest refusal, and its table's `promotions` then
         self.evicted_because = ""
-        self.is_listed = is_listed  # if not, it only stands for a span of the table's regions in a request
-        self.is_cut = False  # its parts have taken its place
+        self.is_request = is_request  # it is not in the table, and only spans several regions for `fault_all`
+        self.is_split = False  # its parts have taken its place
         self.owner: Callable[[], Any] = lambda: None  # a weak reference to whatever it was allocated for
         self.view: Any = None  # what policies see of it
         self._mutex, self._users = table.services.mutex, table.services.users
@@ -58,13 +58,13 @@ class RegionState:
 
     def mark_stale(self) -> None:
         """Note that its residency, its pins or its uses have changed, or are about to."""
-        if self.is_listed:
+        if not self.is_request:
             table = self.table
             if not table.stale_regions:
                 table.index.note(table)
             table.stale_regions.add(self)
             table.changed_regions.add(self)
-            self.is_quick = self.resident
+            self.is_fast_hit = self.resident
 
     def set_resident(self, resident: bool) -> None:
         self.resident = resident
@@ -81,7 +81,7 @@ class RegionState:
                 )
             if self._users.is_recording and self.streams:
                 self._users.record(self)
-            if self.is_quick:
+            if self.is_fast_hit:
                 self.pins -= 1
                 return
             self.mark_stale()
@@ -89,7 +89,7 @@ class RegionState:
             if not (self.resident or self.pins):
                 lock = self.table.services.lock
                 with lock.changing():
-                    lock.now_or_later(partial(self.table.unmap_passed, self.pages), reraise=True)
+                    lock.now_or_later(partial(self.table.unmap_above_watermark, self.pages), reraise=True)
 
 
 class Index(Protocol):
@@ -109,7 +109,7 @@ class PageTable:
         self.regions: list[RegionState] = []  # by address
         self.allocated = 0  # in bytes. The next four count pages
         self.extent = 0  # the pages that have a region on them
-        self.watermark = self.ceiling = len(self.addresses.mapped)  # the watermark regrows up to the ceiling
+        self.watermark = self.max_watermark = len(self.addresses.mapped)  # it regrows up to the latter
         self.limit = 0  # nothing below this is evicted
         self.promotions = 0  # calls of `prioritize`. A refusal from before one no longer counts
         self.closed = False
@@ -124,7 +124,7 @@ class PageTable:
     def belong_to(self, owner: object) -> None:
         """Give the addresses back when `owner` is collected, if that has not been done by then."""
         self.owner = weakref.ref(owner)
-        self._release_now = self.services.lock.after_death(owner, self._release)
+        self._release_now = self.services.lock.on_collect(owner, self._release)
 
     def announce(self, command: str, nbytes: int = 0) -> None:
         """Tell the recording that the user has called the VBAR's method of that name."""
@@ -157,7 +157,7 @@ class PageTable:
             part.set_resident(region.resident)
         index = bisect_left(self.regions, region.offset, key=_OFFSET)
         self.regions[index : index + 1] = parts
-        region.is_cut = True
+        region.is_split = True
         self.services.users.forget(region)
         region.set_resident(False)
         return parts
@@ -248,13 +248,13 @@ class PageTable:
         self.changed_regions.update(self.regions_over(passed))
 
     def raise_watermark(self, to: int) -> None:
-        self.watermark, self.ceiling = max(self.watermark, to), max(self.ceiling, to)
+        self.watermark, self.max_watermark = max(self.watermark, to), max(self.max_watermark, to)
         self.index.note(self)
 
     def fix_watermark(self, to: int, cause: str) -> None:
         """Move the watermark up or down, and keep it from regrowing past there."""
         self.lower_watermark(to, cause)
-        self.ceiling = to
+        self.max_watermark = to
         self.raise_watermark(to)
 
     def set_limit(self, to: int) -> None:
@@ -264,7 +264,7 @@ class PageTable:
         for region in self.regions_over(passed):
             region.mark_stale()
 
-    def unmap_passed(self, pages: range) -> None:
+    def unmap_above_watermark(self, pages: range) -> None:
         """Unmap those of `pages` that only a pin has kept above the watermark."""
         for page in pages:
             if page >= self.watermark and not self.is_pinned(page):
@@ -289,7 +289,7 @@ class PageTable:
         self.index.note_closed(self)
         self.services.unreserve(self.addresses)
         for region in self.regions:
-            region.resident = region.is_quick = False
+            region.resident = region.is_fast_hit = False
             self.services.users.forget(region)
         self.index.remove(self)
         self.services.budget.forget_steps_of(self)

@@ -32,7 +32,7 @@ class Ranking:
 
     def __init__(self, services: Services) -> None:
         self.services = services
-        self.roster = object()  # another object whenever a table has come or gone
+        self.membership = object()  # another object whenever a table has come or gone
         self.moves = 0
         self.occupancy: dict[PageTable, Occupancy] = {}
         self._ranks: dict[PageTable, int] = {}
@@ -48,7 +48,7 @@ class Ranking:
         return len(self._all)
 
     def add(self, table: PageTable) -> None:
-        self.occupancy[table], self.roster = Occupancy(table, self._requeue), object()
+        self.occupancy[table], self.membership = Occupancy(table, self._requeue), object()
         self.move(table, to_top=True)
 
     def move(self, table: PageTable, *, to_top: bool) -> None:
@@ -67,7 +67,7 @@ class Ranking:
             self._noted.add(rank)
 
     def note_closed(self, table: PageTable) -> None:
-        self.roster = object()
+        self.membership = object()
         self._moved.discard(table)
         regions = self._queued.pop(table, ())
         for queue in self._queues.values():
@@ -120,8 +120,8 @@ class Ranking:
 
         def key_of(region: RegionState) -> tuple[Any, int, int] | None:
             table = region.table
-            is_listed = not (table.closed or region.is_cut) and self.occupancy[table].is_evictable(region)
-            value = key(region) if is_listed else None
+            is_wanted = not (table.closed or region.is_split) and self.occupancy[table].is_evictable(region)
+            value = key(region) if is_wanted else None
             return None if value is None else (value, self._ranks[table], region.offset)
 
         list(self._upwards(self._stale, Occupancy.refresh))

@@ -248,8 +248,8 @@ class Recorder(Journal):
         table = owner if isinstance(owner, PageTable) else owner.table
         if table and table.limit:
             self._demand(Event("set_watermark_limit", number, nbytes=table.limit * table.page_size))
-        if table and table.ceiling < len(table.addresses.mapped):
-            self._demand(Event("set_watermark", number, nbytes=table.ceiling * table.page_size))
+        if table and table.max_watermark < len(table.addresses.mapped):
+            self._demand(Event("set_watermark", number, nbytes=table.max_watermark * table.page_size))
 
     def _update_weights(self, owner: AnyModel, wanted: AnyWeight | None = None) -> None:
         """Write the trace's entries for a model's weights, or only that of `wanted` if it has one already."""

@@ -119,9 +119,11 @@ class Operation:
             return kernel_state.decompose(self._func, (weights or self.tensors)[0], self._args, self._kwargs)
         return self.run()
 
+    def _are_plain(self) -> bool:
+        return all(type(x) in PLAIN_TYPES or isinstance(x, WeightView) for x in self.tensors)
+
     def _can_decompose(self) -> bool:
-        are_plain = all(isinstance(x, WeightView) or type(x) in PLAIN_TYPES for x in self.tensors)
-        are_dense = are_plain and all(x.layout is torch.strided and not x.is_nested for x in self.tensors)
+        are_dense = self._are_plain() and all(x.layout is torch.strided and not x.is_nested for x in self.tensors)
         return are_dense and torch.is_inference_mode_enabled() and not kernel_state.is_nested()
 
     def _dispatch_state(self) -> AbstractContextManager[object]:
@@ -243,8 +245,11 @@ class Operation:
             if may_be_slice and any(tensor.aimdo_use.weight is weight and tensor.ndim > 1 for tensor in tensors):
                 weight.model.cut_if_sliced(use)
 
+        # Another library's operator, or its tensor subclass, may read a weight on a stream of its own.
+        is_foreign = self._traits.is_custom or not self._are_plain()
+
         def work(addresses: list[int]) -> Any:
-            for use in uses if self._traits.is_custom else ():  # its kernel may have streams of its own
+            for use in uses if is_foreign else ():
                 access.use_on_any_stream(use)
             on_device = self._device_tensors(uses, addresses, written)
             owners = {key(on_device[id(tensor)]): tensor for tensor in tensors for key in (storage_id, id)}

@@ -112,9 +112,9 @@ def count_regions(model: ModelView) -> int:
     return len(model.__wrapped__.table.regions)
 
 
-def roster(view: View) -> object:
+def membership(view: View) -> object:
     """Return the same object for as long as no model comes or goes."""
-    return view.__wrapped__.roster if type(view) is View else object()
+    return view.__wrapped__.membership if type(view) is View else object()
 
 
 def add_up(sizes: Iterable[int], enough: int) -> int:

@@ -14,7 +14,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from aimdo.policy.base import Policy
-from aimdo.policy.indexed import note_new_key, queue, roster
+from aimdo.policy.indexed import membership, note_new_key, queue
 from aimdo.policy.view import ModelView, RegionView, View
 
 _SMALL_SHARE = 0.1
@@ -52,16 +52,16 @@ class S3FIFO(Policy):
     def __init__(self) -> None:
         self._small, self._main, self._ghosts = _Fifo(), _Fifo(), _Fifo()
         self._models: list[ModelView] = []
-        self._roster: object = None
+        self._membership: object = None
 
     def on_step(self, view: View, model: ModelView) -> None:
-        if self._roster is roster(view):
+        if self._membership is membership(view):
             return
         if not all(each.is_open for each in self._models):
             for fifo in self._small, self._main, self._ghosts:
                 for region in [region for region in fifo.credits if not region.is_open]:
                     fifo.take(region)
-        self._models, self._roster = view.models, roster(view)
+        self._models, self._membership = view.models, membership(view)
 
     def on_use(self, view: View, region: RegionView) -> None:
         for fifo in self._small, self._main:

@@ -218,7 +218,7 @@ class RegionView:
     def is_open(self) -> bool:
         """False once its model's view is closed, or it has been cut into slices with views of their own."""
         region = self._reference()
-        return region is not None and not region.is_cut and self._model.is_open
+        return region is not None and not region.is_split and self._model.is_open
 
     @property
     def evictable(self) -> bool:

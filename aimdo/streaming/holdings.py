@@ -22,11 +22,11 @@ class Holdings:
         self._give_back: dict[object, Callable[[], None]] = {}  # by the identity of each weight
         self._needs_release = False
         device = self._device
-        self._forget_steps = device.lock.after_death(model, partial(device.budget.forget_steps_of, self))
+        self._forget_steps = device.lock.on_collect(model, partial(device.budget.forget_steps_of, self))
 
     def add(self, weight: Weight) -> None:
         lock, identity = self._device.lock, weight.identity
-        self._give_back[identity] = lock.after_death(weight, partial(self._remove, identity, weight.copy))
+        self._give_back[identity] = lock.on_collect(weight, partial(self._remove, identity, weight.copy))
         with lock.changing():
             self._device.streamed_sizes.note(identity, weight.encoding.region_bytes)
         self._streamer.source.add(weight.copy)

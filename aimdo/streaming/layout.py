@@ -13,23 +13,25 @@ from aimdo.streaming.weight import Weight
 from aimdo.util.sizes import round_up
 
 _FEWEST_PAGES = 16
-_ROOMY = 4  # times the size of the weights
+_SPARE_ROOM = 4  # times the size of the weights
 
 
 class Layout:
     """It keeps no weight alive. A weight that comes later goes at the end, and one that goes leaves a hole."""
 
-    def __init__(self, device: Device, owner: object, name: str, order: Sequence[Weight], *, roomy: bool) -> None:
-        """Reserve addresses for `order`, and for weights to come if it is `roomy`. They must then be added."""
+    def __init__(
+        self, device: Device, owner: object, name: str, order: Sequence[Weight], *, with_spare_room: bool
+    ) -> None:
+        """Reserve addresses for `order`, whose weights must then be added. Spare room is for later ones."""
         self.is_tidy = True  # it has the policy's order, and no holes
         self._device = device
         self._spans: dict[object, range] = {}  # offsets, by the identity of a weight
         with device.lock.changing():
             try:
-                self.table = self._open_table(name, order, roomy)
+                self.table = self._open_table(name, order, with_spare_room)
             except DriverError as error:  # a driver may reserve a page for the self-test, and yet not a model
                 device.do_without_virtual_memory(str(error.__cause__ or error))
-                self.table = self._open_table(name, order, roomy)
+                self.table = self._open_table(name, order, with_spare_room)
             self.table.is_managed = True
             self.table.belong_to(owner)
 
@@ -57,12 +59,12 @@ class Layout:
             cut(weight, weight.slices[0].stop)
 
     def inherit_bounds(self, old: PageTable) -> None:
-        """Take over the limit and the ceiling of the table that this one replaces."""
+        """Take over the limit and the highest watermark of the table that this one replaces."""
         table = self.table
         with self._device.lock.changing():
             table.set_limit(table.pages_for(old.limit * old.page_size))
-            if old.ceiling < len(old.addresses.mapped):
-                table.fix_watermark(table.pages_for(old.ceiling * old.page_size), cause="")
+            if old.max_watermark < len(old.addresses.mapped):
+                table.fix_watermark(table.pages_for(old.max_watermark * old.page_size), cause="")
 
     def inherit_causes(self, old: PageTable) -> None:
         """Take over the reasons for which weights were evicted, so that `Pager.why` can give them."""
@@ -84,9 +86,9 @@ class Layout:
             self.table.discard(span, cause="its neighbour was replaced or deleted")
             self._spans.pop(identity, None)
 
-    def _open_table(self, name: str, order: Sequence[Weight], roomy: bool) -> PageTable:
+    def _open_table(self, name: str, order: Sequence[Weight], with_spare_room: bool) -> PageTable:
         size = sum(round_up(self._footprint(weight), ALIGNMENT) for weight in order) or ALIGNMENT
-        return self._device.open_table(size * _ROOMY if roomy else size, name, self._page_size(size))
+        return self._device.open_table(size * (_SPARE_ROOM if with_spare_room else 1), name, self._page_size(size))
 
     def _footprint(self, weight: Weight) -> int:
         """Return the size of a weight's region. A driver rounds an ordinary allocation up, unless it is small."""

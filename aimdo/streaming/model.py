@@ -66,10 +66,10 @@ class PagedModel:
         self._weights: weakref.WeakKeyDictionary[Weight, list[object]] = weakref.WeakKeyDictionary()
         self._has_streamed = False
         self._uses_since_tidying = math.inf
-        self._is_makeshift = False  # the layout was made for a weight that had no region
+        self._is_provisional = False  # the layout was made for a weight that had no region
         self._laid_out_for: object = None
         self._inner: weakref.WeakSet[PagedModel] = weakref.WeakSet()  # the models called within its steps
-        self._family_from = -1, math.inf  # at that count of moves, these were all the tables from that rank up
+        self._nested_ranks = -1, math.inf  # at that count of moves, these were all the tables from that rank up
         self._lap: int | None = None  # the device's step at the latest refusal outside a call
         models.all.add(self)
 
@@ -182,29 +182,29 @@ class PagedModel:
         return self._holdings.layout.table if self._holdings.layout else None
 
     def lay_out(
-        self, cause: str = "its model got a new layout", *, anew: bool = False, roomy: bool = False
+        self, cause: str = "its model got a new layout", *, anew: bool = False, with_spare_room: bool = False
     ) -> PageTable:
         """Give every weight a region, in the policy's order. A new order means a new page table."""
         self.check_open()
         layout = self._holdings.layout
         weights = {WeightInfo(w.name, w.encoding.region_bytes, w.first_use, w.reuse): w for w in self._weights}
         with self.device.lock.changing():
-            occasion = self._occasion()
+            key = self._layout_key()
             order = [weights[info] for info in self.device.policy.layout(list(weights))]
         if anew or layout is None or not layout.is_in(order):
             with Uninterrupted():
-                layout = self._holdings.layout = self._move_to_new_table(order, cause, roomy)
-                self._is_makeshift = False
-        self._laid_out_for = occasion
+                layout = self._holdings.layout = self._move_to_new_table(order, cause, with_spare_room)
+                self._is_provisional = False
+        self._laid_out_for = key
         return layout.table
 
-    def _occasion(self) -> object:
+    def _layout_key(self) -> object:
         """Return a value that changes when the policy should be asked for a layout again."""
         return self.device.policy, self._has_streamed and not self.is_learning
 
-    def _move_to_new_table(self, order: list[Weight], cause: str, roomy: bool) -> Layout:
+    def _move_to_new_table(self, order: list[Weight], cause: str, with_spare_room: bool) -> Layout:
         old = self.table if self.table and not self.table.closed else None
-        layout = Layout(self.device, self, self.name, order, roomy=roomy)
+        layout = Layout(self.device, self, self.name, order, with_spare_room=with_spare_room)
         layout.table.step_key = self._holdings
         if old:
             layout.inherit_bounds(old)
@@ -226,7 +226,7 @@ class PagedModel:
     def _current_table(self) -> PageTable:
         """Lay out anew if need be. Tidying takes time for each weight, so it waits for about as many uses."""
         layout, uses = self._holdings.layout, self._uses_since_tidying + len(self._plan.seen)
-        if layout is None or layout.table.closed or self._laid_out_for != self._occasion():
+        if layout is None or layout.table.closed or self._laid_out_for != self._layout_key():
             return self.lay_out()
         if not layout.is_tidy and 2 * uses >= layout.count_weights():
             self._uses_since_tidying = -len(self._plan.seen)
@@ -244,8 +244,8 @@ class PagedModel:
                     layout.is_tidy = False
                     layout.add(weight)
             else:
-                self.lay_out(anew=True, roomy=self._is_makeshift)
-                self._is_makeshift = True
+                self.lay_out(anew=True, with_spare_room=self._is_provisional)
+                self._is_provisional = True
 
     # Calls
 
@@ -277,7 +277,7 @@ class PagedModel:
         The other rises above idle models only. If it rose above all, the two would evict each other.
         """
         self._inner.add(inner)
-        ranking, (known_at, known_from) = self.device.ranking, self._family_from
+        ranking, (known_at, known_from) = self.device.ranking, self._nested_ranks
         with self.device.lock.changing():
             idle = ranking.top(
                 below=known_from if known_at == moves else math.inf,
@@ -287,7 +287,7 @@ class PagedModel:
             highest = ranking.rank(idle) if idle else -math.inf
             if highest > ranking.rank(table):
                 self.device.prioritize(table)
-            self._family_from = ranking.moves, highest + 1
+            self._nested_ranks = ranking.moves, highest + 1
             self.device.regrow(table)
 
     def end(self, thread: int, *, completed: bool) -> None:

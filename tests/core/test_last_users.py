@@ -147,7 +147,15 @@ def read_elsewhere(weight: torch.Tensor) -> torch.Tensor:
     return torch.zeros(1)
 
 
-@pytest.mark.parametrize("way", ["data_ptr", "record_stream", "custom operator"])
+class ReadsElsewhere(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        return read_elsewhere(args[1]) if type(args[1]) is torch.Tensor else NotImplemented
+
+
+@pytest.mark.parametrize("way", ["data_ptr", "record_stream", "custom operator", "subclass"])
 def test_a_weight_that_other_code_may_read_on_any_stream_waits_for_the_device(rig, way):
     model, reference = rig.model(1)
     weight, data = model.layers[0].weight, reference.layers[0].weight.detach().numpy().tobytes()
@@ -160,6 +168,8 @@ def test_a_weight_that_other_code_may_read_on_any_stream_waits_for_the_device(ri
     elif way == "record_stream":
         access.run([weight.aimdo_use], lambda at: launch(at[0]))
         torch.ops.aten.record_stream(weight, torch.Stream("cpu"))
+    elif way == "subclass":
+        torch.mm(ReadsElsewhere._make_wrapper_subclass(ReadsElsewhere, (1, 64)), weight)
     else:
         read_elsewhere(weight)
     assert rig.pager.vbars[0].evict(PAGE) == PAGE and not rig.driver.breaches

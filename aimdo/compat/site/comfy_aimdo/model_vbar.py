@@ -99,7 +99,7 @@ class ModelVBAR:
         if len(self._spans) >= _MOST_SPANS:
             self._spans.clear()
         pages = self._pages_under(alloc, size)
-        whole = RegionState(table, start, nbytes, f"offset {start}", is_listed=False)
+        whole = RegionState(table, start, nbytes, f"offset {start}", is_request=True)
         self._spans[alloc, size] = span = _Span(whole, pages)
         return span
 
