@@ -1,7 +1,5 @@
 """`Device`: everything that a pager keeps for one device. The other parts of aimdo are handed this one object."""
 
-from __future__ import annotations
-
 import itertools
 import weakref
 from collections.abc import Callable
@@ -185,7 +183,7 @@ class Device(Services):
         """Store the settings, which cannot fail. The next fault acts on them."""
         if settings.policy is not self.policy.policy:
             self.policy = CheckedPolicy(self.ranking, settings.policy)
-            self.ranking.forget_orders()
+            self.ranking.queues.clear()  # the new policy will want other orders
         self.settings = settings
         self.listen(self.listener)
         self.budget.set_limits(settings.budget, settings.headroom)

@@ -1,7 +1,5 @@
 """The errors that aimdo adds to Python's and torch's."""
 
-from __future__ import annotations
-
 
 class DriverError(RuntimeError):
     """A driver or the operating system refused a call. The message names the call."""

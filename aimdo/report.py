@@ -1,7 +1,5 @@
 """The tables that a live pager and its VBARs show, and the answers of `Pager.why`."""
 
-from __future__ import annotations
-
 import re
 
 from aimdo.core.page_table import PageTable, RegionState

@@ -1,7 +1,5 @@
 """The figures that a pager reports."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

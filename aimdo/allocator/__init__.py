@@ -8,12 +8,10 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from aimdo.allocator import options
-
-if TYPE_CHECKING:
-    from aimdo.device import Device
+from aimdo.device import Device
 
 log = logging.getLogger("aimdo")
 

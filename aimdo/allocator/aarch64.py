@@ -4,8 +4,6 @@ Arguments arrive in x0, x1 and x2, and those of a variadic function go in regist
 instructions of ARMv8.0 are used. Calls go through x16, which a callee with branch protection accepts.
 """
 
-from __future__ import annotations
-
 import struct
 
 from aimdo.allocator.assembler import ATTEMPTS, Assembler, GateLinks, Routine

@@ -1,7 +1,5 @@
 """A first-fit allocator of addresses. Blocks in use are mapped, and the pages of holes can be unmapped."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 
 from aimdo.backends.base import Backend

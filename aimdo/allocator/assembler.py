@@ -1,7 +1,5 @@
 """What the machine code of every processor has in common."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 

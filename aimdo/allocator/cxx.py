@@ -4,8 +4,6 @@ torch gives a pluggable allocator no way to fail: from a null pointer it makes a
 This is the Itanium ABI with libstdc++, as on Linux. Microsoft's ABI has nothing in common with it.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 from typing import ClassVar

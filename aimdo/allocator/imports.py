@@ -1,7 +1,5 @@
 """Find what a loaded library imports, and make it call something else."""
 
-from __future__ import annotations
-
 import ctypes
 
 from aimdo.backends import platforms

@@ -4,8 +4,6 @@ The private functions under the public ones are replaced, so that names imported
 counts are real. Counts of things that the heap does not have, such as split blocks, are zero.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """torch's allocator options: the text of `PYTORCH_ALLOC_CONF`."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import MutableMapping

@@ -2,8 +2,6 @@
 
 # ruff: noqa: SLF001  (torch's public `CUDAPluggableAllocator` takes names in a library, and we have addresses)
 
-from __future__ import annotations
-
 import ctypes
 import os
 from collections.abc import Callable

@@ -6,8 +6,6 @@ Ctrl-C, it cannot throw `torch.OutOfMemoryError`, and it goes on entering Python
 Nothing made here is ever freed, because torch may call it until the process is gone.
 """
 
-from __future__ import annotations
-
 import atexit
 import ctypes
 import functools

@@ -5,8 +5,6 @@ a Windows callee may overwrite. rsi and rdi, which Windows preserves, are used o
 Frames are entered and left by the only sequences that Windows can unwind.
 """
 
-from __future__ import annotations
-
 import struct
 
 from aimdo.allocator.assembler import ATTEMPTS, Assembler, GateLinks, Routine

@@ -5,8 +5,6 @@ under them and take it away. Addresses, streams and events are plain integers. A
 method. A call that fails raises `DriverError` (`NoRoom` for lack of memory) and leaves nothing behind.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import weakref

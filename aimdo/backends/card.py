@@ -1,7 +1,5 @@
 """What is known of a GPU and its driver."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from aimdo.backends import platforms

@@ -1,7 +1,5 @@
 """Which back end serves a GPU, and whether a device's virtual memory can be used."""
 
-from __future__ import annotations
-
 import sys
 
 from aimdo.backends.base import Backend

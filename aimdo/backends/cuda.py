@@ -1,7 +1,5 @@
 """The NVIDIA back end: the driver's virtual memory API, through cuda-python."""
 
-from __future__ import annotations
-
 import importlib.metadata
 from collections.abc import Callable
 from dataclasses import replace

@@ -4,8 +4,6 @@ The public `torch.compiler.disable` imports the whole compiler, and wraps each c
 instead, which costs nothing. Dynamo can still inline a marked function, where it meets a call of it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeVar
 

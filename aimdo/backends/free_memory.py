@@ -1,7 +1,5 @@
 """Other sources of free memory, for cards on which the driver's own figure is too high."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator
 
 from aimdo.backends.card import Card

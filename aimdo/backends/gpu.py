@@ -2,8 +2,6 @@
 
 # ruff: noqa: SLF001  (torch's public getter of the current stream takes sixty times as long as its private one)
 
-from __future__ import annotations
-
 import functools
 import math
 import threading

@@ -1,7 +1,5 @@
 """The AMD back end: HIP's virtual memory API. `workarounds.py` gives the reason for each workaround."""
 
-from __future__ import annotations
-
 import ctypes
 import logging
 import math

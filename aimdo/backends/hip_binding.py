@@ -4,8 +4,6 @@ Left alone, hip-python loads the system's copy of the library. Two runtimes in a
 no memory, and the copy in Windows' System32 hangs.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import importlib.metadata

@@ -4,8 +4,6 @@ An unmapped page really has no memory, and touching it really faults. Work is do
 returns, so streams and events have nothing to order.
 """
 
-from __future__ import annotations
-
 import ctypes
 
 from aimdo.backends import platforms

@@ -3,8 +3,6 @@
 An answer is a small file in the user's cache. It holds for one card, library and kernel.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """Reservations that are kept for reuse, for a driver that never gets its addresses back."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 

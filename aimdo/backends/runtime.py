@@ -3,8 +3,6 @@
 cuda-python has a runtime of its own, with its own current device and last error, so this uses ctypes.
 """
 
-from __future__ import annotations
-
 import ctypes
 
 from aimdo.backends import platforms

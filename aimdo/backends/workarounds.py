@@ -1,7 +1,5 @@
 """What aimdo does about the known defects of drivers, where, and why. `aimdo doctor` lists those in force."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

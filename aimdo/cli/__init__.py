@@ -1,7 +1,5 @@
 """The `aimdo` command."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

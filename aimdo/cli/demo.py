@@ -1,7 +1,5 @@
 """`aimdo demo`: a model larger than the budget, a second that displaces part of it, then the first again."""
 
-from __future__ import annotations
-
 import time
 
 import torch

@@ -1,7 +1,5 @@
 """`aimdo doctor`: print the findings. The status is 1 if any is a problem."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import textwrap

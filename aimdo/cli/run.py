@@ -1,7 +1,5 @@
 """`aimdo run`: as `python script.py`, but with aimdo in the place of comfy_aimdo."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Sequence

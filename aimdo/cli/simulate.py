@@ -1,7 +1,5 @@
 """`aimdo simulate`: a table of policies and budgets, for one trace."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from concurrent.futures import ProcessPoolExecutor

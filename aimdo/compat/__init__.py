@@ -1,7 +1,5 @@
 """Stand in for comfy-aimdo 0.6.2. Its modules are in `site/comfy_aimdo`, as a thin layer over the pager."""
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """A page table with what only comfy_aimdo's API asks for: a callback before a page goes, and a forced close."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from aimdo.core.page_table import PageTable

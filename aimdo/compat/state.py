@@ -1,7 +1,5 @@
 """What the modules of comfy_aimdo share. It is kept here, because programs reload them."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

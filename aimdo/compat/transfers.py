@@ -5,17 +5,15 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from aimdo.backends import platforms
+from aimdo.backends.base import Backend
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.base import address_of
 from aimdo.errors import DriverError
 from aimdo.storage.reader import THREADS, Piece, ReadRing, Threads
 from aimdo.util.sizes import MiB, round_up
-
-if TYPE_CHECKING:
-    from aimdo.backends.base import Backend
 
 AT_ONCE = 64 * MiB
 _RING, _RING_CHUNK = 128 * MiB, 4 * MiB

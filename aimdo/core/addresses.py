@@ -1,7 +1,5 @@
 """A reserved range of addresses with its mapped pages, and substitutes for a device without virtual memory."""
 
-from __future__ import annotations
-
 from aimdo.backends.base import Backend
 from aimdo.errors import DriverError
 from aimdo.util.sizes import format_size, round_up, touched

@@ -1,7 +1,5 @@
 """How much room there is on a device, and how much of it to leave for torch."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections import deque

@@ -1,7 +1,5 @@
 """What the pager tells a recording. With none under way, each report costs one `if`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 

@@ -1,7 +1,5 @@
 """Make room for needs that no policy may refuse: torch, a buffer, the ring, the budget and other programs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 

@@ -4,8 +4,6 @@ An offloaded module sits in reference cycles, so `del` does not free it, and Pyt
 in coming. And its finalisers, which can run on any thread, must leave some work for later.
 """
 
-from __future__ import annotations
-
 import gc
 from collections import deque
 from collections.abc import Callable

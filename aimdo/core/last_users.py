@@ -6,8 +6,6 @@ victim, and switches events on. From then on each use ends with one, until some 
 Where the streams are not known, as in a VBAR that a program manages by hand, it waits for the whole device.
 """
 
-from __future__ import annotations
-
 from contextlib import suppress
 from typing import Protocol
 

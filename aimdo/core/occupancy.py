@@ -4,8 +4,6 @@ A change only marks a region or a page as stale, and the index catches up when s
 that is stale already has nothing more to mark, so hits and their unpins do no bookkeeping until then.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 

@@ -40,7 +40,7 @@ class Ranking:
         self._noted: set[int] = set()
         self._all = _Ranks()
         self._shortlists = self._stale, self._evictable, self._unswept, self._pinned = [_Ranks() for _ in range(4)]
-        self._queues: WeakKeyDictionary[object, SortedQueue[RegionState]] = WeakKeyDictionary()
+        self.queues: WeakKeyDictionary[Any, SortedQueue[RegionState]] = WeakKeyDictionary()
         self._queued: dict[PageTable, set[RegionState]] = {}  # all that a queue may have
         self._moved: set[PageTable] = set()
 
@@ -70,7 +70,7 @@ class Ranking:
         self.membership = object()
         self._moved.discard(table)
         regions = self._queued.pop(table, ())
-        for queue in self._queues.values():
+        for queue in self.queues.values():
             for region in regions:
                 queue.discard(region)
 
@@ -128,12 +128,9 @@ class Ranking:
         for table in self._moved:
             self._requeue(table, self._queued.get(table, ()))
         self._moved.clear()
-        if name not in self._queues:
-            self._queues[name] = SortedQueue(region for regions in self._queued.values() for region in regions)
-        return self._queues[name].refresh(key_of)
-
-    def forget_orders(self) -> None:
-        self._queues.clear()
+        if name not in self.queues:
+            self.queues[name] = SortedQueue(region for regions in self._queued.values() for region in regions)
+        return self.queues[name].refresh(key_of)
 
     def check(self) -> None:
         everyone = [self.occupancy[table] for table in self.all()[::-1]]
@@ -145,13 +142,9 @@ class Ranking:
         assert [*self.unswept()] == [o for o in opened if o.table.watermark > o.table.limit], "a sweep would skip"
         assert self.count_pinned_pages() == sum(o.count_pinned_pages() for o in everyone), "a pin would be missed"
 
-    def orders(self) -> list[Any]:
-        """Return the names of the orders that are being kept."""
-        return list(self._queues)
-
     def _requeue(self, table: PageTable, regions: Iterable[RegionState]) -> None:
         self._queued.setdefault(table, set()).update(regions)
-        for queue in self._queues.values() if self._queues else ():
+        for queue in self.queues.values() if self.queues else ():
             queue.mark_stale(regions)
 
     def _upwards(

@@ -1,7 +1,5 @@
 """The services of one device, which are handed as one object to whoever needs them."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 from collections.abc import Callable

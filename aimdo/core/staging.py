@@ -1,7 +1,5 @@
 """The device memory of the ring that refused weights go through."""
 
-from __future__ import annotations
-
 from aimdo.core.addresses import AddressRange, OneAllocation
 from aimdo.core.services import Services
 

@@ -1,7 +1,5 @@
 """Find out what works on this machine. The checks run in a child process, since a driver may hang or crash."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from time import monotonic
 

@@ -1,7 +1,5 @@
 """Whether torch has kernels for a GPU, and whether the GPU is what it is said to be."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The checks, in the child process. They yield findings, and the name of each step before it begins."""
 
-from __future__ import annotations
-
 import copy
 import logging
 import os

@@ -1,7 +1,5 @@
 """One line of the doctor's report."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"

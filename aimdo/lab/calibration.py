@@ -1,7 +1,5 @@
 """Measure a device's link and the cost of mapping. This takes 32 MiB, outside the budget, for some 20 ms."""
 
-from __future__ import annotations
-
 import ctypes
 import statistics
 from contextlib import ExitStack

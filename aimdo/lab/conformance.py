@@ -1,7 +1,5 @@
 """`aimdo.check_policy`: test a policy in the situations that real programs cause, without a device."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable, Iterable
 

@@ -1,7 +1,5 @@
 """Write traces and results in the formats of other tools."""
 
-from __future__ import annotations
-
 import json
 import struct
 import uuid

@@ -1,7 +1,5 @@
 """The floor of a run: the larger of its time with everything resident, and the time of its unavoidable copies."""
 
-from __future__ import annotations
-
 from aimdo.lab.records import USES
 from aimdo.lab.trace import Trace
 

@@ -1,7 +1,5 @@
 """`Journal` listens to a pager and lists its decisions. The recorder and the simulator both extend it."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, MutableMapping, Sequence
 

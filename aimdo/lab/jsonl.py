@@ -1,7 +1,5 @@
 """Read and write trace files: a header, one record on each line, and a last line that marks the end."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import json

@@ -1,7 +1,5 @@
 """Plots, drawn with matplotlib. The colours are Okabe and Ito's, which colour-blind readers can tell apart."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Iterable
 from itertools import cycle

@@ -1,7 +1,5 @@
 """`aimdo.record`: listen to a pager, and make a `Trace`."""
 
-from __future__ import annotations
-
 import statistics
 import threading
 import weakref

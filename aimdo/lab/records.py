@@ -1,7 +1,5 @@
 """The records that traces and results consist of. docs/traces.md describes how they are saved."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 

@@ -1,7 +1,5 @@
 """Replay a trace's events through the real pager, policy, plan and ring, on a simulated device."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_right
 from collections.abc import Sequence

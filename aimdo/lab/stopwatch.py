@@ -12,8 +12,6 @@ The device reaches a timer some time after the host has queued it. That *lag* te
 - A lag of many demands: the host may have been held up by the full queue, so its time is capped.
 """
 
-from __future__ import annotations
-
 import statistics
 from bisect import bisect_right
 from collections import Counter

@@ -1,7 +1,5 @@
 """The simulated device. It only advances clocks: one for the host, one for the compute, and one for the link."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from typing import Any

@@ -4,8 +4,6 @@ Programs repeat themselves, so the end of the trace stands for what came before 
 put in the order of priority that they had, which is the order in which the trace declares them.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 
 from aimdo.lab.records import STEPS, USES, Event

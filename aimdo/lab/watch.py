@@ -1,7 +1,5 @@
 """`aimdo.watch`: show a pager's residency live during a long run."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager

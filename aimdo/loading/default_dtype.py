@@ -11,8 +11,6 @@ To a mode, the last two look just like `torch.FloatTensor(3)` and `x.to(torch.fl
 the caller's bytecode which name came last before the call.
 """
 
-from __future__ import annotations
-
 import dis
 import inspect
 from collections.abc import Callable, Collection, Iterator

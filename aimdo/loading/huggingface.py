@@ -5,8 +5,6 @@ Neither library is imported here unless the model is one of theirs.
 
 # ruff: noqa: SLF001  (diffusers renames old keys in a private method)
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator

@@ -1,7 +1,5 @@
 """Offload a module or a pipeline, release its memory, and restore it."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping

@@ -4,8 +4,6 @@ It should leave them alone, but some zero a row or scale a matrix, and the libra
 aimdo runs it while the weights are on the meta device. So the writes are recorded, and made after the load.
 """
 
-from __future__ import annotations
-
 import inspect
 import traceback
 from typing import Any, NamedTuple

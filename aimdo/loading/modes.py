@@ -4,8 +4,6 @@ The usual ways change the whole process: a registration hook, `fork_rng`, patche
 `with torch.device(...)`, which keeps its device in a global too. A mode belongs to its thread.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

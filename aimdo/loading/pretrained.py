@@ -2,8 +2,6 @@
 
 # ruff: noqa: SLF001  (the libraries keep private which weights stay in fp32 or may be missing, and renamed classes)
 
-from __future__ import annotations
-
 import importlib
 import re
 from collections.abc import Callable, Collection

@@ -4,8 +4,6 @@ Such a weight is stored with scales, zero points or a mask. A model that has no 
 stored numbers for the weight itself. Only names, dtypes and metadata are looked at, in upper or lower case.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Mapping

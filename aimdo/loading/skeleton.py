@@ -7,8 +7,6 @@ The two round differently, so each is followed. Their own code for this changes 
 
 # ruff: noqa: SLF001  (these are the private steps of transformers' `from_pretrained`, which has no public ones)
 
-from __future__ import annotations
-
 import copy
 import inspect
 import traceback

@@ -2,8 +2,6 @@
 
 # ruff: noqa: SLF001  (`register_buffer` would run hooks, and no public call says which buffers are persistent)
 
-from __future__ import annotations
-
 import logging
 import re
 from collections import Counter

@@ -8,8 +8,6 @@ lookup becomes the opaque operator `aimdo::apply`, which faults the weight when 
 works on a copy, from `aimdo::fetch`. Autograd is traced above all this, so what it saves is the key.
 """
 
-from __future__ import annotations
-
 import ast
 import functools
 import weakref

@@ -8,8 +8,6 @@ a dispatch key above all others. These operators have a kernel for that key, and
 
 # ruff: noqa: SLF001  (torch has no public way to list its operators, or to ask which modes are active)
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

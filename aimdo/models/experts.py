@@ -1,7 +1,5 @@
 """Run the operations that pick experts from a stack of them, so that only the picked ones are uploaded."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any

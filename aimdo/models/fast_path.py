@@ -6,8 +6,6 @@ exactly known type, this faults the weight, calls the layer's function on the de
 
 # ruff: noqa: SLF001  (this is the hot path, where the call of a public method or of a wrapper would show)
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from types import MethodType
 from typing import Any

@@ -2,8 +2,6 @@
 
 # ruff: noqa: SLF001  (each name below says why no public call serves)
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, cast
 

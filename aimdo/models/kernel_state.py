@@ -5,8 +5,6 @@ other operators, and counts on autocast, on conjugate views, and sometimes on th
 None of the dispatcher's state is public, so this module imports from `torch._C`.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Which of a model's parameters are paged."""
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 

@@ -2,8 +2,6 @@
 
 # ruff: noqa: SLF001  (`nn.Module` has no public way to list its hooks, or to intercept `.to()`)
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable

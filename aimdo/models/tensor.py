@@ -5,8 +5,6 @@ below autograd, where it gets device memory for just that long. So it is safe to
 code, and what autograd saves for the backward pass is the `WeightTensor`, not memory that will be reused.
 """
 
-from __future__ import annotations
-
 import copy
 import threading
 from collections.abc import Sequence

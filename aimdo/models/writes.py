@@ -1,7 +1,5 @@
 """Which arguments an operator writes to. Its schema says so, except for those named here."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

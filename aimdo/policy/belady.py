@@ -6,8 +6,6 @@ when all weights are the same whole number of pages. With mixed sizes the best c
 only a good one. It is no bound on *time*: a policy with fewer hits can hide more of its copies.
 """
 
-from __future__ import annotations
-
 from itertools import takewhile
 
 from aimdo.policy.base import Policy

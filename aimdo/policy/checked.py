@@ -1,7 +1,5 @@
 """Every call to a policy goes through here, and every answer is checked before the pager acts on it."""
 
-from __future__ import annotations
-
 import logging
 import operator
 from collections.abc import Callable, Sequence
@@ -119,7 +117,7 @@ class CheckedPolicy:
             log.error("%s. Evicting without it.", error)
 
     def check_queues(self) -> None:
-        for key in self._ranking.orders():
+        for key in list(self._ranking.queues):
             wanted = {region for region in self._view.evictable() if key(region) is not None}
             assert set(queue(self._view, key)) == wanted, "a queue of victims is incomplete"
 

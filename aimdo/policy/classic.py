@@ -6,8 +6,6 @@ far as the host runs ahead of the device.
 `victims = sorted_by(key)` is `sorted(view.evictable(), key=key)`, which the pager keeps sorted between misses.
 """
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator
 

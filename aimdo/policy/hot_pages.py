@@ -5,8 +5,6 @@ on those is admitted, and any other is streamed, which costs far less than an ex
 reason a resident region has a head start.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import takewhile

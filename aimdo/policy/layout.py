@@ -10,8 +10,6 @@ halves, the quarters, and so on. Time is estimated from the shapes of the first 
 same in every run.
 """
 
-from __future__ import annotations
-
 from bisect import bisect
 from collections.abc import Sequence
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """Turn a name, a class or a file into a policy object."""
 
-from __future__ import annotations
-
 import copy
 import importlib
 import os

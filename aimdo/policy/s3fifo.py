@@ -8,8 +8,6 @@ So a model that is called once passes through the small queue, and leaves the ot
 knows nothing of pins: here a pinned region keeps its place, and is passed over.
 """
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterator
 

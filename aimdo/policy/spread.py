@@ -7,8 +7,6 @@ the fractional part of `i` times the golden ratio does this for all prefixes at 
 Residency grows back when room returns: before each step, the watermark rises as far as room allows.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 

@@ -5,8 +5,6 @@ is needed. So keep a fixed part of the model and refuse the rest. The watermark 
 pushes it down, lowest priority first, and only `prioritize` or `set_watermark` brings it back up.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from aimdo.policy.base import Policy

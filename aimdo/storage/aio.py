@@ -8,16 +8,14 @@ Anything but a whole, plain read is left to `Stored.read`, which retries and rep
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms import glibc_aio
 from aimdo.backends.platforms.base import bytes_at
 from aimdo.storage.descriptors import is_near_limit
 from aimdo.storage.files import File
-
-if TYPE_CHECKING:
-    from aimdo.storage.stored import Stored
+from aimdo.storage.stored import Stored
 
 _Lane = tuple[File, int]  # one duplicate of a file's descriptor, and so one thread
 

@@ -1,7 +1,5 @@
 """Find the stored tensors that `weights=` names: a file, an index of shards, a folder, or a list of those."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Checksums of the bytes of a file that have been used. They tell an overwrite from a mere `touch`."""
 
-from __future__ import annotations
-
 import sys
 from bisect import bisect_right, insort
 from collections.abc import Callable, Iterable, Iterator

@@ -5,8 +5,6 @@ the latest that was opened for the checkpoint with the most: a loop over shards 
 small checkpoint is not harmed by a large one.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import sys

@@ -5,8 +5,6 @@ The invariant: every byte that has been used, from any file of a checkpoint, is 
 the stamp changes, the checksums of the used bytes decide.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

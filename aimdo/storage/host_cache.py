@@ -11,8 +11,6 @@ So victims are ordered by how long each is likely to wait for its next use:
 Nothing else is evicted. So a loop that is larger than the cache keeps what it has, and reads the rest.
 """
 
-from __future__ import annotations
-
 import logging
 import weakref
 from collections.abc import Iterator

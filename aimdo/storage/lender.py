@@ -9,8 +9,6 @@ because one mapped weight would be enough to break the save:
 3. From private mappings of its own files.
 """
 
-from __future__ import annotations
-
 import shutil
 import tempfile
 import weakref

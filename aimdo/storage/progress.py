@@ -4,8 +4,6 @@ Weights are read in the middle of the user's own code, and nothing says when the
 does not take over the terminal, as rich's progress bar would: whatever is printed next overwrites the line.
 """
 
-from __future__ import annotations
-
 import sys
 from time import monotonic
 

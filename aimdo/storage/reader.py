@@ -4,8 +4,6 @@ One thread reads a cached file at a fraction of the speed of many. The threads o
 made by the caller, who never holds the pager's lock while it waits for them.
 """
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator

@@ -7,8 +7,6 @@ the cache passes through the read ring.
 The streamer's lock guards all of this. Files are read without the pager's lock, so Ctrl-C gets through.
 """
 
-from __future__ import annotations
-
 import ctypes
 import weakref
 from collections.abc import Iterable

@@ -5,8 +5,6 @@ as in a `Use`, count the bytes in use. Only the encoding relates the two, so not
 address of a weight.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 
 

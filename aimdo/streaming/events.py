@@ -1,7 +1,5 @@
 """What offloaded models tell a recording, besides what the pager does."""
 
-from __future__ import annotations
-
 from typing import Any, Generic, TypeVar, cast
 
 from aimdo.core.events import Listener

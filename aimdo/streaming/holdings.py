@@ -1,7 +1,5 @@
 """What a model takes up outside itself, and how each part is given back when a weight or the model goes."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """Where a model's weights lie in its page table."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 

@@ -1,7 +1,5 @@
 """The order in which a model uses its weights, learned from its last calls."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Container, Iterator

@@ -7,8 +7,6 @@ The host waits for neither.
 A slot's position counts bytes from the beginning of time; its place in memory is that modulo the size.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice

@@ -4,8 +4,6 @@ When a model first uses one of the equal slices of a weight, the weight's region
 Nothing moves, so the whole can still be used: that faults them all.
 """
 
-from __future__ import annotations
-
 from aimdo.streaming.weight import Place, Use, Weight
 
 MOST_SLICES = 1024

@@ -1,7 +1,5 @@
 """What the engine asks of the host side. `storage.Store` provides it, and so does the simulator."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any, Protocol
 

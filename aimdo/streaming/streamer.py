@@ -1,7 +1,5 @@
 """Move the bytes of weights to the device: into their regions if those are granted, else through the ring."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """A weight, the places that it has on the device, and its uses."""
 
-from __future__ import annotations
-
 import weakref
 from bisect import bisect_left
 from collections.abc import Sequence

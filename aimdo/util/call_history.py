@@ -3,8 +3,6 @@
 Programs repeat their turns: encoder, denoiser, decoder, and again. So a model's last turn predicts its next.
 """
 
-from __future__ import annotations
-
 
 class ModelCalls:
     """A model's latest turn and the one before. Turns are numbered from 1."""

@@ -1,7 +1,5 @@
 """The largest of some sizes, whose owners come and go."""
 
-from __future__ import annotations
-
 
 class Largest:
     def __init__(self) -> None:

@@ -1,7 +1,5 @@
 """Sizes, as people write them and as messages show them."""
 
-from __future__ import annotations
-
 import operator
 import re
 from fractions import Fraction

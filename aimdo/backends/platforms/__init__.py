@@ -4,8 +4,6 @@
 implementation. Each of the other modules wraps one facility. All of them can be imported on any system.
 """
 
-from __future__ import annotations
-
 import functools
 import platform
 import sys

@@ -7,8 +7,6 @@ Any thread may call any method. A call on memory that fails raises `DriverError`
 and a call on a file raises `OSError`.
 """
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import mmap

@@ -4,8 +4,6 @@ A slot is where the loader writes the address of an imported function. Slots are
 library's load address. Each parser is imported at its first use, and is installed only on its own platform.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain

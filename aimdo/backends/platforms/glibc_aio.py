@@ -3,8 +3,6 @@
 A request is the address of `REQUEST_BYTES` of memory. It must stay valid until `collect` has returned.
 """
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import functools

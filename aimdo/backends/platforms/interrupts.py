@@ -7,8 +7,6 @@ and cannot hold them back. So each is replaced, temporarily, by one that only re
 
 # ruff: noqa: SLF001  (`inspect.currentframe` wraps `sys._getframe` in a call that a signal could interrupt)
 
-from __future__ import annotations
-
 import _signal  # `signal.signal` turns each handler into an enum, which costs more than the work it guards
 import ctypes
 import gc

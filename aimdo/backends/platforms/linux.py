@@ -2,8 +2,6 @@
 
 # ruff: noqa: SLF001  (`CDLL._handle` is documented, despite its name)
 
-from __future__ import annotations
-
 import ctypes
 import os
 import re

@@ -1,7 +1,5 @@
 """The POSIX calls. macOS uses them as they are, and `linux.py` adds to them."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import importlib

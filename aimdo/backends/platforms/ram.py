@@ -1,7 +1,5 @@
 """How much RAM this process can have. In a container that is far less than the machine reports."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath

@@ -1,7 +1,5 @@
 """What the Linux kernel says about GPUs, whatever their runtime reports. `pci` is such as "0000:0a:00.0"."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

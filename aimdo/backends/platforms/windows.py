@@ -4,8 +4,6 @@ Windows never overcommits: committed memory, and the whole of a writable mapping
 plus the page file at once, touched or not.
 """
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import importlib

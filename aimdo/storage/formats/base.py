@@ -1,7 +1,5 @@
 """What the readers of all formats share."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from typing import Any, NamedTuple

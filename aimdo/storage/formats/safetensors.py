@@ -3,8 +3,6 @@
 The safetensors library does not give the offsets, which aimdo needs to read and map the bytes itself.
 """
 
-from __future__ import annotations
-
 import json
 import reprlib
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """Starting and stopping, headroom, and logging. Only `init_devices` imports torch or starts a driver."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import logging

@@ -3,8 +3,6 @@
 Nothing here takes a pager's lock, so a page-out callback may use all of it.
 """
 
-from __future__ import annotations
-
 import functools
 import threading
 import weakref

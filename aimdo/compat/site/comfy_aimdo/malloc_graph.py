@@ -1,7 +1,5 @@
 """Allocation is left to torch, whose cache gives a loop the same addresses again. So a graph records nothing."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """A whole file, mapped read-only."""
 
-from __future__ import annotations
-
 import functools
 import os
 from pathlib import Path

@@ -1,10 +1,7 @@
 """VBARs in which any range can be faulted, and pins are counted on pages. So here each page is a region."""
 
-from __future__ import annotations
-
 import functools
 import logging
-import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
@@ -46,9 +43,8 @@ class ModelVBAR:
         self.base_addr = table.addresses.address
         self._vbar = VBAR(target, table, fault)
         self._spans: dict[tuple[int, int], _Span] = {}
-        if pageout_callback:  # it may keep this object alive, so the table must not keep it
-            self._callback = pageout_callback
-            table.save = functools.partial(_call_weakly, weakref.WeakMethod(self._page_out))
+        self.pageout_callback = pageout_callback  # it may keep this object alive, so the table must not keep it
+        table.save = functools.partial(_page_out, table.owner) if pageout_callback else None
         self.prioritize()
 
     def alloc(self, num_bytes: int) -> Allocation:
@@ -140,17 +136,14 @@ class ModelVBAR:
             self._spans.clear()
             self._table.abandon()
 
-    def _page_out(self, page: int) -> None:
+
+def _page_out(owner: Callable[[], ModelVBAR | None], page: int) -> None:
+    if (model := owner()) and model.pageout_callback:
         try:
-            self._callback(page * PAGE, min(PAGE, self.max_size - page * PAGE))
+            model.pageout_callback(page * PAGE, min(PAGE, model.max_size - page * PAGE))
         except Exception as error:
             log.exception("a page-out callback failed, so its page is kept")
             raise DriverError(f"the page-out callback failed at offset {page * PAGE}: {error!r}") from error
-
-
-def _call_weakly(method: Callable[[], Callable[[int], None] | None], page: int) -> None:
-    if alive := method():
-        alive(page)
 
 
 def vbar_fault(alloc: Allocation) -> Signature | None:

@@ -1,7 +1,5 @@
 """What kind of disk a file is on."""
 
-from __future__ import annotations
-
 
 def fast_disk(path: object) -> bool | None:
     """Return `None` for "unknown". That is the safe answer, because the caller then keeps weights in RAM."""

@@ -1,16 +1,12 @@
 """Tensors over the memory of the other modules. They own nothing."""
 
-from __future__ import annotations
-
 import logging
-from typing import TYPE_CHECKING
 
 import torch
 
 from aimdo.backends.tensors import tensor_at
 
-if TYPE_CHECKING:
-    from .host_buffer import HostBuffer
+from .host_buffer import HostBuffer
 
 log = logging.getLogger("aimdo")
 
