@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch._C import (
-    _get_tracing_state,
     _is_any_autocast_enabled,
+    _is_tracing,
     _len_torch_dispatch_stack,
     _len_torch_function_stack,
 )
@@ -81,7 +81,7 @@ def forward(layer: Any, input: Tensor) -> Any:
         # Each of these could keep the device tensor after the call.
         or is_grad_enabled()
         or type(input) is not Tensor
-        or _get_tracing_state()
+        or _is_tracing()
         or _len_torch_dispatch_stack()
         or (_len_torch_function_stack() and _has_function_mode())
         or forward_ad._current_level >= 0

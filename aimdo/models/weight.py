@@ -15,7 +15,7 @@ from aimdo.models.spans import extent, meta_like, on_host, skew_of, span, tensor
 from aimdo.storage.copies import HostCopy
 from aimdo.storage.store import Store
 from aimdo.storage.stored import Stored
-from aimdo.streaming.encoding import Plain
+from aimdo.streaming.encoding import plain
 from aimdo.streaming.model import PagedModel
 from aimdo.streaming.weight import Use, Weight
 
@@ -31,7 +31,7 @@ class TensorWeight(Weight):
 
     def __init__(self, model: PagedModel, name: str, copy: HostCopy, host: torch.Tensor, skew: int = 0) -> None:
         """`host` is a tensor on the host copy, or an empty one if that is stored."""
-        super().__init__(model, name, Plain(copy.nbytes, skew), copy)
+        super().__init__(model, name, plain(copy.nbytes, skew), copy)
         self.store = cast(Store, model.streamer.source)
         self.compiled_views: dict[object, torch.Tensor] = {}  # the views that compiled graphs use
         self.is_inner = False  # it is an inner tensor of a wrapper subclass, such as a quantized parameter

@@ -6,6 +6,7 @@ address of a weight.
 """
 
 from abc import ABC, abstractmethod
+from functools import lru_cache
 
 
 class Encoding(ABC):
@@ -39,3 +40,6 @@ class Plain(Encoding):
 
     def decode(self, base: int, start: int, stop: int) -> int:
         return base + self.skew + start
+
+
+plain = lru_cache(Plain)  # equal weights share one, which then stays in the CPU's cache

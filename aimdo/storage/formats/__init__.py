@@ -23,5 +23,4 @@ def read_header(file: File) -> Header:
     for signatures, what in _UNREADABLE.items():
         if reader is None and start.startswith(signatures):
             raise ValueError(f"{file.name} is {what}.")
-    header: Header = (reader or safetensors).read_header(file, start)  # an unknown file gets safetensors' error
-    return header
+    return (reader or safetensors).read_header(file, start)  # an unknown file gets safetensors' error
