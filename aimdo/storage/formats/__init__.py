@@ -23,4 +23,5 @@ def read_header(file: File) -> Header:
     for signatures, what in _UNREADABLE.items():
         if reader is None and start.startswith(signatures):
             raise ValueError(f"{file.name} is {what}.")
-    return (reader or safetensors).read_header(file, start)  # an unknown file gets safetensors' error
+    header: Header = (reader or safetensors).read_header(file, start)  # an unknown file gets safetensors' error
+    return header
