@@ -1,4 +1,4 @@
-from tests.support import assert_clean, run_child
+from tests.support import assert_clean, run_child, run_python
 
 WITHOUT_POSIX = """
     import ctypes, importlib, mmap, os, pkgutil, random, signal, sys
@@ -35,3 +35,14 @@ WITHOUT_POSIX = """
 
 def test_every_module_imports_in_any_order_without_what_only_posix_has():
     assert_clean(run_child(WITHOUT_POSIX), "True")
+
+
+def test_whatever_must_precede_torch_does_not_import_it(tmp_path):
+    (tmp_path / "main.py").write_text("""if True:
+        import sys
+        import aimdo.registry
+        from comfy_aimdo import control, host_buffer, model_mmap, model_vbar, vram_buffer
+        control.init()
+        print("torch" in sys.modules)
+    """)
+    assert_clean(run_python("-m", "aimdo", "run", tmp_path / "main.py"), "False")

@@ -15,7 +15,6 @@ from aimdo.backends.platforms import glibc_aio
 from aimdo.backends.platforms.base import bytes_at
 from aimdo.storage.descriptors import is_near_limit
 from aimdo.storage.files import File
-from aimdo.storage.stored import Stored
 
 _Lane = tuple[File, int]  # one duplicate of a file's descriptor, and so one thread
 
@@ -77,15 +76,9 @@ class Read:
     """One read in progress, with the methods of a `Future` that the read ring uses."""
 
     def __init__(
-        self,
-        aio: Aio,
-        request: int,
-        lane: _Lane,
-        stored: Stored,
-        start: int,
-        target: memoryview,
-        verifications: int,
+        self, aio: Aio, request: int, lane: _Lane, stored: Any, start: int, target: memoryview, verifications: int
     ) -> None:
+        """`stored` is a `Stored`. Importing that would import torch, which `comfy_aimdo` must not do."""
         self._aio, self._request, self._lane = aio, request, lane
         self._stored, self._start, self._target = stored, start, target
         self._verifications = verifications  # the file's, before the read began

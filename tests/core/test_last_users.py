@@ -185,7 +185,7 @@ def test_with_the_card_to_itself_evictions_overtake_another_stream(cuda, on_side
     with torch.cuda.stream(stream):
         model(x), model(x)
         cuda.budget = cuda.stats().used_bytes - cuda.stats().resident_bytes // 2
-        model(x), model(x)
+        torch.equal(model(x), model(x))  # the first launch of a kernel loads it, which waits for the device
         with torch.cuda.stream(elsewhere := torch.cuda.Stream()):
             torch.cuda._sleep(4_000_000_000)
         with counting(cuda._device.backend, "synchronize", "unmap") as calls:
