@@ -1,29 +1,20 @@
 """Offload a module or a pipeline, release its memory, and restore it."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from aimdo.backends.platforms.interrupts import Uninterrupted
-from aimdo.backends.tensors import outside_inference_mode
 from aimdo.core.lock import setting_up
-from aimdo.loading.weights import Load, prepare
-from aimdo.models import pageable, patches
-from aimdo.models.conversion import Placement
-from aimdo.models.internals import as_parameter, convert_tensors
-from aimdo.models.spans import extent, skew_of, span
-from aimdo.models.subclasses import leaves, map_leaves, models_of, offloaded_weights, weights_in, while_locked
-from aimdo.models.tensor import WeightTensor, become
-from aimdo.models.weight import adopt, adopt_group
-from aimdo.registry import OpenDevice, on_trial
+from aimdo.loading.paging import models_in, page, unpage, weight_sizes
+from aimdo.loading.weights import prepare
+from aimdo.models import patches
+from aimdo.models.subclasses import offloaded_weights
+from aimdo.models.weight import Locate
+from aimdo.registry import on_trial
 from aimdo.storage.checkpoint import Checkpoint
-from aimdo.storage.progress import Progress
-from aimdo.storage.store import Store
-from aimdo.streaming.model import PagedModel
 
 
 def _modules(target: object, verb: str) -> dict[str, nn.Module]:
@@ -52,16 +43,13 @@ def _check_tensors(module: nn.Module, has_checkpoint: bool) -> None:
             )
 
 
-def _sizes(module: nn.Module) -> Iterator[int]:
-    """Yield the size of each weight that a module has, or will have."""
-    yield from (weight.aimdo_use.weight.encoding.region_bytes for weight in offloaded_weights(module))
-    for group in pageable.plain_groups(module):
-        yield skew_of(list(group.values())) + len(span(group.values()))
-    for parameter in pageable.wrapper_parameters(module).values():
-        yield sum(map(extent, leaves(parameter)))
-
-
-def install(target: object, checkpoint: Checkpoint | None, prefix: str | None, keywords: dict[str, Any]) -> None:
+def install(
+    target: object,
+    checkpoint: Checkpoint | None,
+    prefix: str | None,
+    keywords: dict[str, Any],
+    locate: Locate | None = None,
+) -> None:
     """Offload a module or a pipeline. If that fails, the modules that were ordinary before are restored."""
     with setting_up:  # two threads may offload or restore one model
         modules = _modules(target, "offload")
@@ -75,79 +63,23 @@ def install(target: object, checkpoint: Checkpoint | None, prefix: str | None, k
                 keywords = {"device": step.model.device.name} | keywords
         load = prepare(target, checkpoint, prefix) if checkpoint and isinstance(target, nn.Module) else None
 
-        sizes = [size for module in modules.values() for size in _sizes(module)]
+        sizes = [size for module in modules.values() for size in weight_sizes(module)]
         sizes += [stored.nbytes for _, stored in load.stored.values()] if load else []
         new = [module for module in modules.values() if not offloaded_weights(module)]
         with on_trial(keywords, weight_bytes=max(sizes, default=0)) as opened:
             try:
                 for name, module in modules.items():
-                    _offload(module, name, opened, load)
+                    page(module, name, opened, load, locate)
             except BaseException:
                 if load:
                     load.undo()
                 for module in new:
-                    _restore(module)
+                    unpage(module)
                 raise
 
 
-def _offload(module: nn.Module, name: str, opened: OpenDevice, load: Load | None) -> None:
-    device, models = opened.device, opened.models(Store)
-    step = patches.step_forward(module)
-    devices = {model.device for model in _models(module)}
-    model = step.model if step and devices == {device} and not step.model.closed else PagedModel(models, name)
-    if devices - {device}:  # a closed pager, or another device
-        moving = Load(module)
-        _restore(module, moving)
-        moving.apply(model)
-        step = None
-    if not step or step.model is not model:
-        module.forward = patches.StepForward(module, model)
-
-    with models.streamer.lock:
-        model.forget_plan()
-        if load:
-            load.apply(model)
-        for group in pageable.plain_groups(module):
-            weight, metas = adopt_group(model, next(iter(group)), list(group.values()))
-            with Uninterrupted():
-                for parameter, meta in zip(group.values(), metas, strict=True):
-                    become(parameter, as_parameter(WeightTensor(weight, meta)))
-        for path, parameter in pageable.wrapper_parameters(module).items():
-            _page_inner_tensors(model, path, parameter)
-        model.lay_out()
-    for each in module.modules():
-        patches.patch(each)
-    with outside_inference_mode():
-        convert_tensors(module, Placement(device))  # the small parameters, and the buffers
-
-
-def _page_inner_tensors(model: PagedModel, name: str, parameter: Tensor) -> None:
-    numbers = itertools.count()
-
-    def page(part: Tensor) -> Tensor:
-        if not pageable.worth_paging(part):
-            return Placement(model.device)(part)
-        weight, meta = adopt(model, f"{name}.{next(numbers)}", part)
-        weight.is_inner = True
-        return WeightTensor(weight, meta)
-
-    with outside_inference_mode(), torch.no_grad():
-        paged = as_parameter(map_leaves(parameter, page))
-    with Uninterrupted():
-        become(parameter, paged)
-
-
-def _models(module: nn.Module) -> set[PagedModel]:
-    """Return the offloaded models that a module is a part of, and those within it."""
-    return {*_models_within(module), *models_of(offloaded_weights(module))}
-
-
-def _models_within(module: nn.Module) -> list[PagedModel]:
-    return [step.model for each in module.modules() if (step := patches.step_forward(each))]
-
-
 def release(target: object) -> None:
-    models = {model for module in _modules(target, "release").values() for model in _models(module)}
+    models = {model for module in _modules(target, "release").values() for model in models_in(module)}
     if not models:
         raise ValueError(f"this {type(target).__name__} is not offloaded. Call aimdo.offload() on it first.")
     for model in models:
@@ -156,57 +88,4 @@ def release(target: object) -> None:
 
 def uninstall(target: object) -> None:
     for module in _modules(target, "restore").values():
-        _restore(module)
-
-
-def _restore(module: nn.Module, moving: Load | None = None) -> None:
-    """Make a module ordinary. Weights in files go to `moving`, or are read first, since that may fail."""
-    with setting_up:
-        if _models(module):
-            while_locked(offloaded_weights(module), lambda: _make_ordinary(module, moving))
-
-
-def _make_ordinary(module: nn.Module, moving: Load | None) -> None:
-    paged = {name: parameter for name, parameter in module.named_parameters() if weights_in(parameter)}
-    for name, parameter in paged.items():
-        if moving and isinstance(parameter, WeightTensor) and (stored := parameter.stored_in_files()):
-            moving.stored[name] = parameter, stored
-    values = _values(module, {name: p for name, p in paged.items() if not (moving and name in moving.stored)})
-    closing = _models_within(module)
-    with Uninterrupted(), outside_inference_mode():
-        for weight in [part.aimdo_use.weight for parameter in paged.values() for part in weights_in(parameter)]:
-            weight.model.invalidate(weight, is_edit=weight.model not in closing)  # nothing after this can fail
-        for model in closing:
-            model.close()
-        for each in module.modules():
-            patches.unpatch(each)
-        for name, parameter in paged.items():
-            become(parameter, as_parameter(values.get(name, torch.empty(0, device="meta"))))
-        convert_tensors(module, lambda tensor: tensor if tensor.is_meta else tensor.cpu())
-
-
-def _values(module: nn.Module, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return the values of offloaded parameters on the CPU, reading those that are in files."""
-    weights = [tensor.aimdo_use.weight for parameter in parameters.values() for tensor in weights_in(parameter)]
-    stored = [weight for weight in weights if weight.copy.stored]
-    for model in {weight.model for weight in stored}:
-        model.release()  # so that the cache and the values are not both in RAM
-    for weight in [weight for weight, count in Counter(stored).items() if count > 1]:
-        with weight.model.streamer.lock:
-            weight.store.own(weight.copy)  # so that its tensors go on sharing memory
-    stored = [weight for weight in stored if weight.copy.stored]
-    progress = Progress(type(module).__name__, sum(weight.copy.nbytes for weight in stored))
-
-    def value(part: Tensor) -> Tensor:
-        if not isinstance(part, WeightTensor):
-            return part.cpu()
-        result = part.host_values()
-        if part.aimdo_use.weight.copy.stored:
-            progress.advance(result.nbytes)
-        return result
-
-    try:
-        with outside_inference_mode(), torch.no_grad():
-            return {name: map_leaves(parameter, value) for name, parameter in parameters.items()}
-    finally:
-        progress.stop()
+        unpage(module)

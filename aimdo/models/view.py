@@ -75,7 +75,7 @@ class WeightView(Tensor):
             copy_flags(self, plain).requires_grad = self.requires_grad  # even without grad, matmul reads this
             if len(self._device_tensors) == _MOST_DEVICE_TENSORS:
                 self._device_tensors.clear()
-            self._device_tensors[address] = plain
+            self._device_tensors[int(address)] = plain  # the address itself may own memory
         return plain
 
     def device_tensor_in(self, storage: torch.UntypedStorage, start: int) -> Tensor:

@@ -97,12 +97,20 @@ class TensorWeight(Weight):
 
 
 TensorUse = Use[TensorWeight]
+Locate = Callable[[torch.Tensor], Stored | None]
+"""Finds where in files the values of a contiguous CPU tensor are, if they are in any."""
 
 
 def adopt_group(
-    model: PagedModel, name: str, tensors: Sequence[torch.Tensor]
+    model: PagedModel, name: str, tensors: Sequence[torch.Tensor], locate: Locate | None = None
 ) -> tuple[TensorWeight, list[torch.Tensor]]:
     """Make one weight of overlapping `tensors`. Return it, and a meta tensor for each of them."""
+    first = tensors[0]
+    is_whole = first.is_cpu and first.is_contiguous() and all(span([x]) == span([first]) for x in tensors)
+    if locate and is_whole and (stored := locate(first)):
+        weight, meta = adopt(model, name, stored)
+        with outside_inference_mode():
+            return weight, [meta.view(-1).view(x.dtype).as_strided(x.shape, x.stride()) for x in tensors]
     model.prepare_to_adopt()
     hosts = on_host(tensors)
     whole = span(hosts)
