@@ -70,6 +70,12 @@ class Platform(ABC):
     library_file = "lib{}.so"
     """The format of a shared library's file name."""
 
+    can_remap = False
+    """Whether mapped pages can be replaced while other threads use them. Every system that forks can do that."""
+
+    spare_folders: tuple[str, ...] = ()
+    """Where temporary files can go if the usual folder is in RAM."""
+
     # Memory
 
     @abstractmethod
@@ -107,8 +113,16 @@ class Platform(ABC):
         """Map a range that lies within the file. If `writable`, a page that is written becomes a private copy."""
 
     @abstractmethod
+    def map_shared(self, descriptor: int, nbytes: int) -> int:
+        """Map the start of a file so that what is written goes to the file."""
+
+    def remap(self, address: int, nbytes: int, descriptor: int, offset: int, *, shared: bool) -> None:
+        """Put a writable mapping of a file in the place of mapped pages, in one step. Needs `can_remap`."""
+        raise NotImplementedError
+
+    @abstractmethod
     def unmap_file(self, address: int, nbytes: int) -> None:
-        """Undo one whole `map_file`."""
+        """Undo one whole `map_file` or `map_shared`."""
 
     @abstractmethod
     def is_cached(self, address: int) -> bool:
@@ -146,6 +160,16 @@ class Platform(ABC):
     def raise_descriptor_limit(self) -> int:
         """Allow this process as many file descriptors as it can have, and return that number."""
         return self.most_descriptors()
+
+    def is_in_ram(self, folder: str) -> bool:
+        """Return whether the files in a folder are known to take RAM, and no disk."""
+        return False
+
+    def claim_space(self, descriptor: int, nbytes: int) -> None:
+        """Give an empty file `nbytes` of the disk, so that no write through a mapping finds the disk full."""
+        zeros = memoryview(bytearray(min(nbytes, 1 << 20)))
+        for offset in range(0, nbytes, len(zeros)):
+            self.write_from(descriptor, offset, address_of(zeros), min(len(zeros), nbytes - offset))
 
     def stamp(self, descriptor: int) -> Stamp:
         status = os.fstat(descriptor)

@@ -3,8 +3,10 @@
 # ruff: noqa: SLF001  (`CDLL._handle` is documented, despite its name)
 
 import ctypes
+import errno
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 
 from aimdo.backends.platforms import binaries
@@ -12,12 +14,17 @@ from aimdo.backends.platforms.posix import PROT_READ, PROT_READ_EXECUTE, PROT_RE
 from aimdo.errors import DriverError
 
 _MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 14, 22, 23
+_MAP_NORESERVE = 0x4000
+_TMPFS, _RAMFS, _BTRFS = 0x01021994, 0x858458F6, 0x9123683E
+_FS_IOC_SETFLAGS, _FS_NOCOW_FL = 0x40086602, 0x00800000
 _RTLD_NOLOAD, _RTLD_DI_LINKMAP = 4, 2
 _MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) (...)[^/\n]*(.*)$", re.MULTILINE)
 
 
 class Linux(Posix):
+    spare_folders = ("/var/tmp", "~/.cache", "~")
     _populate_advice = _MADV_POPULATE_READ
+    _no_reserve = _MAP_NORESERVE  # without it, a private mapping that is larger than RAM is refused
 
     def allocate(self, nbytes: int) -> int:
         address = super().allocate(nbytes)
@@ -33,6 +40,19 @@ class Linux(Posix):
     def drop_cached(self, descriptor: int, offset: int, nbytes: int) -> None:
         with suppress(OSError):
             os.posix_fadvise(descriptor, offset, nbytes, os.POSIX_FADV_DONTNEED)  # type: ignore[attr-defined]
+
+    def is_in_ram(self, folder: str) -> bool:
+        return _file_system(self._libc.statfs, os.fsencode(folder)) in (_TMPFS, _RAMFS)
+
+    def claim_space(self, descriptor: int, nbytes: int) -> None:
+        if _file_system(self._libc.fstatfs, descriptor) == _BTRFS:  # or each rewrite would need new space
+            self._libc.ioctl(descriptor, _FS_IOC_SETFLAGS, ctypes.byref(ctypes.c_long(_FS_NOCOW_FL)))
+        try:
+            os.posix_fallocate(descriptor, 0, nbytes)  # type: ignore[attr-defined]
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                raise
+            super().claim_space(descriptor, nbytes)
 
     def await_writes(self, descriptor: int) -> None:
         """A seek for data takes the lock that a write holds, on ext4, btrfs and tmpfs. XFS makes reads wait."""
@@ -82,6 +102,12 @@ class Linux(Posix):
         except OSError as error:
             raise DriverError(f"cannot read the protection of {address:#x}: {error}") from error
         return next(found, None)
+
+
+def _file_system(statfs: Callable[..., int], file: bytes | int) -> int | None:
+    """Return the number of a file system's type, which is the first field of `struct statfs`."""
+    fields = (ctypes.c_ulong * 32)()
+    return None if statfs(file, fields) else int(fields[0]) & 0xFFFFFFFF
 
 
 def _mappings() -> list[tuple[bytes, bytes, bytes, bytes]]:

@@ -19,7 +19,9 @@ _MADV_WILLNEED, _MADV_DONTNEED = 3, 4
 
 
 class Posix(Platform):
+    can_remap = True
     _populate_advice = _MADV_WILLNEED
+    _no_reserve = 0
 
     def __init__(self) -> None:
         self._anonymous: int = _MAP_PRIVATE | mmap.MAP_ANON  # type: ignore[attr-defined]  # its number differs
@@ -54,6 +56,13 @@ class Posix(Platform):
         # Page-locking a private mapping would copy every page.
         protection, flags = (PROT_READ_WRITE, _MAP_PRIVATE) if writable else (PROT_READ, _MAP_SHARED)
         return self._map(0, nbytes, protection, flags, descriptor, offset)
+
+    def map_shared(self, descriptor: int, nbytes: int) -> int:
+        return self._map(0, nbytes, PROT_READ_WRITE, _MAP_SHARED, descriptor)
+
+    def remap(self, address: int, nbytes: int, descriptor: int, offset: int, *, shared: bool) -> None:
+        flags = _MAP_SHARED if shared else _MAP_PRIVATE | self._no_reserve
+        self._map(address, nbytes, PROT_READ_WRITE, flags | _MAP_FIXED, descriptor, offset)
 
     unmap_file = release
 

@@ -23,7 +23,7 @@ _ctypes: Any = ctypes  # for the names that it has on Windows only
 
 _MEM_COMMIT, _MEM_RESERVE, _MEM_DECOMMIT, _MEM_RELEASE = 0x1000, 0x2000, 0x4000, 0x8000
 _PAGE_NOACCESS, _PAGE_READONLY, _PAGE_READWRITE, _PAGE_WRITECOPY, _PAGE_EXECUTE_READ = 0x1, 0x2, 0x4, 0x8, 0x20
-_FILE_MAP_COPY, _FILE_MAP_READ = 0x1, 0x4
+_FILE_MAP_COPY, _FILE_MAP_WRITE, _FILE_MAP_READ = 0x1, 0x2, 0x4
 _GENERIC_READ, _SHARE_READ_WRITE_DELETE, _OPEN_EXISTING, _FILE_FLAG_OVERLAPPED = 0x80000000, 0x7, 3, 0x40000000
 _O_NOINHERIT = 0x80
 _FILE_BASIC_INFO = 0
@@ -39,6 +39,7 @@ _ERRNOS = {
     **dict.fromkeys((8, 14, 635, 1450, 1453, 1455), errno.ENOMEM),
     **dict.fromkeys((23, 59, 64, 1117), errno.EIO),  # CRC, UNEXP_NET_ERR, NETNAME_DELETED, IO_DEVICE
     **dict.fromkeys((21, 33), errno.EBUSY),  # NOT_READY, LOCK_VIOLATION
+    **dict.fromkeys((39, 112, 1295), errno.ENOSPC),  # HANDLE_DISK_FULL, DISK_FULL, DISK_QUOTA_EXCEEDED
     121: errno.ETIMEDOUT,  # SEM_TIMEOUT
 }
 
@@ -120,6 +121,12 @@ class Windows(Platform):
 
     def map_file(self, descriptor: int, offset: int, nbytes: int, *, writable: bool) -> int:
         protection, access = (_PAGE_WRITECOPY, _FILE_MAP_COPY) if writable else (_PAGE_READONLY, _FILE_MAP_READ)
+        return self._map(descriptor, offset, nbytes, protection, access)
+
+    def map_shared(self, descriptor: int, nbytes: int) -> int:
+        return self._map(descriptor, 0, nbytes, _PAGE_READWRITE, _FILE_MAP_WRITE)
+
+    def _map(self, descriptor: int, offset: int, nbytes: int, protection: int, access: int) -> int:
         file = self._crt.get_osfhandle(descriptor)
         section = self._call("CreateFileMappingW", nbytes, file, None, protection, 0, 0, None)
         try:

@@ -1,0 +1,162 @@
+"""Memory that is backed by scratch files, so that the system can write it out and take the RAM back.
+
+A scratch file has no name, and so is gone however the process ends. Its space on the disk is claimed before it is
+mapped, because a write through a mapping that finds the disk full kills the process. Each file is mapped once and
+holds many blocks, and each new file is larger, so any number of blocks needs few descriptors and mappings. A block
+that is dropped is used again, and a file is closed with its last block.
+
+A fork *freezes* the files. Both processes then map them privately, and neither writes to them again.
+"""
+
+from __future__ import annotations
+
+import errno
+import logging
+import math
+import os
+import tempfile
+import weakref
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache
+from typing import TYPE_CHECKING
+
+from aimdo.backends import platforms
+from aimdo.backends.platforms.base import at_fork
+from aimdo.backends.platforms.interrupts import Uninterrupted, raise_if_from_handler
+from aimdo.backends.tensors import tensor_at
+from aimdo.storage.descriptors import ProcessLock
+from aimdo.util.sizes import MiB, format_size, round_up
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger("aimdo")
+
+_SMALLEST_FILE = 1 * MiB
+_GROWTH = 4  # a new file adds one part in this many to the space that there is
+
+
+class ScratchFile:
+    """One file and its mapping. Its blocks keep it alive."""
+
+    def __init__(self, folder: str, nbytes: int) -> None:
+        self._platform = platform = platforms.current()
+        with ExitStack() as undo:
+            self.descriptor = undo.enter_context(tempfile.TemporaryFile(buffering=0, dir=folder)).fileno()
+            platform.claim_space(self.descriptor, nbytes)
+            self.address = platform.map_shared(self.descriptor, nbytes)
+            undo.callback(platform.unmap_file, self.address, nbytes)
+            weakref.finalize(self, undo.pop_all().close).atexit = False
+        self.nbytes = nbytes
+        self.is_frozen = False
+        self.dropped: deque[tuple[int, int]] = deque()  # a finaliser can run anywhere, so it only appends here
+        self._gaps = [(0, nbytes)]  # the start and stop of each free part, in order
+
+    def take(self, nbytes: int) -> int | None:
+        """Return the offset of `nbytes` that were free, if there are that many in a row."""
+        while self.dropped:
+            self._add_gap(*self.dropped.popleft())
+        for index, (start, stop) in enumerate(self._gaps):
+            if stop - start >= nbytes:
+                self._gaps[index : index + 1] = [(start + nbytes, stop)] if start + nbytes < stop else []
+                return start
+        return None
+
+    def _add_gap(self, start: int, stop: int) -> None:
+        first = last = bisect_left(self._gaps, (start, stop))
+        if last < len(self._gaps) and self._gaps[last][0] == stop:
+            stop, last = self._gaps[last][1], last + 1
+        if first and self._gaps[first - 1][1] == start:
+            start, first = self._gaps[first - 1][0], first - 1
+        self._gaps[first:last] = [(start, stop)]
+
+    def freeze(self) -> None:
+        if not self.is_frozen:
+            self.is_frozen = True
+            self._platform.remap(self.address, self.nbytes, self.descriptor, 0, shared=False)
+
+
+class Block:
+    """`nbytes` of writable memory at `address`, which is the start of a page. They last as long as this object."""
+
+    def __init__(self, file: ScratchFile, offset: int, nbytes: int) -> None:
+        self.file, self.offset, self.nbytes = file, offset, nbytes
+        self.address = file.address + offset
+        weakref.finalize(self, file.dropped.append, (offset, offset + nbytes)).atexit = False
+
+
+def allocate(nbytes: int) -> Block:
+    """Return a block of at least `nbytes`, with any contents. Raise `OSError` if the disk has no room."""
+    nbytes = round_up(max(nbytes, 1), platforms.current().page_size)
+    with _lock(), Uninterrupted():
+        files = [file for file in _files if not file.is_frozen]
+        for file in files:
+            if (offset := file.take(nbytes)) is not None:
+                return Block(file, offset, nbytes)
+        file = _new_file(nbytes, max(_SMALLEST_FILE, sum(file.nbytes for file in files) // _GROWTH))
+        _files[file] = None
+        file.take(nbytes)
+        return Block(file, 0, nbytes)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Return a contiguous CPU tensor in a scratch file, with any contents. Raise `OSError` if the disk is full."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    block = allocate(nbytes)
+    return tensor_at("cpu", block.address, nbytes, dtype, shape, owner=block)
+
+
+def block_under(storage: object) -> Block | None:
+    """Return the block of a storage that `empty` made."""
+    owner = getattr(storage, "aimdo_owner", None)
+    return owner if isinstance(owner, Block) else None
+
+
+def folder() -> str:
+    """Return the folder for temporary files, or another if that one is in RAM."""
+    return _on_disk(tempfile.gettempdir())
+
+
+@cache
+def _on_disk(usual: str) -> str:
+    platform = platforms.current()
+    spare = [each for each in map(os.path.expanduser, platform.spare_folders) if os.access(each, os.W_OK)]
+    for each in usual, *spare:
+        if not platform.is_in_ram(each):
+            return each
+    log.warning("scratch files in %r take RAM, beyond `host_budget`. Set TMPDIR to a folder on a disk.", usual)
+    return usual
+
+
+def _new_file(least: int, wanted: int) -> ScratchFile:
+    """Return a file of about `wanted` bytes, or as few as `least` if the disk is nearly full."""
+    count, where = max(wanted // least, 1), "the folder for temporary files"
+    while True:
+        try:
+            where = repr(found := folder())
+            return ScratchFile(found, count * least)
+        except OSError as error:
+            raise_if_from_handler(error)
+            if not (count := count // 2):
+                remedy = "Raise `ulimit -n`" if error.errno == errno.EMFILE else "Free some space there"
+                raise OSError(
+                    error.errno,
+                    f"cannot put {format_size(least)} of weights in a scratch file in {where}: "
+                    f"{error.strerror or error}. {remedy}, set TMPDIR to a folder on another disk, or raise "
+                    "`host_budget`.",
+                ) from error
+
+
+def _freeze() -> None:
+    with _lock():
+        for file in list(_files):
+            file.freeze()
+
+
+_lock = ProcessLock()
+_files: weakref.WeakKeyDictionary[ScratchFile, None] = weakref.WeakKeyDictionary()  # the oldest first
+# Another thread may add a file while the fork waits for the pagers' locks, so it is done afterwards too.
+at_fork(before=_freeze, after_in_parent=_freeze, after_in_child=_freeze)
