@@ -57,6 +57,8 @@ def install(
             raise TypeError("`weights` is for one module. For a pipeline, use aimdo.from_pretrained().")
         if prefix is not None and not (checkpoint and isinstance(prefix, str)):
             raise TypeError(f"`prefix` is text that goes with `weights`, and this is {prefix!r}.")
+        if checkpoint and prefix:
+            prefix = checkpoint.prefix_for(prefix)
         for module in modules.values():
             _check_tensors(module, bool(checkpoint))
             if (step := patches.step_forward(module)) and not step.model.device.closed:

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from aimdo.storage.files import File, FileSet
-from aimdo.storage.formats import FORMATS, PICKLE, read_header
+from aimdo.storage.formats import FORMATS, read_header
 from aimdo.storage.formats.base import read_json
 from aimdo.storage.stored import Stored
 
 Location = str | os.PathLike[str]
 
-_USUAL_STEMS = ("model", "diffusion_pytorch_model")  # what transformers and diffusers write
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_USUAL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")  # what transformers and diffusers write
+_ADAPTER = re.compile(r"(adapter_model|pytorch_lora_weights)\..*")
+_TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state)(_\d+)?\.(bin|pth?)")
 _SHARD = re.compile(r"(.*-)(\d{1,5})(-of-)(\d{1,5})(\..*)")
 
 
@@ -24,21 +25,31 @@ class Checkpoint:
         if not isinstance(locations, Sequence) or not all(isinstance(x, str | os.PathLike) for x in locations):
             raise TypeError(f"`weights` is a path or a list of paths, not {type(weights).__name__}.")
         if not locations or "" in locations:
-            raise ValueError("`weights` is empty. Give a safetensors file, an index or a folder.")
+            raise ValueError("`weights` is empty. Give a file, an index or a folder.")
         self.name = ", ".join(repr(os.fspath(location)) for location in locations)
         self._files = FileSet()
         self.tensors: dict[str, Stored] = {}
         self.unlisted: list[Stored] = []  # in a shard, but not in its index
         self.metadata: dict[tuple[str, str], str] = {}  # each key and value, with the name of a file that has it
+        self._roots: set[str] = set()
         for path in dict.fromkeys(Path(location).expanduser() for location in locations):
             if not path.exists():
                 raise FileNotFoundError(f"there is no file or folder {str(path)!r}.")
             for each in _choose(path, variant) if path.is_dir() else [path]:
                 self._add(self._read_index(each) if each.suffix.lower() == ".json" else self._read_file(each))
 
+    def prefix_for(self, prefix: str) -> str:
+        """Return a prefix as `tensors` has it. A user may begin one with "state_dict.", as the file does."""
+        if not any(key.startswith(f"{prefix.removesuffix('.')}.") for key in self.tensors):
+            for root in self._roots:
+                if root and f"{prefix}.".startswith(root):
+                    return prefix[len(root) :]
+        return prefix
+
     def _read_file(self, path: Path) -> dict[str, Stored]:
         file = File(path, self._files)
-        tensors, metadata = read_header(file)
+        tensors, metadata, root = read_header(file)
+        self._roots.add(root)
         self.metadata.update(dict.fromkeys(metadata.items(), file.name))
         return tensors
 
@@ -77,15 +88,15 @@ def _choose(folder: Path, variant: str | None) -> list[Path]:
     """Return the files of the checkpoint in a folder, which may hold adapters and other variants too."""
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     tag = f".{variant.lower()}" if variant else ""
-    for extension in FORMATS:
-        if files := _files_of_format(paths, f".{extension}", tag):
-            return files
-    known = " or ".join(FORMATS)
-    for path in paths:
-        if path.suffix.lower() in _PICKLES and not variant:
-            raise ValueError(f"{str(folder)!r} has no {known} file, and {path.name!r} is {PICKLE}.")
+    paths = [path for path in paths if not _TRAINING_STATE.fullmatch(path.name)]
+    for candidates in [path for path in paths if not _ADAPTER.fullmatch(path.name)], paths:
+        for extension in FORMATS:
+            if files := _files_of_format(candidates, f".{extension}", tag):
+                return files
+    usual, *others = (f"{tag}.{extension}" for extension in FORMATS)
     raise FileNotFoundError(
-        f"{str(folder)!r} has no {tag}.{known} file. For a pipeline, name the folder of one of its models."
+        f"{str(folder)!r} has no {usual} file, nor {', '.join(others)}. For a pipeline, name the folder of one of "
+        "its models."
     )
 
 
@@ -93,7 +104,7 @@ def _files_of_format(paths: list[Path], suffix: str, tag: str) -> list[Path]:
     """Return the file with a usual name, or else every index, or else every file with that suffix and tag."""
     for stem in _USUAL_STEMS:
         endings = [f"{suffix}.index{tag}.json", f"{tag}{suffix}.index.json"]
-        endings.insert(0 if stem == "model" else 2, tag + suffix)  # transformers prefers a file to an index
+        endings.insert(2 if "diffusion" in stem else 0, tag + suffix)  # transformers prefers a file to an index
         for ending in endings:
             if usual := [path for path in paths if path.name.lower() == stem + ending]:
                 return usual[:1]

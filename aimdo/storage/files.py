@@ -51,7 +51,7 @@ class File:
         self.name = repr(str(path))  # for messages
         if not stat.S_ISREG(path.stat().st_mode):
             raise ValueError(f"{self.name} is not a regular file.")
-        self._platform, self._path, self._set = platforms.current(), path.resolve(), fileset or FileSet()
+        self._platform, self.path, self._set = platforms.current(), path.resolve(), fileset or FileSet()
         descriptor = self._set.descriptors.open(path)
         self._identity = _identity(os.fstat(descriptor.number))
         self._stamp = self._platform.stamp(descriptor.number)
@@ -79,8 +79,8 @@ class File:
         if descriptor := descriptors.held.get(self):
             return descriptor
         try:
-            if self._path.is_file():  # opening a pipe would block
-                descriptor = descriptors.open(self._path)
+            if self.path.is_file():  # opening a pipe would block
+                descriptor = descriptors.open(self.path)
         except OSError as error:
             raise_if_from_handler(error)
             raise self._error(key, offset, error.strerror or str(error), error.errno) from error

@@ -132,7 +132,6 @@ def headed(text):
         (b"", "only 0 bytes"),
         (b"<!DOCTYPE html><html>", "not a safetensors file"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (b"GGUF\3\0\0\0" + bytes(50), "GGUF"),
         (headed(b"{oops}"), "malformed"),
         (headed(b'{"\xff": 1}'), "malformed"),
         (headed(b'{"a": 1, "a": 2}'), "'a' is there twice"),
@@ -147,6 +146,14 @@ def headed(text):
 def test_a_wrong_file_is_named(tmp_path, contents, cause):
     (tmp_path / "m.safetensors").write_bytes(contents)
     assert_refused(tmp_path / "m.safetensors", ValueError, "m.safetensors", cause)
+
+
+def test_an_unknown_dtype_is_no_error_in_a_key_that_is_not_needed_unless_it_is_a_scale(tmp_path, reference):
+    fp4 = torch.zeros(4, 4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    save_file(reference.state_dict() | {"unused": fp4}, tmp_path / "spare.safetensors")
+    assert_loads(tmp_path / "spare.safetensors", reference)
+    save_file(reference.state_dict() | {f"{KEY}_scale": fp4}, tmp_path / "scaled.safetensors")
+    assert_refused(tmp_path / "scaled.safetensors", ValueError, f"{KEY}_scale", "changes what")
 
 
 def test_a_truncated_file(tmp_path, reference):
@@ -165,14 +172,14 @@ def test_a_header_whose_length_begins_like_a_pickle(tmp_path, reference):
 
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "renamed.safetensors"])
-def test_a_pickle_is_never_opened(tmp_path, zipped, name):
+def test_a_pickle_never_runs_code(tmp_path, zipped, name):
     class Bomb:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "exploded"),)
 
     torch.save(Bomb(), tmp_path / name, _use_new_zipfile_serialization=zipped)
     for weights in tmp_path / name, tmp_path:
-        assert_refused(weights, ValueError, name, "pickle", "convert it to safetensors")
+        assert_refused(weights, ValueError, name, "pickle")
     assert not (tmp_path / "exploded").exists()
 
 

@@ -6,6 +6,7 @@ It prints, as JSON, how each parser's inputs ended. Any other ending than a docu
 """
 
 import gzip
+import io
 import json
 import random
 import resource
@@ -13,16 +14,21 @@ import signal
 import struct
 import sys
 import tempfile
+import warnings
+import zipfile
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import torch
 
 from aimdo.backends.platforms.binaries import elf_slots, pe_slots
 from aimdo.errors import DriverError
 from aimdo.lab.trace import Trace
+from aimdo.storage import files
 from aimdo.storage.checkpoint import Checkpoint
+from aimdo.storage.formats.base import Unreadable
 from aimdo.util.sizes import MiB, parse_size
 
 MEMORY = 256 * MiB  # on top of what the imports take
@@ -162,12 +168,28 @@ PE = laid_out(
 
 def read_checkpoint(path):
     for stored in Checkpoint(path).tensors.values():
-        stored.read(0, memoryview(bytearray(stored.nbytes)))
+        if not isinstance(stored, Unreadable):
+            stored.read(0, memoryview(bytearray(min(stored.nbytes, 4096))))
 
 
 def header(chance, path):
     path.write_bytes(spoiled(chance, HEADER, as_safetensors))
     read_checkpoint(path)
+
+
+def torch_file(chance, path):
+    data, values = io.BytesIO(), torch.arange(12.0).view(3, 4)
+    torch.save({"model": {"a": values, "b": values.T[1:], "c": values.half()}, "step": 1}, data)
+    if chance.random() < 0.5:
+        path.write_bytes(damaged(chance, data.getvalue()))
+    else:  # with a checksum that fits the damaged pickle
+        with zipfile.ZipFile(data) as old, zipfile.ZipFile(path, "w") as new:
+            for name in old.namelist():
+                record = old.read(name)  # no long snippets: torch takes quadratic time to report a long name
+                new.writestr(name, damaged(chance, record, SNIPPETS[3:]) if name.endswith(".pkl") else record)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        read_checkpoint(path)
 
 
 def index(chance, path):
@@ -216,6 +238,7 @@ def pe_file(chance, path):
 # Each with the errors that it may raise, and a word of their messages. A subclass would be one that has escaped.
 PARSERS = {
     header: ({ValueError}, "input"),
+    torch_file: ({ValueError}, "input"),
     index: ({ValueError, FileNotFoundError}, ""),
     trace: ({ValueError}, ", line "),
     size: ({ValueError}, "size"),
@@ -237,6 +260,7 @@ def named(example):
 def main(examples, seed="0"):
     limit = psutil.Process().memory_info().vms + MEMORY
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    files._TICK = 0  # no input changes while it is open, so opening one need not wait for the clock
     endings = {parser.__name__: Counter() for parser in PARSERS}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "input")

@@ -2,10 +2,14 @@
 
 import json
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import torch
 
 from aimdo.storage.files import File
-from aimdo.storage.stored import Stored
+from aimdo.storage.stored import Extent, Stored
 
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit, which is applied to an index of shards too
 
@@ -13,6 +17,38 @@ MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit, which is applied to an
 class Header(NamedTuple):
     tensors: dict[str, Stored]
     metadata: dict[str, str]
+    root: str = ""  # a prefix that the keys have in the file, but not in `tensors`
+
+
+@dataclass(frozen=True)
+class Unreadable(Stored):
+    """A tensor of a kind that aimdo does not know. It is an error only for a model that needs it."""
+
+    kind: str  # such as "the dtype 'F4'"
+
+    @staticmethod
+    def of(extent: Extent, shape: Sequence[int], kind: str) -> Stored:
+        """It passes for a narrow float, which is never taken for a model's dtype."""
+        return Unreadable((extent,), tuple(shape), (torch.float4_e2m1fn_x2,), kind)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, stored with {self.kind},"
+
+    @property
+    def verbatim(self) -> None:
+        return None
+
+    def to(self, dtype: torch.dtype) -> NoReturn:
+        self._refuse()
+
+    def read(self, start: int, target: memoryview) -> NoReturn:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise ValueError(
+            f"{super().__str__()} has {self.kind}, which aimdo cannot read. Load the model with its own library, "
+            "and offload it without `weights`."
+        )
 
 
 def read_json(file: File, offset: int, nbytes: int, what: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from aimdo.storage.files import File
-from aimdo.storage.formats.base import MAX_HEADER_BYTES, Header, read_json
+from aimdo.storage.formats.base import MAX_HEADER_BYTES, Header, Unreadable, read_json
 from aimdo.storage.stored import Extent, Stored
 
 _MOST_DIMENSIONS = 64
@@ -67,16 +67,21 @@ def _read_entry(file: File, data_start: int, key: str, entry: Any) -> Stored:
     if not isinstance(entry, dict):
         raise malformed("its entry is not a JSON object")
     name, shape, offsets = (entry.get(field, "") for field in ("dtype", "shape", "data_offsets"))
-    if not isinstance(name, str) or name not in _DTYPES:
-        raise ValueError(f"{key!r} in {file.name} has the dtype {reprlib.repr(name)}, which aimdo cannot read.")
+    if not name or not isinstance(name, str):
+        raise malformed(f"it has the dtype {reprlib.repr(name)}")
     if not _are_counts(shape) or len(shape) > _MOST_DIMENSIONS:
         raise malformed(f"its shape is {reprlib.repr(shape)}")
     if not _are_counts(offsets) or len(offsets) != 2:
         raise malformed(f"its data_offsets are {reprlib.repr(offsets)}")
     extent = Extent(file, key, data_start + offsets[0], offsets[1] - offsets[0])
-    stored = Stored((extent,), tuple(shape), (_DTYPES[name],))
-    if stored.nbytes != extent.nbytes:
-        raise malformed(f"it has {extent.nbytes} bytes, and {name} of shape {shape} takes {stored.nbytes}")
+    if name in _DTYPES:
+        stored = Stored((extent,), tuple(shape), (_DTYPES[name],))
+        if stored.nbytes != extent.nbytes:
+            raise malformed(f"it has {extent.nbytes} bytes, and {name} of shape {shape} takes {stored.nbytes}")
+    elif extent.nbytes < 0:
+        raise malformed(f"its data_offsets are {offsets}")
+    else:
+        stored = Unreadable.of(extent, shape, f"the dtype {reprlib.repr(name)}")
     if extent.offset + extent.nbytes > file.size:
         raise ValueError(
             f"{file.name} is truncated: it has {file.size} bytes, and {key!r} ends at "
