@@ -9,11 +9,15 @@ import ctypes
 import functools
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 
 from aimdo.backends.platforms.base import Memory as Memory
 from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.errors import DriverError
+
+Launch = Callable[..., None]
+"""Queues a kernel on the current stream, given its number of threads and then its arguments, of 64 bits each."""
 
 
 class Backend(ABC):

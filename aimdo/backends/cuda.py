@@ -1,13 +1,15 @@
 """The NVIDIA back end: the driver's virtual memory API, through cuda-python."""
 
+import ctypes
 import importlib.metadata
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from aimdo.backends import gpu, platforms
-from aimdo.backends.base import Memory
+from aimdo.backends.base import Launch, Memory
 from aimdo.backends.card import Card
 from aimdo.backends.workarounds import DXGI_BUDGET
 from aimdo.errors import DriverError, NoRoom
@@ -16,6 +18,7 @@ _NOT_INITIALIZED = 3
 _INVALID_CONTEXT = 201
 _LAST_DEFAULT_STREAM = 2  # handles up to this one mean a different stream in each context
 _HOST_REGISTER_READ_ONLY = 8
+_BLOCK_THREADS, _MOST_ARGUMENTS = 256, 16
 
 
 def load_driver() -> Any:
@@ -149,6 +152,21 @@ class CudaBackend(gpu.GpuBackend):
     def download(self, target: int, address: int, nbytes: int, stream: int) -> None:
         self._call(self._cu.cuMemcpyDtoHAsync, target, address, nbytes, stream)
         self._call(self._cu.cuStreamSynchronize, stream)
+
+    def load_kernel(self, image: bytes, name: str) -> Launch:
+        """Load machine code for the life of the process, and return what queues its function `name`."""
+        cu, lock = self._cu, threading.Lock()
+        function = self._call(cu.cuModuleGetFunction, self._call(cu.cuModuleLoadData, image), name.encode())
+        values = (ctypes.c_uint64 * _MOST_ARGUMENTS)()
+        pointers = (ctypes.c_void_p * len(values))(*range(at := ctypes.addressof(values), at + 8 * len(values), 8))
+
+        def launch(threads: int, *arguments: int) -> None:
+            stream, shape = self.current_stream(), (-(-threads // _BLOCK_THREADS), 1, 1, _BLOCK_THREADS, 1, 1)
+            with lock:  # the driver reads the arguments without the GIL
+                values[: len(arguments)] = list(arguments)
+                self._call(cu.cuLaunchKernel, function, *shape, 0, stream, ctypes.addressof(pointers), 0)
+
+        return launch
 
     def synchronize(self) -> None:
         self._call(self._cu.cuCtxSynchronize)

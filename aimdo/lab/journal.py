@@ -22,8 +22,9 @@ def model_of(table: PageTable) -> AnyModel:
 
 def offset_in_weight(region: RegionState) -> int:
     weight = region.owner()
-    place = weight.place_in(region) if weight else None
-    return place.start if place else 0
+    if not (weight and (place := weight.place_in(region))):
+        return 0
+    return Use(weight, place.start, place.stop).stored_span()[0]
 
 
 class Journal(ModelListener[PagedModel], ABC):
@@ -71,9 +72,8 @@ class Journal(ModelListener[PagedModel], ABC):
             self._note_pages(table, table.addresses.mapped_pages(), 0.0)
 
     def note_copy(self, use: Use, streamed: bool, at_us: float, lasts_us: float) -> None:
-        weight, start, stop = use
-        kind, (model, number) = "stream" if streamed else "upload", self.weight_numbers(weight)
-        self.decisions.append(Decision(kind, at_us, model, number, start, stop - start, lasts_us))
+        kind, (model, number) = "stream" if streamed else "upload", self.weight_numbers(use.weight)
+        self.decisions.append(Decision(kind, at_us, model, number, *use.stored_span(), lasts_us))
         if streamed and not self._ring_bytes:
             self._note_ring()
 

@@ -119,12 +119,12 @@ class Recorder(Journal):
     # What the program asks for
 
     def used(self, use: Use, as_layer: bool) -> None:
-        entered, (weight, start, stop) = self._watch.now(), use
+        entered, weight = self._watch.now(), use.weight
         number = self.weight_numbers(weight)[1]
         if weight.slices and not self._trace.weights[number].slice_bytes:
             self._update_weights(weight.model, weight)
         kind = "use" if as_layer or weight.model.callers else "look"
-        self._demand(Event(kind, number, start, stop - start), entered=entered)
+        self._demand(Event(kind, number, *use.stored_span()), entered=entered)
 
     def faulted(self, region: RegionState) -> None:
         self._demand(Event("use", self.weight_numbers(region)[1], 0, region.nbytes))
@@ -156,10 +156,15 @@ class Recorder(Journal):
             self._replaced.add(old)
             if new.region and old in self._weight_numbers:
                 self._weight_numbers[new] = self._weight_numbers[old]
-            elif (number := self._model_numbers.pop(old.model, None)) is not None:
+            else:
+                self.resized(old)
+
+    def resized(self, weight: Weight) -> None:
+        with self._lock:
+            if (number := self._model_numbers.pop(weight.model, None)) is not None:
                 self._gone.append(number)
-                for weight in old.model.weights:
-                    self._weight_numbers.pop(weight, None)
+                for each in weight.model.weights:
+                    self._weight_numbers.pop(each, None)
 
     def paused(self) -> None:
         self._paused_at = self._watch.now()
@@ -266,8 +271,9 @@ class Recorder(Journal):
                 if isinstance(each, RegionState):
                     entry = records.Weight(model, each.name, each.nbytes)
                 else:
-                    size = each.slices[0].stop if each.slices else 0
-                    entry = records.Weight(model, each.name, each.stop, each.encoding.skew, each.reuse, size)
+                    form = each.encoding  # a trace counts the bytes that are paged
+                    size = form.stored_span(0, each.slices[0].stop)[1] if each.slices else 0
+                    entry = records.Weight(model, each.name, form.stored_bytes, form.skew, each.reuse, size)
                 _, number = self._weight_numbers.setdefault(each, (model, len(entries)))
                 entries[number : number + 1] = [entry]
 

@@ -66,7 +66,7 @@ def install(
         load = prepare(target, checkpoint, prefix) if checkpoint and isinstance(target, nn.Module) else None
 
         sizes = [size for module in modules.values() for size in weight_sizes(module)]
-        sizes += [stored.nbytes for _, stored in load.stored.values()] if load else []
+        sizes += load.sizes() if load else []
         new = [module for module in modules.values() if not offloaded_weights(module)]
         with on_trial(keywords, weight_bytes=max(sizes, default=0)) as opened:
             try:

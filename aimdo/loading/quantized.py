@@ -1,18 +1,19 @@
 """Refuse a quantized or pruned checkpoint that the model would misread.
 
-Such a weight is stored with scales, zero points or a mask. A model that has no place for those would take the
+Such a weight has keys that neither `scales.py` nor the model takes, such as a mask. The model would take the
 stored numbers for the weight itself. Only names, dtypes and metadata are looked at, in upper or lower case.
 """
 
-import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from aimdo.loading.scales import json_object
 from aimdo.storage.checkpoint import Checkpoint
+from aimdo.storage.encoded import Encoded
+from aimdo.storage.formats.base import Unreadable
 from aimdo.storage.stored import Stored
 
 # Joined to the name of a weight: "weight_scale_inv", "scale_weight", "weight.absmax", "down_proj_blocks".
@@ -92,12 +93,16 @@ def refuse_unread(checkpoint: Checkpoint, table: Mapping[str, Stored], wanted: M
     in_files, in_model = _Weights(), _Weights()
     for name, tensor in wanted.items():
         stored = table.get(name)
+        if isinstance(stored, Unreadable):
+            stored.to(tensor.dtype)  # which raises with the name of its scheme
         is_narrow = stored is not None and _is_narrow(name, stored, tensor)
         in_model.add(name, is_narrow)
         for extent in stored.extents if stored else ():
             in_files.add(extent.key, is_narrow)
-    takes_scales = any(_is_scale(name) and name in table for name in wanted)
+    applied = {key for stored in table.values() if isinstance(stored, Encoded) for key in stored.side_keys}
+    takes_scales = bool(applied) or any(_is_scale(name) and name in table for name in wanted)
     everything = [(each.extents[0].key, each) for each in (*checkpoint.tensors.values(), *checkpoint.unlisted)]
+    everything = [(key, stored) for key, stored in everything if key not in applied]
 
     for weights, tensors in (in_files, everything), (in_model, list(table.items())):
         spare = [(key, stored) for key, stored in tensors if key not in weights]
@@ -140,7 +145,7 @@ def _affixes(rest: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_narrow(name: str, stored: Stored, tensor: Tensor) -> bool:
-    dtype = stored.dtypes[0]
+    dtype = torch.int8 if isinstance(stored, Encoded) else stored.dtypes[0]
     if dtype.is_floating_point or dtype.is_complex:
         is_narrow = dtype.itemsize == 1
     else:  # wider integers for a float parameter are several values packed in one
@@ -157,10 +162,10 @@ def _is_scale(key: str) -> bool:
 def _described(key: str, text: str, weights: _Weights, layers: set[str]) -> str | None:
     """Return a weight that this entry of the metadata calls quantized. `layers` are all those in the files."""
     if key in weights:  # torchao describes each tensor under its own key
-        return key if _json_object(text).get("_type", "Tensor") not in ("Tensor", "Parameter") else None
+        return key if json_object(text).get("_type", "Tensor") not in ("Tensor", "Parameter") else None
     if not _METADATA.fullmatch(key.lower()):
         return None
-    listed = _json_object(text).get("layers")  # ComfyUI's way
+    listed = json_object(text).get("layers")  # ComfyUI's way
     if isinstance(listed, dict):
         named = [f"{name.lower()}." for name in listed]
         if ours := next((layer for layer in named if layer in weights.layers), None):
@@ -168,11 +173,3 @@ def _described(key: str, text: str, weights: _Weights, layers: set[str]) -> str 
         if layers.issuperset(named):
             return None
     return weights.narrow_in("")
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode
-from aimdo.loading import huggingface, quantized
+from aimdo.loading import huggingface, llama_cpp, quantized, scales
 from aimdo.models.internals import as_parameter
 from aimdo.models.pageable import is_pageable, recurrent_parameters
 from aimdo.models.subclasses import offloaded_weights
 from aimdo.models.tensor import WeightTensor, become
 from aimdo.models.weight import adopt
 from aimdo.storage.checkpoint import Checkpoint
+from aimdo.storage.encoded import Encoded
 from aimdo.storage.progress import Progress
 from aimdo.storage.reader import Piece, Threads
 from aimdo.storage.stored import Stored
@@ -49,6 +50,10 @@ class Load:
         self.bytes_read = 0
         self._old_parameters: list[tuple[Tensor, Tensor]] = []
         self._old_buffers: list[tuple[dict[str, Any], str, Tensor]] = []
+
+    def sizes(self) -> list[int]:
+        """Return how many bytes each weight that stays in files takes on the device."""
+        return [each.file_bytes if isinstance(each, Encoded) else each.nbytes for _, each in self.stored.values()]
 
     def apply(self, model: PagedModel) -> None:
         def swap(parameter: Tensor, other: Tensor) -> None:
@@ -153,6 +158,8 @@ def _table(
 
     def under(prefix: str) -> dict[str, Stored]:
         tensors = {key[len(prefix) :]: x for key, x in checkpoint.tensors.items() if key.startswith(prefix)}
+        tensors = scales.apply(tensors, names, scales.comfy_descriptions(checkpoint.metadata, prefix))
+        tensors = llama_cpp.translate(module, tensors, checkpoint.metadata)
         for key in [key for key in tensors if key not in names and _with_new_norm(key) in names]:
             tensors[_with_new_norm(key)] = tensors.pop(key)
         return huggingface.translate(module, tensors)
@@ -192,6 +199,12 @@ def _fitted(stored: Stored, name: str, tensor: Tensor) -> Stored:
             f"{name!r} is a {type(tensor).__name__} with layout {tensor.layout}, which `weights` cannot fill from "
             f"{stored}. Load the model in RAM, and offload it without `weights`."
         )
+    if isinstance(stored, Encoded) and (not tensor.is_floating_point() or tensor.itemsize == 1):
+        raise ValueError(
+            f"{stored} is quantized, and the model's {name!r} has {tensor.dtype}, which cannot hold its values. "
+            "Build the model in a wider dtype: the weight stays small all the same."
+        )
+    fitted = stored.to(tensor.dtype)  # which raises first, if it is in an unknown form
     if stored.shape != tuple(tensor.shape):
         raise ValueError(
             f"{stored} has the shape {list(stored.shape)}, and the model's {name!r} has {list(tensor.shape)}."
@@ -202,7 +215,7 @@ def _fitted(stored: Stored, name: str, tensor: Tensor) -> Stored:
             f"{stored} has the dtype {stored.dtype}, and the model's {name!r} has {tensor.dtype}. If the "
             "checkpoint is quantized, load it with its own library, and offload the model without `weights`."
         )
-    return stored.to(tensor.dtype)
+    return fitted
 
 
 def _rebuilt_buffers(module: nn.Module, unset: dict[str, Tensor], checkpoint: Checkpoint) -> dict[int, Tensor]:

@@ -11,8 +11,10 @@ from typing import cast
 import torch
 
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
+from aimdo.models.decoding import Decoding
 from aimdo.models.spans import extent, meta_like, on_host, skew_of, span, tensor_in
 from aimdo.storage.copies import HostCopy
+from aimdo.storage.encoded import Encoded
 from aimdo.storage.store import Store
 from aimdo.storage.stored import Stored
 from aimdo.streaming.encoding import plain
@@ -132,6 +134,8 @@ def adopt(model: PagedModel, name: str, value: torch.Tensor | Stored) -> tuple[T
         empty = torch.empty(0, device="cpu")
         meta = torch.empty(value.shape, dtype=value.dtype, device="meta")
     weight = TensorWeight(model, name, HostCopy(model.cache, value.nbytes, value), empty)
+    if isinstance(value, Encoded):
+        weight.encoding = Decoding(model, value)
     return model.add(weight, [meta.untyped_storage()]), meta
 
 

@@ -7,9 +7,14 @@ address of a weight.
 
 from abc import ABC, abstractmethod
 from functools import lru_cache
+from typing import Any
 
 
 class Encoding(ABC):
+    copy: Any = None  # the host copy of the stored bytes, if those are not the weight's own
+    granule = 1  # the fewest bytes in use that can be decoded on their own
+    is_doubted = False  # the weight may have been edited, so `still_holds` must be asked before each use
+
     def __init__(self, nbytes: int, stored_bytes: int, skew: int = 0) -> None:
         self.nbytes = nbytes  # in use
         self.stored_bytes = stored_bytes
@@ -26,7 +31,17 @@ class Encoding(ABC):
 
     @abstractmethod
     def decode(self, base: int, start: int, stop: int) -> int:
-        """Return the address at which the next operation on the current stream finds those bytes decoded."""
+        """Return the address at which the next operation on the current stream finds those bytes decoded.
+
+        The result may own that memory, so keep it until the operation is queued.
+        """
+
+    def doubt(self) -> None:  # noqa: B027
+        """Note that the weight's own host copy is about to be edited, or given to a user."""
+
+    def still_holds(self, weight: Any) -> bool:
+        """Return whether the stored bytes still stand for the weight's values."""
+        return True
 
 
 class Plain(Encoding):

@@ -31,6 +31,9 @@ class ModelListener(Listener[PageTable, RegionState], Generic[Model]):
     def replaced(self, old: Weight, new: Weight) -> None:
         """One weight has taken another's place in a model."""
 
+    def resized(self, weight: Weight) -> None:
+        """The weight takes another number of bytes on the device from now on."""
+
     def copied(self, use: Use, *, streamed: bool) -> None:
         """A copy to the device has been queued."""
 

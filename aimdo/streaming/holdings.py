@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from aimdo.streaming.encoding import plain
 from aimdo.streaming.layout import Layout
 from aimdo.streaming.streamer import Streamer
 from aimdo.streaming.weight import Weight
@@ -24,10 +25,22 @@ class Holdings:
 
     def add(self, weight: Weight) -> None:
         lock, identity = self._device.lock, weight.identity
-        self._give_back[identity] = lock.on_collect(weight, partial(self._remove, identity, weight.copy))
+        copies = [weight.copy, weight.encoding.copy] if weight.encoding.copy else [weight.copy]
+        self._give_back[identity] = lock.on_collect(weight, partial(self._remove, identity, copies))
         with lock.changing():
             self._device.streamed_sizes.note(identity, weight.encoding.region_bytes)
-        self._streamer.source.add(weight.copy)
+        for copy in copies:
+            self._streamer.source.add(copy)
+
+    def make_plain(self, weight: Weight) -> None:
+        """Have a weight uploaded from its own host copy from now on. It needs a new region for that."""
+        with self._device.lock.changing():
+            self._needs_release |= self._streamer.source.remove(weight.encoding.copy)
+            if self.layout:
+                self.layout.vacate(weight.identity)
+            self._device.streamed_sizes.note(weight.identity, weight.stop)
+            weight.leave_regions()
+            weight.encoding, weight.slices = plain(weight.stop), []
 
     def close(self) -> None:
         """Give everything back now."""
@@ -35,11 +48,12 @@ class Holdings:
             for give_back in self._forget_steps, *list(self._give_back.values()):
                 self._device.lock.now_or_later(give_back)
 
-    def _remove(self, identity: object, copy: Any) -> None:
+    def _remove(self, identity: object, copies: list[Any]) -> None:
         """Give back what a weight has taken, within a change. After an error this is called again."""
         source = self._streamer.source
         self._device.streamed_sizes.forget(identity)
-        self._needs_release |= source.remove(copy)
+        for copy in copies:
+            self._needs_release |= source.remove(copy)
         if self.layout and self._model():
             self.layout.vacate(identity)
         self._streamer.ring.forget(identity)

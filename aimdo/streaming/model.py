@@ -93,6 +93,8 @@ class PagedModel:
         stream = device.backend.current_stream()
         if stream and not self.callers:
             self._check_not_captured()
+        if weight.encoding.is_doubted and not weight.encoding.still_holds(weight):
+            self._make_plain(weight)
         if device.listener and (listener := listener_of(device)):
             listener.used(use, as_layer)
         self._plan.seen.append(use)
@@ -173,7 +175,17 @@ class PagedModel:
 
     def invalidate(self, weight: Weight, *, is_edit: bool = True) -> None:
         """Wait for whatever reads a weight, and stop trusting its copies on the device."""
+        weight.encoding.doubt()
         self.streamer.invalidate(weight, is_edit=is_edit and not self.closed)
+
+    def _make_plain(self, weight: Weight) -> None:
+        """Give up the stored form of a weight that has been edited."""
+        self.check_open()
+        self.forget_plan()
+        self.invalidate(weight, is_edit=False)
+        self._holdings.make_plain(weight)
+        if listener := listener_of(self.device):
+            listener.resized(weight)
 
     # The layout
 

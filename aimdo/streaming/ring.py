@@ -102,7 +102,7 @@ class Ring:
             self._backend.record(slot.event, stream)
         self._in_use.clear()
         later = islice(self._copy_ahead(latest, plan), self._depth)
-        self._source.expect((use.weight.copy, *use.stored_span()) for _, use in later)
+        self._source.expect((use.weight.encoding.copy or use.weight.copy, *use.stored_span()) for _, use in later)
         self._staging.pinned = False
 
     def _copy_ahead(self, latest: Use, plan: Plan) -> Iterator[tuple[int, Use]]:

@@ -14,7 +14,9 @@ def is_new_slice(use: Use) -> bool:
     """Whether a use is one of the equal slices of a weight that has not been cut."""
     weight, start, stop = use
     size = stop - start
-    if weight.slices or size < _SMALLEST_SLICE or start % size or weight.stop % size:
+    if weight.slices or size < _SMALLEST_SLICE:
+        return False
+    if start % size or weight.stop % size or size % weight.encoding.granule:
         return False
     return 1 < weight.stop // size <= MOST_SLICES
 

@@ -28,4 +28,4 @@ def upload(source: Source, use: Use, base: int, stream: int, *, streamed: bool) 
     """Queue the copy of a use's stored bytes, to where they lie if the weight's region begins at `base`."""
     weight, start, stop = use
     address = weight.encoding.stored_at(base, start, stop)
-    source.upload(weight.host_copy(), *use.stored_span(), address, stream, streamed)
+    source.upload(weight.stored_copy(), *use.stored_span(), address, stream, streamed)

@@ -150,7 +150,7 @@ class Streamer:
         """Compare the bytes on the device with their source, for AIMDO_VERIFY=1."""
         weight, start, stop = use
         address = weight.encoding.stored_at(base, start, stop)
-        if (at := self.source.first_difference(weight.host_copy(), *use.stored_span(), address)) is not None:
+        if (at := self.source.first_difference(weight.stored_copy(), *use.stored_span(), address)) is not None:
             self.invalidate(weight, is_edit=True)
             raise DriverError(
                 f"{weight.name!r} of {weight.model.name} differs on {self.device.name} from its source, first at "

@@ -59,6 +59,10 @@ class Weight(Place):
         """Return the host copy, for a transfer."""
         return self.copy
 
+    def stored_copy(self) -> Any:
+        """Return the host copy that uploads come from."""
+        return self.encoding.copy or self.host_copy()
+
     @property
     def places(self) -> Sequence[Place]:
         return self.slices or [self]

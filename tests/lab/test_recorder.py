@@ -227,7 +227,8 @@ def test_one_recording_at_a_time(host):
     with aimdo.record() as trace:
         with pytest.raises(RuntimeError, match="being recorded already"), aimdo.record():
             pass
-        touch(*paged(host, 2)[1])
+        _, regions = paged(host, 2)
+        touch(*regions)
     assert kinds(trace.events) == {"use": 2}
 
 

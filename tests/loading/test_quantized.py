@@ -48,17 +48,18 @@ def assert_loads(path, prefix="", model=None):
 
 
 KNOWN = """
-    scale_weight scale_input weight_scale weight_scale_2 input_scale pre_quant_scale comfy_quant weight_scale_inv
-    weight_zero_point weight_g_idx weight_global_scale weight_shape weight.absmax weight.nested_quant_map SCB
-    weight.quant_state.bitsandbytes__nf4 weight_format weight._scale _weight_scale weight:scale scales biases
+    scale_input weight_scale_2 input_scale pre_quant_scale
+    weight_zero_point weight_g_idx weight_global_scale weight_shape weight.absmax weight.nested_quant_map
+    weight_format weight._scale _weight_scale weight:scale scales biases
     qzeros g_idx weight_mask parametrizations.weight.0.mask weight_quantizer._amax Weight_Scale
 """
+APPLIED = ["scale_weight", "weight_scale", "weight_scale_inv", "SCB", "comfy_quant"]  # to a narrow weight
 
 
 @pytest.mark.parametrize("dtype", [FP8, torch.bfloat16])
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
 def test_known_scales_and_masks_are_refused_beside_any_weight(path, dtype, prefix):
-    for name in KNOWN.split():
+    for name in KNOWN.split() + (APPLIED if dtype != FP8 else []):
         save_file(weights(dtype, prefix) | ones(key := f"{prefix}1.{name}"), path)
         assert_refused(path, path, key)
 
@@ -87,10 +88,9 @@ def test_fused_experts(path, ending):
     assert_refused(path, path, f"gate_up_proj{ending}", model)
 
 
-def test_a_scale_in_another_file_or_left_out_of_the_index(path):
+def test_a_scale_that_is_left_out_of_the_index(path):
     other, index = path.with_name("other.safetensors"), path.with_name("index.json")
     save_file(weights(), path), save_file(ones("0.weight_scale", "unused"), other)
-    assert_refused([path, other], other, "0.weight_scale")
     index.write_text(json.dumps({"weight_map": dict.fromkeys(weights(), path.name) | {"unused": other.name}}))
     assert_refused(index, other, "0.weight_scale")
 
@@ -132,7 +132,8 @@ def test_a_model_that_has_the_scales_takes_them(path):
     assert_loads(path, model=scaled())
     assert_refused(path, path, "1.weight_scale", scaled(persistent=False))
     save_file(weights() | ones("0.weight_scale", "1.weight_scale"), path)
-    assert_refused(path, path, "0.weight_scale", scaled())
+    model = aimdo.offload(scaled(), weights=path, device="cpu")
+    assert [bool(layer.weight.aimdo_use.weight.encoding.copy) for layer in model] == [True, False]
 
 
 @pytest.mark.parametrize("weight", ["block_sparse_moe.experts.1.w1.weight", "self_attn.q_proj.weight"])

@@ -1,10 +1,10 @@
 """One module for each file format, with the two functions `recognizes` and `read_header`."""
 
 from aimdo.storage.files import File
-from aimdo.storage.formats import pytorch, safetensors
+from aimdo.storage.formats import gguf, pytorch, safetensors
 from aimdo.storage.formats.base import Header
 
-FORMATS = {"safetensors": safetensors, "bin": pytorch, "pt": pytorch, "pth": pytorch, "ckpt": pytorch}
+FORMATS = {"safetensors": safetensors, **dict.fromkeys(["bin", "pt", "pth", "ckpt"], pytorch), "gguf": gguf}
 """The formats by file extension. A folder is searched for them in this order."""
 
 

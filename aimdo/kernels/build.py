@@ -1,0 +1,54 @@
+"""Compile a kernel with the NVRTC that comes with torch, and load it on a device."""
+
+import logging
+import weakref
+from typing import Any
+
+from aimdo.backends.base import Backend, Launch
+from aimdo.backends.cuda import CudaBackend
+from aimdo.backends.platforms.interrupts import raise_if_from_handler
+from aimdo.errors import DriverError
+
+log = logging.getLogger("aimdo")
+
+_loaded: weakref.WeakKeyDictionary[Backend, dict[str, Launch | None]] = weakref.WeakKeyDictionary()
+
+
+def kernel(backend: Backend, source: str) -> Launch | None:
+    """Return the function `kernel` of `source`, or `None` if this device has to use its twin in plain torch."""
+    if not isinstance(backend, CudaBackend) or backend.name == "cpu":
+        return None
+    known = _loaded.setdefault(backend, {})
+    if source not in known:
+        try:
+            known[source] = backend.load_kernel(compile_source(source, backend.card.architecture), "kernel")
+        except (ImportError, RuntimeError) as error:
+            raise_if_from_handler(error)
+            if None not in known.values():
+                log.warning("quantized weights are decoded by plain torch, which is slower: %s", error)
+            known[source] = None
+    return known[source]
+
+
+def compile_source(source: str, architecture: str) -> bytes:
+    """Return the machine code for an architecture such as "sm_90"."""
+    from cuda.bindings import nvrtc
+
+    def checked(result: tuple[Any, ...]) -> Any:
+        if result[0]:
+            raise DriverError(f"NVRTC failed with {result[0].name}")
+        return result[-1]
+
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"aimdo.cu", 0, [], []))
+    try:
+        # A fused multiply-add rounds once, where the reference rounds twice.
+        options = [f"--gpu-architecture={architecture}".encode(), b"--fmad=false"]
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            text = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))
+            checked(nvrtc.nvrtcGetProgramLog(program, text))
+            raise DriverError(f"NVRTC cannot build for {architecture}: {text[:-1].decode(errors='replace')}")
+        image: bytes = b" " * checked(nvrtc.nvrtcGetCUBINSize(program))
+        checked(nvrtc.nvrtcGetCUBIN(program, image))
+        return image
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

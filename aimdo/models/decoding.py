@@ -1,0 +1,85 @@
+"""The encoding of a weight that is quantized in its files. It is decoded on the device for each use."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aimdo.backends.tensors import outside_inference_mode, tensor_at
+from aimdo.core.page_table import ALIGNMENT
+from aimdo.kernels.build import kernel
+from aimdo.kernels.codec import PER_THREAD, ROUNDINGS
+from aimdo.storage.copies import HostCopy
+from aimdo.storage.encoded import Encoded
+from aimdo.streaming.encoding import Encoding
+from aimdo.streaming.model import PagedModel
+
+_VALUES_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 24}  # for plain torch, whose temporary tensors are wide
+
+
+class _Address(int):
+    """The address of decoded values, which last as long as this object."""
+
+    memory: Tensor
+
+
+class Decoding(Encoding):
+    """The weight's own host copy gives users the values. `copy` gives the device the stored bytes."""
+
+    def __init__(self, model: PagedModel, stored: Encoded) -> None:
+        super().__init__(stored.nbytes, stored.file_bytes)
+        self.copy = HostCopy(model.cache, stored.file_bytes, stored.packed)
+        self.granule = stored.codec.values * stored.dtype.itemsize
+        self._stored, self._backend = stored, model.device.backend
+        self._device = torch.device(model.device.name)
+        self._checked_edits: int | None = None
+        with outside_inference_mode():
+            self._codec = stored.codec.on(model.device.name)
+        source = self._codec.source(stored.dtypes) if set(stored.dtypes) <= set(ROUNDINGS) else None
+        self._launch = kernel(self._backend, source) if source else None
+        self._arguments = self._codec.arguments()
+
+    def stored_span(self, start: int, stop: int) -> tuple[int, int]:
+        first, last = start // self.granule, -(-stop // self.granule)
+        return first * self._codec.nbytes, (last - first) * self._codec.nbytes
+
+    def decode(self, base: int, start: int, stop: int) -> int:
+        first, codec = start // self.granule, self._codec
+        count, stored = -(-stop // self.granule) - first, base + first * codec.nbytes
+        lead = first * self.granule % ALIGNMENT  # a part is aligned as it would be in the whole
+        memory = torch.empty(lead + count * self.granule, dtype=torch.uint8, device=self._device)
+        values = memory.data_ptr() + lead
+        if count and self._launch:
+            threads = count * codec.values // PER_THREAD
+            self._launch(threads, stored, values, first, threads, *self._arguments)
+        elif count:
+            self._decode_in_torch(stored, values, first, count)
+        address = _Address(values + start % self.granule)
+        address.memory = memory
+        return address
+
+    def _decode_in_torch(self, source: int, target: int, first: int, count: int) -> None:
+        codec, (working, *later) = self._codec, self._stored.dtypes
+        stored = tensor_at(self._device, source, count * codec.nbytes, torch.uint8, [count, codec.nbytes])
+        values = tensor_at(self._device, target, count * self.granule, self._stored.dtype, [count, codec.values])
+        step = max(_VALUES_AT_ONCE[self._device.type] // codec.values, 1)
+        for at in range(0, count, step):
+            part = codec.decode(stored[at : at + step].flatten(), first + at, working)
+            for dtype in later[:-1]:
+                part = part.to(dtype)
+            values[at : at + step] = part.view(-1, codec.values)
+
+    def doubt(self) -> None:
+        self.is_doubted, self._checked_edits = True, None
+
+    def still_holds(self, weight: Any) -> bool:
+        """Return whether the weight has the values in its files. A state dict's are compared with those."""
+        copy = weight.copy
+        if copy.stored is not self._stored:
+            return False
+        if copy.loan and weight.edits() != self._checked_edits:
+            if not all(weight.store.threads.spread(copy.loan.is_unchanged, copy.nbytes)):
+                return False
+            self._checked_edits = weight.edits()
+        self.is_doubted = copy.loan is not None
+        return True
