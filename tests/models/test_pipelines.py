@@ -1,10 +1,15 @@
 """Real architectures from diffusers, with random weights."""
 
+import copy
+import functools
+
+import accelerate
 import pytest
 import torch
 import transformers
 
 import aimdo
+from aimdo.models.patches import step_forward
 from aimdo.models.subclasses import offloaded_weights
 from tests.models.comparison import differences, tensors, watching_the_process
 from tests.support import allow
@@ -164,3 +169,70 @@ def test_a_pipeline_that_cannot_be_loaded_leaves_the_settings_as_they_were(host,
     with pytest.raises(OSError, match="scheduler_config"):
         aimdo.from_pretrained(type(original), tmp_path, device="cpu", budget="64MiB", policy="lru")
     assert (host.budget, host.policy.name) == (None, "auto")
+
+
+OFFLOADING = {
+    "model": lambda pipeline, device: pipeline.enable_model_cpu_offload(device=device),
+    "sequential": lambda pipeline, device: pipeline.enable_sequential_cpu_offload(device=device),
+    "group": lambda pipeline, device: pipeline.enable_group_offload(
+        torch.device(device), offload_type="leaf_level"
+    ),
+}
+
+
+@pytest.mark.parametrize("back_end", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", OFFLOADING)
+@pytest.mark.parametrize("order", ["before", "after", "before one model", "after one model"])
+def test_a_script_that_still_has_diffusers_offloading(pager, pictured, kind, order, caplog):
+    if (kind, order, pager.device) == ("sequential", "before one model", "cpu"):
+        pytest.skip("diffusers' sequential offloading does not run on the CPU")
+    original, options, lora, expected = pictured(pager.device)
+    pipeline = copy.deepcopy(original)
+    target = pipeline.unet if "one model" in order else pipeline
+    steps = [lambda: OFFLOADING[kind](pipeline, pager.device), lambda: aimdo.offload(target, device=pager.device)]
+    for step in steps if "before" in order else reversed(steps):
+        step()
+    if order == "before one model":  # the others are still diffusers'
+        assert torch.equal(picture(pipeline, options), expected[0]) and offloaded_weights(pipeline.unet)
+        return
+    assert sum("is skipped" in line for line in caplog.messages) == ("after" in order)
+    pipeline.maybe_free_model_hooks()
+    pipeline.remove_all_hooks()
+    pipeline.to(pager.device).load_lora_weights(dict(lora))
+    assert torch.equal(picture(pipeline, options), expected[1])
+    models = [each for each in pipeline.components.values() if isinstance(each, torch.nn.Module)]
+    assert len(pager.vbars) == 4 and all(offloaded_weights(each) and step_forward(each) for each in models)
+
+
+@pytest.fixture(scope="module")
+def pictured():
+    """A pipeline, its options, a LoRA, and its pictures on a device without and with that."""
+
+    @functools.cache
+    def on(device):
+        original, options = sdxl()
+        for each in original.unet, original.vae, original.text_encoder, original.text_encoder_2:
+            each.eval()
+        name = "unet.mid_block.attentions.0.transformer_blocks.0.attn1.to_q"
+        lora = {f"{name}.lora_A.weight": torch.randn(4, 64), f"{name}.lora_B.weight": torch.randn(64, 4)}
+        reference = copy.deepcopy(original).to(device)
+        plain = picture(reference, options)
+        reference.load_lora_weights(dict(lora))
+        expected = plain, picture(reference, options)
+        assert not torch.equal(*expected)
+        return original, options, lora, expected
+
+    return on
+
+
+@pytest.mark.parametrize("back_end", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_pipeline_with_a_device_map(pager, pictured):
+    original, options, _, expected = pictured(pager.device)
+    pipeline = copy.deepcopy(original)
+    pipeline.hf_device_map = {"unet": pager.device, "vae": "cpu"}
+    for name, place in pipeline.hf_device_map.items():  # as `device_map="balanced"` does, which needs a GPU
+        accelerate.dispatch_model(
+            pipeline.components[name], {"": place}, main_device=pager.device, force_hooks=True
+        )
+    aimdo.offload(pipeline, device=pager.device)
+    assert torch.equal(picture(pipeline.to(pager.device), options), expected[0])
