@@ -32,7 +32,8 @@ class Checkpoint:
         self.unlisted: list[Stored] = []  # in a shard, but not in its index
         self.metadata: dict[tuple[str, str], str] = {}  # each key and value, with the name of a file that has it
         self._roots: set[str] = set()
-        for path in dict.fromkeys(Path(location).expanduser() for location in locations):
+        paths = (Path(location).expanduser() for location in locations)
+        for path in dict.fromkeys(shard for named in paths for shard in _with_its_series(named)):
             if not path.exists():
                 raise FileNotFoundError(f"there is no file or folder {str(path)!r}.")
             for each in _choose(path, variant) if path.is_dir() else [path]:
@@ -84,6 +85,16 @@ class Checkpoint:
                 )
 
 
+def _with_its_series(path: Path) -> list[Path]:
+    """Return a path, or all shards if it is one of a GGUF model. That has no index, and goes by its first."""
+    shard = _SHARD.fullmatch(path.name)
+    if not (shard and shard[5].lower() == ".gguf" and path.is_file()):
+        return [path]
+    stem, number, of, count, ending = shard.groups()
+    others = (path.with_name(f"{stem}{n:0{len(number)}}{of}{count}{ending}") for n in range(1, int(count) + 1))
+    return [path, *others]
+
+
 def _choose(folder: Path, variant: str | None) -> list[Path]:
     """Return the files of the checkpoint in a folder, which may hold adapters and other variants too."""
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
@@ -121,7 +132,8 @@ def _check_series(files: list[Path]) -> None:
     shards = [(shard, path) for path in files if (shard := _SHARD.fullmatch(path.name))]
     series = {(shard[1], len(shard[2]), shard[3], shard[4], shard[5]): path for shard, path in shards}
     for (stem, digits, of, count, ending), path in series.items():
-        for number in range(1, int(count)):  # some series count from 0, and end one short
+        from_zero = f"{stem}{0:0{digits}}{of}{count}{ending}" in names  # such a series ends one short
+        for number in range(1, int(count) + (not from_zero)):
             name = f"{stem}{number:0{digits}}{of}{count}{ending}"
             if name not in names:
                 raise FileNotFoundError(f"the shard {str(path.with_name(name))!r} is missing.")

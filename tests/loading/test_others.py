@@ -299,6 +299,23 @@ def test_a_device_map_of_transformers(device, llama, tmp_path, head):
     assert generated(generator(model)) == generated(generator(reference, device=device))
 
 
+@pytest.mark.parametrize("kind", ["load_in_4bit", "load_in_8bit", "torchao"])
+def test_quantized_weights_come_back_from_the_meta_device(device, llama, kind):
+    def load():
+        if kind == "torchao":
+            quantization = pytest.importorskip("torchao.quantization")
+            model = transformers.LlamaForCausalLM.from_pretrained(llama).to(device)
+            quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+            return model
+        pytest.importorskip("bitsandbytes")
+        config = transformers.BitsAndBytesConfig(**{kind: True}, bnb_4bit_use_double_quant=True)
+        return transformers.LlamaForCausalLM.from_pretrained(llama, quantization_config=config, device_map=device)
+
+    tokens, model = torch.arange(5, device=device)[None], cpu_offload(load(), device)
+    assert model.model.layers[0].mlp.up_proj.weight.device.type == "meta"
+    assert torch.equal(aimdo.offload(model, device=device)(tokens).logits, load()(tokens).logits)
+
+
 def test_a_pipeline_of_transformers(device, llama):
     pipeline = generator(str(llama), device="cpu")
     expected = generated(generator(str(llama), device=device))

@@ -6,6 +6,7 @@ import os
 import struct
 from pathlib import Path, PureWindowsPath
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -181,6 +182,20 @@ def test_a_pickle_never_runs_code(tmp_path, zipped, name):
     for weights in tmp_path / name, tmp_path:
         assert_refused(weights, ValueError, name, "pickle")
     assert not (tmp_path / "exploded").exists()
+
+
+def test_a_series_of_gguf_files_goes_by_its_folder_or_any_of_them(tmp_path, reference):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "chain", split_max_tensors=3)
+    for key, tensor in reference.state_dict().items():
+        writer.add_tensor(key, tensor.numpy())
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    first, second = tmp_path / "m-00001-of-00002.gguf", tmp_path / "m-00002-of-00002.gguf"
+    for weights in tmp_path, first, [second, first]:
+        assert_loads(weights, reference)
+    gc.collect()  # Windows deletes no file that is open
+    second.unlink()
+    for weights in tmp_path, first:
+        assert_refused(weights, FileNotFoundError, second.name)
 
 
 def test_a_missing_shard_or_key(tmp_path, shards):

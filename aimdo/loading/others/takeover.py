@@ -8,7 +8,7 @@ import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.loading.others import hooks
 from aimdo.loading.weights import Load
+from aimdo.models.internals import as_parameter
 from aimdo.models.pageable import is_pageable, recurrent_parameters
 from aimdo.models.subclasses import weights_in
 from aimdo.storage.files import File, FileSet
@@ -39,6 +40,9 @@ class _Values:
     def __getitem__(self, key: str) -> Tensor:
         value: Tensor = self._weights[key]
         return value.to("cpu", copy=True) if self.entry_on_disk(key) else value  # it may be a file's mapping
+
+    def keys_under(self, key: str) -> list[str]:
+        return [each for each in self._weights if each.startswith(f"{key}.")]
 
     def entry_on_disk(self, key: str) -> dict[str, Any] | None:
         return None if key in self._in_ram else self._index.get(key)
@@ -103,7 +107,7 @@ class Takeover:
             elif type(tensor) in (Tensor, nn.Parameter):
                 value = _plain(weights[key], tensor, made)
             else:
-                value = self._rebuilt(name, weights, key)
+                value = self._rebuilt(name, tensor, weights, key)
             self._assign(name, made.setdefault(id(tensor), value))
         for name, tensor in unlisted:
             self._assign(name, made.get(id(tensor), tensor))
@@ -120,20 +124,29 @@ class Takeover:
                         if tensor.is_meta:
                             yield f"{path}.{name}".lstrip("."), tensor, _Values(weights), prefix + name
 
-    def _assign(self, name: str, value: Tensor) -> None:
-        path, _, own_name = name.rpartition(".")
-        setattr(self._module.get_submodule(path), own_name, value)
+    def _owner(self, name: str) -> nn.Module:
+        return self._module.get_submodule(name.rpartition(".")[0])
 
-    def _rebuilt(self, name: str, weights: _Values, key: str) -> Tensor:
-        """Have accelerate build a quantized parameter again, as its hook does for a call."""
+    def _assign(self, name: str, value: Tensor) -> None:
+        """Set a parameter or buffer. accelerate may have left a tensor among the parameters that is not one."""
+        owner, own_name = self._owner(name), name.rpartition(".")[2]
+        is_parameter = own_name in dict(owner.named_parameters(recurse=False, remove_duplicate=False))
+        needs_mark = is_parameter and not isinstance(value, nn.Parameter)
+        setattr(owner, own_name, as_parameter(value) if needs_mark else value)
+
+    def _rebuilt(self, name: str, like: Any, weights: _Values, key: str) -> Tensor:
+        """Build a parameter of another class again. bitsandbytes' scales went to the meta device with it."""
         from accelerate.utils import set_module_tensor_to_device
 
-        value, scales = weights[key], key.removesuffix("weight") + "SCB"
-        statistics = weights[scales] if value.dtype == torch.int8 and scales in weights else None
-        set_module_tensor_to_device(self._module, name, "cpu", value=value, fp16_statistics=statistics)
-        path, _, own_name = name.rpartition(".")
-        rebuilt: Tensor = getattr(self._module.get_submodule(path), own_name)
-        return rebuilt
+        kind, value, owner = type(like), weights[key], self._owner(name)
+        scales = key.removesuffix("weight") + "SCB"
+        if kind.__name__ == "Params4bit" and f"{key}.absmax" in weights:
+            statistics = {each[len(key) + 1 :]: weights[each] for each in weights.keys_under(key)}
+            return cast(Tensor, kind.from_prequantized(value, statistics, device="cpu", module=owner))
+        if kind.__name__ == "Int8Params" and scales in weights:
+            return cast(Tensor, kind(value, False, has_fp16_weights=False, CB=value, SCB=weights[scales]))
+        set_module_tensor_to_device(self._module, name, "cpu", value=value)
+        return cast(Tensor, getattr(owner, name.rpartition(".")[2]))
 
     def _on_disk(self, weights: _Values, key: str, like: Tensor) -> Stored | None:
         """Return where accelerate keeps a tensor on disk, if it does."""
