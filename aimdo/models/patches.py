@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from aimdo.backends.dynamo import compile_callees_only, never_compiled
-from aimdo.models import fast_path
+from aimdo.models import fast_path, saving
 from aimdo.models.conversion import GuardedApply
 from aimdo.models.subclasses import map_leaves, offloaded_weights, weights_in
 from aimdo.models.tensor import WeightTensor
@@ -117,9 +117,11 @@ def patch(module: nn.Module) -> None:
             fast_path.speed_up(module)
     if "_apply" not in vars(module) and any(map(weights_in, module.parameters())):
         module._apply = GuardedApply(module)  # type: ignore[method-assign,assignment]
+        saving.attach(module)
 
 
 def unpatch(module: nn.Module) -> None:
+    saving.detach(module)
     attributes = vars(module)
     forward = attributes.get("forward")
     if isinstance(forward, StepForward):

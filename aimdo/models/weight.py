@@ -31,22 +31,21 @@ class TensorWeight(Weight):
     model: PagedModel
     copy: HostCopy
 
-    def __init__(self, model: PagedModel, name: str, copy: HostCopy, host: torch.Tensor, skew: int = 0) -> None:
-        """`host` is a tensor on the host copy, or an empty one if that is stored."""
+    def __init__(self, model: PagedModel, name: str, copy: HostCopy, origin: int = 0, skew: int = 0) -> None:
+        """`origin` is where it begins in the storage that its views count from."""
         super().__init__(model, name, plain(copy.nbytes, skew), copy)
         self.store = cast(Store, model.streamer.source)
         self.compiled_views: dict[object, torch.Tensor] = {}  # the views that compiled graphs use
         self.is_inner = False  # it is an inner tensor of a wrapper subclass, such as a quantized parameter
-        self._host = host  # its version counter shows edits through aliases, such as a state dict
-        self._host_address = host.data_ptr()
-        self._origin = copy.address - host.untyped_storage().data_ptr()  # where it begins in its storage
+        self._host = copy.host  # its version counter shows edits through aliases, such as a state dict
+        self._origin = origin
         self._lent_storage: Callable[[], torch.UntypedStorage | None] = lambda: None
 
     def edits(self) -> int:
         return self._host._version
 
     def host_copy(self) -> HostCopy:
-        if self._host.data_ptr() != self._host_address:
+        if self.copy.was_moved:
             raise RuntimeError(
                 f"the memory of {self.name!r} was moved through a tensor from before aimdo.offload(), by "
                 "share_memory_() perhaps. Call aimdo.restore() and aimdo.offload() on the model."
@@ -56,8 +55,7 @@ class TensorWeight(Weight):
     def before_edit(self) -> None:
         """Make the host copy writable, and stop trusting the copies on the device."""
         self.model.invalidate(self)
-        if not self.copy.loan:  # a loan takes the edit itself, so that the borrower sees it
-            self.store.own(self.copy)
+        self.store.prepare_edit(self.copy)
         torch.autograd.graph.increment_version(self._host)  # another model may share these bytes
 
     def use_by(self, view: torch.Tensor) -> TensorUse:
@@ -76,21 +74,28 @@ class TensorWeight(Weight):
             _, start, stop = self.use_by(view)
             if self.copy.stored:
                 return tensor_in(self.store.read(self.copy, start, stop - start), 0, view)
-            return tensor_in(cast(torch.UntypedStorage, self.copy.memory), self._origin + start, view)
+            host = self.copy.host
+            return tensor_in(host.untyped_storage(), int(host.storage_offset()) + start, view)
 
     def alias(self, view: torch.Tensor) -> torch.Tensor:
         """Return `view` on the CPU for a user. Its storage borrows the bytes, and so cannot move or free them."""
         with self.model.streamer.lock:
             copy = self.host_copy()
-            storage = self.store.lend(copy) if copy.stored else self._lent_storage()
-            if storage is None or storage.data_ptr() != copy.address:
-                whole = tensor_at("cpu", copy.address, copy.nbytes, torch.uint8, [copy.nbytes], owner=copy.memory)
-                storage = whole.untyped_storage()
-                self._lent_storage = weakref.ref(storage)
+            storage = self.store.lend(copy) if copy.stored else self._lend_own(copy)
         with outside_inference_mode():
             alias = self._host.detach()  # shares its version counter
             alias.data = tensor_in(storage, self.use_by(view).start, view)
         return alias
+
+    def _lend_own(self, copy: HostCopy) -> torch.UntypedStorage:
+        self.store.forget_reads(copy)
+        storage, address = self._lent_storage(), copy.host.data_ptr()
+        if storage is None or storage.data_ptr() != address:
+            with outside_inference_mode():
+                owner = copy.host.detach()  # one more tensor on its storage, which keeps it from being spilled
+            storage = tensor_at("cpu", address, copy.nbytes, torch.uint8, [0], owner=owner).untyped_storage()
+            self._lent_storage = weakref.ref(storage)
+        return storage
 
     def note_matmul(self, output: torch.Tensor, channels: int) -> None:
         """Count a matmul of this weight into `output`, which has its channels along that dimension."""
@@ -113,27 +118,40 @@ def adopt_group(
         weight, meta = adopt(model, name, stored)
         with outside_inference_mode():
             return weight, [meta.view(-1).view(x.dtype).as_strided(x.shape, x.stride()) for x in tensors]
+    weight, metas = _adopt_tensors(model, name, tensors)
+    weight.store.spiller.fit_offloaded(weight.copy, sum(isinstance(x, torch.nn.Parameter) for x in tensors))
+    return weight, metas
+
+
+def _adopt_tensors(
+    model: PagedModel, name: str, tensors: Sequence[torch.Tensor]
+) -> tuple[TensorWeight, list[torch.Tensor]]:
     model.prepare_to_adopt()
     hosts = on_host(tensors)
-    whole = span(hosts)
-    copy = HostCopy(model.cache, len(whole), memory=hosts[0].untyped_storage(), address=whole.start)
+    whole, storage, metas = span(hosts), hosts[0].untyped_storage(), [meta_like(host) for host in hosts]
+    origin = whole.start - storage.data_ptr()
+    with outside_inference_mode():
+        host = hosts[0].detach()  # shares its version counter
+        host.data = tensor_in(storage, origin, torch.empty(len(whole), dtype=torch.uint8, device="meta"))
+    copy = HostCopy(model.cache, len(whole), memory=storage, address=whole.start, host=host)
     # `.to(device)` aligns a tensor that it moves, and leaves one that is already there as it is.
     in_place = str(tensors[0].device) == model.device.name
-    weight = TensorWeight(model, name, copy, hosts[0], skew=skew_of(tensors) if in_place else 0)
-    metas = [meta_like(host) for host in hosts]
+    weight = TensorWeight(model, name, copy, origin, skew_of(tensors) if in_place else 0)
     return model.add(weight, [meta.untyped_storage() for meta in metas]), metas
 
 
-def adopt(model: PagedModel, name: str, value: torch.Tensor | Stored) -> tuple[TensorWeight, torch.Tensor]:
+def adopt(
+    model: PagedModel, name: str, value: torch.Tensor | Stored, replaces: HostCopy | None = None
+) -> tuple[TensorWeight, torch.Tensor]:
     """Make a weight of one tensor, in memory or in files. Return it, and its meta tensor."""
     if not isinstance(value, Stored):
-        weight, (meta,) = adopt_group(model, name, [value])
+        weight, (meta,) = _adopt_tensors(model, name, [value])
+        weight.store.spiller.fit_new(weight.copy, replaces)
         return weight, meta
     model.prepare_to_adopt()
     with outside_inference_mode():
-        empty = torch.empty(0, device="cpu")
         meta = torch.empty(value.shape, dtype=value.dtype, device="meta")
-    weight = TensorWeight(model, name, HostCopy(model.cache, value.nbytes, value), empty)
+    weight = TensorWeight(model, name, HostCopy(model.cache, value.nbytes, value))
     if isinstance(value, Encoded):
         weight.encoding = Decoding(model, value)
     return model.add(weight, [meta.untyped_storage()]), meta
@@ -141,7 +159,7 @@ def adopt(model: PagedModel, name: str, value: torch.Tensor | Stored) -> tuple[T
 
 def replace(old: TensorWeight, value: torch.Tensor | Stored) -> tuple[TensorWeight, torch.Tensor]:
     """Adopt `value` in the place of `old`."""
-    new, meta = adopt(old.model, old.name, value)
+    new, meta = adopt(old.model, old.name, value, old.copy)
     old.compiled_views.clear()
     new.is_inner = old.is_inner
     old.model.hand_over(old, new)

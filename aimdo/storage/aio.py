@@ -2,7 +2,7 @@
 
 A Python thread needs the GIL between two reads, and hardly gets it while the model launches kernels. These
 threads never need it. glibc gives each descriptor one thread, so a file is read through several duplicates.
-Anything but a whole, plain read is left to `Stored.read`, which retries and reports.
+Anything but a whole, plain read is left to the source's own `read`, which retries and reports.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ from aimdo.backends.platforms import glibc_aio
 from aimdo.backends.platforms.base import bytes_at
 from aimdo.storage.descriptors import is_near_limit
 from aimdo.storage.files import File
+from aimdo.storage.scratch import ScratchFile
 
-_Lane = tuple[File, int]  # one duplicate of a file's descriptor, and so one thread
+_Lane = tuple[File | ScratchFile, int]  # one duplicate of a file's descriptor, and so one thread
 
 
 class Aio:
@@ -29,17 +30,19 @@ class Aio:
         self._descriptors: dict[_Lane, int] = {}
         self._queues: dict[_Lane, list[int]] = {}  # the requests on each descriptor, in order
 
-    def start(self, stored: Any, start: int, nbytes: int, address: int) -> Read | None:
-        """Start a read, or return `None` if it cannot go this way. It needs a `Stored` that is not converted."""
-        if not (getattr(stored, "verbatim", None) and glibc_aio.claim()):
+    def start(self, source: Any, start: int, nbytes: int, address: int) -> Read | None:
+        """Start a read, or return `None` unless `source` is a `Stored` that is not converted, or is in scratch."""
+        extent = getattr(source, "verbatim", None)
+        place = (extent.file, extent.offset) if extent else getattr(source, "in_scratch", lambda: None)()
+        if not (place and glibc_aio.claim()):
             return None
         self._turn += 1
-        file, key, offset, _ = stored.verbatim
-        lane, verifications = (file, self._turn % self._threads), file.verifications
+        file, offset = place
+        lane, verifications = (file, self._turn % self._threads), file.verifications if extent else None
         try:
             if lane not in self._descriptors:
-                descriptor = file.opened(key, offset)
-                duplicate = os.dup(descriptor.number)
+                opened = file.opened(extent.key, offset) if extent else None
+                duplicate = os.dup(opened.number if opened else file.descriptor)
                 if is_near_limit(duplicate):
                     os.close(duplicate)
                     return None
@@ -51,7 +54,7 @@ class Aio:
         if not glibc_aio.submit(request, self._descriptors[lane], offset + start, address, nbytes):
             self.retire(request, lane)
             return None
-        return Read(self, request, lane, stored, start, bytes_at(address, nbytes), verifications)
+        return Read(self, request, lane, source, start, bytes_at(address, nbytes), verifications)
 
     def cancel(self, request: int, lane: _Lane) -> None:
         """Cancel a request only if it is the last of its lane. glibc would never start those behind it."""
@@ -76,12 +79,19 @@ class Read:
     """One read in progress, with the methods of a `Future` that the read ring uses."""
 
     def __init__(
-        self, aio: Aio, request: int, lane: _Lane, stored: Any, start: int, target: memoryview, verifications: int
+        self,
+        aio: Aio,
+        request: int,
+        lane: _Lane,
+        source: Any,
+        start: int,
+        target: memoryview,
+        verifications: int | None,
     ) -> None:
-        """`stored` is a `Stored`. Importing that would import torch, which `comfy_aimdo` must not do."""
+        """`source` is a `Stored` or a `Spilled`. Importing those imports torch, which `comfy_aimdo` must not."""
         self._aio, self._request, self._lane = aio, request, lane
-        self._stored, self._start, self._target = stored, start, target
-        self._verifications = verifications  # the file's, before the read began
+        self._source, self._start, self._target = source, start, target
+        self._verifications = verifications  # the file's, before the read began. Nobody else writes to scratch
         self._count: int | None = None
 
     def cancel(self) -> bool:
@@ -98,8 +108,11 @@ class Read:
 
     def result(self) -> None:
         self._wait()
-        file, key, offset, _ = self._stored.extents[0]
-        if self._count == len(self._target) and self._verifications == file.verifications:
-            file.admit(key, offset + self._start, self._target, self._verifications)
-        else:
-            self._stored.read(self._start, self._target)
+        if self._count != len(self._target):
+            self._source.read(self._start, self._target)
+        elif self._verifications is not None:
+            file, key, offset, _ = self._source.verbatim
+            if self._verifications == file.verifications:
+                file.admit(key, offset + self._start, self._target, self._verifications)
+            else:
+                self._source.read(self._start, self._target)

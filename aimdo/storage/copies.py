@@ -1,24 +1,32 @@
 """The host copy of each weight, and the `ModelCache` that lists the copies of one model."""
 
+# ruff: noqa: SLF001  (torch's version counter has no public getter)
+
 from __future__ import annotations
 
 import ctypes
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from typing import NamedTuple
 
 import numpy
 import torch
 
+from aimdo.backends import platforms
 from aimdo.backends.mappings import Mapping
-from aimdo.backends.platforms.base import bytes_at
+from aimdo.backends.platforms.base import address_of, bytes_at
+from aimdo.backends.tensors import outside_inference_mode
+from aimdo.storage import scratch
+from aimdo.storage.checksums import checksum
 from aimdo.storage.progress import Progress
 from aimdo.storage.stored import Stored
 from aimdo.util.call_history import ModelCalls
+from aimdo.util.sizes import KiB
 
+_COMPARED_AT_ONCE = 256 * KiB  # by each of many threads, in memory that no budget counts
 _STALE_STEPS = 8  # a weight that has not been streamed for this many steps no longer counts as streamed
 
 
@@ -31,11 +39,17 @@ class Loan:
     """
 
     stored: Stored
-    memory: Mapping
+    memory: Mapping | scratch.Block
     address: int  # within `memory`
     maps_checkpoint: bool = False  # whether `memory` is a mapping of the weight's own file
     owner: object = None  # only kept alive
     borrower: Callable[[], torch.UntypedStorage | None] = lambda: None  # a weak reference to the user's storage
+    checksums: dict[int, int] = field(default_factory=dict)  # of each chunk as it was lent, if reading is slow
+    overlay: scratch.Block | None = None  # has taken the place of the checkpoint's pages, for the sake of edits
+
+    @property
+    def is_in_file(self) -> bool:
+        return isinstance(self.memory, scratch.Block) or self.memory.is_file
 
     def check(self) -> None:
         """Raise if the mapped file has changed. Touching the mapping of a shortened file kills the process."""
@@ -50,10 +64,25 @@ class Loan:
         InMemory(self.address, self).read(start, target)
         self.check()
 
+    def fill(self, start: int, nbytes: int) -> None:
+        """Read a chunk in. If that takes a conversion, keep its checksum, so that `is_unchanged` takes none."""
+        chunk = bytes_at(self.address + start, nbytes)
+        self.stored.read(start, chunk)
+        if not self.stored.verbatim:
+            self.checksums[start] = checksum([chunk])
+
     def is_unchanged(self, start: int, nbytes: int) -> bool:
-        original = numpy.empty(nbytes, numpy.uint8)
-        self.stored.read(start, original.data)
-        return numpy.array_equal(original, numpy.frombuffer(bytes_at(self.address + start, nbytes), "u1"))
+        """Return whether the files have the bytes of a chunk. Raise if they have changed."""
+        chunk = bytes_at(self.address + start, nbytes)
+        if self.checksums:
+            self.stored.check()
+            return checksum([chunk]) == self.checksums[start]
+        for at in range(0, nbytes, _COMPARED_AT_ONCE):
+            original = numpy.empty(min(_COMPARED_AT_ONCE, nbytes - at), numpy.uint8)
+            self.stored.read(start + at, original.data)
+            if not numpy.array_equal(original, numpy.frombuffer(chunk[at : at + len(original)], numpy.uint8)):
+                return False
+        return True
 
 
 class InMemory(NamedTuple):
@@ -66,9 +95,43 @@ class InMemory(NamedTuple):
         ctypes.memmove(numpy.frombuffer(target, numpy.uint8).ctypes.data, self.address + start, len(target))
 
 
+class Spilled:
+    """The bytes of a weight that are its only copy and take no RAM, as they are after some count of edits.
+
+    They lie in a scratch file, or in a file that a library has mapped. After an edit the weight gets a new one of
+    these, so what was read ahead from the old one is not used.
+    """
+
+    def __init__(self, host: torch.Tensor) -> None:
+        self.address, self.version = host.data_ptr(), host._version
+        self._storage = host.untyped_storage()  # a thread may still be reading when the weight moves
+        self._block = scratch.block_under(self._storage)
+
+    def in_scratch(self) -> tuple[scratch.ScratchFile, int] | None:
+        """Return the scratch file and the offset at which the bytes can be read, if writes to them go there."""
+        file = self._block.file if self._block else None
+        return (file, self.address - file.address) if file and not file.is_frozen else None
+
+    def read(self, start: int, target: memoryview) -> None:
+        if place := self.in_scratch():  # from a disk, one read is far quicker than a fault for each page
+            file, offset = place
+            platforms.current().read_into(file.descriptor, offset + start, address_of(target), len(target))
+        else:
+            InMemory(self.address, self).read(start, target)
+
+
+def _no_bytes() -> torch.Tensor:
+    with outside_inference_mode():
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
 @dataclass(eq=False)
 class HostCopy:
-    """A weight's bytes on the host. If it is `stored` in files, `memory` is a cache, a `loan`, or absent."""
+    """A weight's bytes on the host.
+
+    If it is `stored` in files or `spilled`, `memory` is a cache, a `loan`, or absent. Otherwise `memory` is the
+    storage of `host`.
+    """
 
     cache: ModelCache
     nbytes: int
@@ -84,14 +147,37 @@ class HostCopy:
     was_read: bool = False
     streamed_at_step: int | None = None
     """The model's step at the latest upload, if that upload was for one use only."""
+    host: torch.Tensor = field(default_factory=_no_bytes)
+    """A tensor of its bytes, unless it is `stored`. Aliases of the weight share this one's version counter."""
+    spilled: Spilled | None = None
+
+    @property
+    def backing(self) -> Stored | Spilled | None:
+        """Where the bytes are when they are not in RAM."""
+        return self.stored or self.spilled
+
+    @property
+    def was_moved(self) -> bool:
+        """Whether torch has given `host` other memory, at the request of an alias."""
+        return not self.stored and self.host.data_ptr() != (self.spilled or self).address
+
+    @property
+    def is_writable(self) -> bool:
+        """Whether it can be edited where it is, with no more memory."""
+        return not self.stored and not (self.spilled and not self.spilled.in_scratch())
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it is spilled, and was edited since it was last read."""
+        return self.spilled is not None and self.spilled.version != self.host._version
 
     @property
     def is_mapped_file(self) -> bool:
-        return isinstance(self.memory, Mapping) and self.memory.is_file
+        return isinstance(self.memory, scratch.Block) or (isinstance(self.memory, Mapping) and self.memory.is_file)
 
     @property
     def is_cached(self) -> bool:
-        return self.stored is not None and self.memory is not None and self.loan is None
+        return self.backing is not None and self.memory is not None and self.loan is None
 
     @property
     def ram_bytes(self) -> int:
@@ -112,6 +198,7 @@ class ModelCache(ModelCalls):
         self.progress = Progress(name)
         self.steps = 0
         self.full_at_step = -1  # the latest step in which a streamed weight found too few victims
+        self.missed_bytes = 0  # those of the spilled weights that this step has streamed, and could not cache
 
     def requeue(self, copy: HostCopy, is_cached: bool) -> None:
         """Update the order after a copy has entered the cache, left it, or been uploaded."""

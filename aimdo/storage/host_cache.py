@@ -16,11 +16,15 @@ import weakref
 from collections.abc import Iterator
 from time import monotonic
 
+import torch
+
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.ram import SystemMemory
+from aimdo.backends.tensors import outside_inference_mode
 from aimdo.device import Device
 from aimdo.errors import DriverError
-from aimdo.storage.copies import HostCopy, Loan, ModelCache
+from aimdo.storage.copies import HostCopy, Loan, ModelCache, Spilled
+from aimdo.storage.scratch import Block
 from aimdo.util.call_history import CallHistory
 from aimdo.util.sizes import format_size
 
@@ -42,8 +46,9 @@ class HostCache:
         self._models: weakref.WeakSet[ModelCache] = weakref.WeakSet()  # those with weights in files
         self._fixed_bytes = 0  # the bytes that cannot be evicted, because no file can replace them
         self._anonymous_bytes = 0  # the cached bytes that are not a file's own pages
+        self._brought_bytes = 0  # of the fixed bytes, as many as there were after the latest offload from RAM
         self._system = SystemMemory()
-        self._default_limit, self._next_poll = 0, 0.0
+        self._default_limit, self._default_fixed_limit, self._next_poll = 0, 0, 0.0
         self._warnings: set[str] = set()
 
     @property
@@ -52,12 +57,20 @@ class HostCache:
         settings = self._device.settings
         if settings.host_budget is not None:
             return settings.host_budget
+        self._poll()
+        return self._default_limit
+
+    def _poll(self) -> None:
         if monotonic() > self._next_poll:
             # The system counts a file's pages as available even while they are locked.
             available = self._system.read().free + self._anonymous_bytes
             self._default_limit = self._fixed_bytes + int(DEFAULT_SHARE * available)
+            self._default_fixed_limit = int(DEFAULT_SHARE * (self._fixed_bytes + available))
             self._next_poll = monotonic() + _POLL_SECONDS
-        return self._default_limit
+
+    @property
+    def has_budget(self) -> bool:
+        return self._device.settings.host_budget is not None
 
     @property
     def room(self) -> int:
@@ -66,6 +79,27 @@ class HostCache:
     @property
     def room_without_cache(self) -> int:
         return self.limit - self._fixed_bytes
+
+    @property
+    def room_for_fixed(self) -> int:
+        """The room for more bytes that cannot be evicted. By default, weights keep the RAM that they came with."""
+        if self.has_budget:
+            return self.room_without_cache
+        self._poll()
+        return max(self._default_fixed_limit, self._brought_bytes) - self._fixed_bytes
+
+    @property
+    def can_lock_all(self) -> bool:
+        """Whether the limit has room for a second copy of the fixed bytes, which locking a mapped file makes."""
+        return self._fixed_bytes <= self.room_without_cache
+
+    def note_offload(self) -> None:
+        """Note that the fixed bytes are in RAM by the user's own choice."""
+        self._brought_bytes = self._fixed_bytes
+
+    @property
+    def has_backed_weights(self) -> bool:
+        return bool(self._models)
 
     @property
     def is_enabled(self) -> bool:
@@ -88,6 +122,7 @@ class HostCache:
             self.release(copy)
             self._count(copy, -1)
             self.copies.remove(copy)
+            self._brought_bytes = min(self._brought_bytes, self._fixed_bytes)
             copy.cache.to_recheck.discard(copy)
 
     def release(self, copy: HostCopy) -> None:
@@ -97,20 +132,31 @@ class HostCache:
         else:
             self.unlock(copy)
 
-    def put(self, copy: HostCopy, memory: Mapping | None, loan: Loan | None = None) -> None:
-        """Replace the memory of a stored weight. `None` leaves it in its files only."""
+    def put(self, copy: HostCopy, memory: Mapping | Block | None, loan: Loan | None = None) -> None:
+        """Replace the memory of a stored or spilled weight. `None` leaves it in its files only."""
         self.unlock(copy)
         self._count(copy, -1)
         copy.memory, copy.loan = memory, loan
         copy.address = loan.address if loan else memory.address if memory else 0
         self._count(copy, 1)
 
-    def detach(self, copy: HostCopy, memory: object, address: int) -> None:
-        """Make `memory` the only copy of a stored weight, and forget its files."""
+    def move(self, copy: HostCopy, host: torch.Tensor, *, is_spilled: bool) -> None:
+        """Make the bytes of `host` a weight's only copy, and forget the files or the memory that it had."""
         self.put(copy, None)
-        copy.memory, copy.address, copy.stored = memory, address, None
+        with outside_inference_mode():
+            copy.host.data = host  # which keeps the version counter
+        copy.stored, copy.spilled = None, Spilled(copy.host) if is_spilled else None
+        if is_spilled:
+            self._models.add(copy.cache)
+        else:
+            copy.memory, copy.address = host.untyped_storage(), host.data_ptr()
         self._count(copy, 1)
         self._next_poll = 0.0
+
+    def refresh(self, copy: HostCopy) -> None:
+        """Forget what was read of a spilled weight, because it may be edited."""
+        self.put(copy, None)
+        copy.spilled = Spilled(copy.host)
 
     def _count(self, copy: HostCopy, sign: int) -> None:
         """Add a copy's memory to the totals if `sign` is 1, or subtract it if `sign` is -1."""
@@ -124,9 +170,9 @@ class HostCache:
             copy.cache.requeue(copy, sign > 0 and copy.is_cached)
 
     def admit(self, copy: HostCopy, streamed: bool) -> bool:
-        """Return whether a stored weight may enter the cache, having evicted others for it if necessary."""
+        """Return whether a weight may enter the cache, having evicted others for it if necessary."""
         model = copy.cache
-        if not self.is_enabled:
+        if not self.is_enabled or (copy.spilled and self._backend.is_ram):  # that reads its pages as quickly
             return False
         if model.full_at_step == model.steps and model.callers:
             return self.room >= copy.nbytes
@@ -174,7 +220,7 @@ class HostCache:
             self._backend.lock_host(copy.address, copy.nbytes, read_only=copy.is_mapped_file)
         except DriverError as error:
             if not copy.is_mapped_file:
-                self._warn_once(
+                self.warn_once(
                     "page-locking failed with %s locked (%s). Weights that are not locked upload more slowly; "
                     "only speed is affected.",
                     format_size(self._counters.locked_bytes),
@@ -200,13 +246,13 @@ class HostCache:
                 self.unlock(copy)
 
     def warn_full(self) -> None:
-        self._warn_once(
+        self.warn_once(
             "the %s of RAM that weights may take (`host_budget`) is used up. The rest upload more slowly; only "
             "speed is affected.",
             format_size(self.limit),
         )
 
-    def _warn_once(self, message: str, *args: object) -> None:
+    def warn_once(self, message: str, *args: object) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
             log.warning(message, *args)

@@ -18,13 +18,13 @@ import tempfile
 import weakref
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache
 from typing import TYPE_CHECKING
 
 from aimdo.backends import platforms
-from aimdo.backends.platforms.base import at_fork
+from aimdo.backends.platforms.base import at_fork, bytes_at
 from aimdo.backends.platforms.interrupts import Uninterrupted, raise_if_from_handler
 from aimdo.backends.tensors import tensor_at
 from aimdo.storage.descriptors import ProcessLock
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("aimdo")
 
 _SMALLEST_FILE = 1 * MiB
+_MOST_OVERLAYS = 8192  # each takes two of the mappings that a process may have
 _GROWTH = 4  # a new file adds one part in this many to the space that there is
 
 
@@ -53,6 +54,7 @@ class ScratchFile:
         self.nbytes = nbytes
         self.is_frozen = False
         self.dropped: deque[tuple[int, int]] = deque()  # a finaliser can run anywhere, so it only appends here
+        self.overlays: weakref.WeakKeyDictionary[Block, int] = weakref.WeakKeyDictionary()  # see `put_under`
         self._gaps = [(0, nbytes)]  # the start and stop of each free part, in order
 
     def take(self, nbytes: int) -> int | None:
@@ -77,6 +79,8 @@ class ScratchFile:
         if not self.is_frozen:
             self.is_frozen = True
             self._platform.remap(self.address, self.nbytes, self.descriptor, 0, shared=False)
+            for block, address in list(self.overlays.items()):
+                self._platform.remap(address, block.nbytes, self.descriptor, block.offset, shared=False)
 
 
 class Block:
@@ -85,6 +89,7 @@ class Block:
     def __init__(self, file: ScratchFile, offset: int, nbytes: int) -> None:
         self.file, self.offset, self.nbytes = file, offset, nbytes
         self.address = file.address + offset
+        self.owner: object = None  # only kept alive
         weakref.finalize(self, file.dropped.append, (offset, offset + nbytes)).atexit = False
 
 
@@ -100,6 +105,26 @@ def allocate(nbytes: int) -> Block:
         _files[file] = None
         file.take(nbytes)
         return Block(file, 0, nbytes)
+
+
+def put_under(address: int, nbytes: int, owner: object, read: Callable[[int, memoryview], None]) -> Block | None:
+    """Move the whole pages within a range of a mapping to a scratch file, and leave them at their addresses.
+
+    `read(start, target)` gives the range's bytes, and `owner` keeps it mapped. The range is good for as long as
+    the block that is returned lives. If the system cannot do this, nothing changes and there is no block.
+    """
+    platform = platforms.current()
+    lead = -address % platform.page_size
+    nbytes = (nbytes - lead) // platform.page_size * platform.page_size
+    with _lock():  # so no fork can come between the copy and the mapping
+        if nbytes <= 0 or not platform.can_remap or sum(len(file.overlays) for file in _files) >= _MOST_OVERLAYS:
+            return None
+        block = allocate(nbytes)
+        read(lead, bytes_at(block.address, nbytes))
+        with Uninterrupted():
+            block.owner, block.file.overlays[block] = owner, address + lead
+            platform.remap(address + lead, nbytes, block.file.descriptor, block.offset, shared=True)
+        return block
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -2,27 +2,26 @@
 
 A weight that is cached is the file's own mapping, page-locked, where the driver allows that: it is then in
 RAM once, and is never copied there. Otherwise it is read into new memory. A weight that finds no room in
-the cache passes through the read ring.
+the cache passes through the read ring. A weight that is spilled (`spill.py`) goes the same ways.
 
 The streamer's lock guards all of this. Files are read without the pager's lock, so Ctrl-C gets through.
 """
 
 import ctypes
-import weakref
 from collections.abc import Iterable
 
 import numpy
 import torch
 
 from aimdo.backends.mappings import MappedFiles, Mapping, can_map_more_files
-from aimdo.backends.platforms.interrupts import is_from_handler, raise_if_from_handler
-from aimdo.backends.tensors import outside_inference_mode, tensor_at
+from aimdo.backends.tensors import outside_inference_mode
 from aimdo.device import Device
-from aimdo.storage.copies import HostCopy, InMemory, Loan, ModelCache
+from aimdo.storage.copies import HostCopy, InMemory, ModelCache
 from aimdo.storage.host_cache import HostCache
-from aimdo.storage.lender import Lender
-from aimdo.storage.reader import CHUNK, THREADS, Piece, ReadRing, Threads
-from aimdo.storage.stored import Extent, Stored
+from aimdo.storage.lender import Loans
+from aimdo.storage.reader import CHUNK, THREADS, Piece, Readable, ReadRing, Threads
+from aimdo.storage.spill import Spiller
+from aimdo.storage.stored import Extent
 from aimdo.util.sizes import KiB, MiB, round_up
 
 _SMALLEST_RING, _LARGEST_RING = 64 * KiB, 256 * MiB
@@ -35,12 +34,11 @@ class Store:
         self._changing = device.lock.changing
         self.host_cache = HostCache(device)
         self.threads = Threads()
-        self._lent: weakref.WeakSet[HostCopy] = weakref.WeakSet()
-        self._lenders: weakref.WeakKeyDictionary[ModelCache, Lender] = weakref.WeakKeyDictionary()
+        self.spiller = Spiller(device, self.host_cache, self.threads)
+        self._loans = Loans(device, self.host_cache, self.threads, self.own)
         self._mapped_files: MappedFiles | None = None  # listed on demand, and again once a copy has new memory
         self._ring: ReadRing | None = None
         self._ring_copy: HostCopy | None = None  # the ring's memory, for the accounting
-        self._has_files = False
 
     def new_cache(self, name: str, callers: set[int]) -> ModelCache:
         return ModelCache(name, callers)
@@ -48,28 +46,27 @@ class Store:
     def add(self, copy: HostCopy) -> None:
         with self._changing():
             self.host_cache.add(copy)
+            self.spiller.add(copy)
             self._mapped_files = None
         if copy.stored:
-            self._has_files = True
             copy.cache.progress.total += copy.nbytes
 
     def remove(self, copy: HostCopy) -> bool:
         """Forget a copy, under `lock.changing()`. Return whether it may have gone through the read ring."""
         self.host_cache.remove(copy)
-        return bool(copy.stored or copy.is_staged)
+        self.spiller.remove(copy)
+        return bool(copy.backing or copy.is_staged)
 
     def end_call(self, cache: ModelCache) -> None:
         cache.progress.stop()
 
     def begin_call(self, cache: ModelCache) -> None:
-        if not self._has_files:
+        if not (self.host_cache.has_budget or self.host_cache.has_backed_weights):
             return
         self.host_cache.calls.count_call(cache)
         cache.steps += 1
-        self._end_loans()
-        if self.host_cache.room < 0:
-            with self._changing():
-                self.host_cache.make_room(0)
+        self._loans.end_dropped()
+        self.spiller.make_room_in_call(0, cache)
         # The device copies from a file's pages after the file was checked, so a write in between shows only now.
         for copy in list(cache.to_recheck):
             if copy.stored and not copy.loan:
@@ -77,17 +74,17 @@ class Store:
         cache.to_recheck.clear()
 
     def apply_host_budget(self) -> None:
-        """Shrink the cache and the read ring to fit a new `host_budget`."""
-        self._end_loans()
+        """Shrink the cache and the read ring, and spill weights, to fit a new `host_budget`."""
+        self._loans.end_dropped()
         if self._ring and not self._ring_size() // 2 <= self._ring.memory.nbytes <= self._ring_size():
             self._close_ring()
+        self.spiller.make_room(0)
         with self._changing():
-            self.host_cache.make_room(0)
             self.host_cache.unlock_excess()
 
     def release(self, cache: ModelCache) -> None:
         """Evict all of a model's cached weights from RAM, and unlock its other weights."""
-        self._end_loans()
+        self._loans.end_dropped()
         self._close_ring()
         with self._changing():
             cache.to_recheck.clear()
@@ -99,15 +96,16 @@ class Store:
         self.threads.close()
         with self._changing():
             for copy in list(self.host_cache.copies):
-                self.host_cache.remove(copy)
+                self.remove(copy)
 
     # To the device
 
     def upload(self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int, streamed: bool) -> None:
         """Queue a copy to `address`. If `streamed`, the bytes are for one use, and will soon be needed again."""
-        if copy.stored and nbytes:
-            self._upload_stored(copy, Piece(copy.stored, start, nbytes), address, stream, streamed)
+        if copy.backing and nbytes:
+            self._upload_backed(copy, start, nbytes, address, stream, streamed)
         elif nbytes:
+            copy.was_read, copy.streamed_at_step = True, copy.cache.steps if streamed else None
             self._upload_from_ram(copy, start, nbytes, address, stream)
         self._counters.uploaded_bytes += nbytes
 
@@ -115,9 +113,12 @@ class Store:
         """Start to read those of the next streamed uploads that are not in RAM."""
         if self._ring:
             self._ring.expect(
-                Piece(copy.stored, start, nbytes)
+                Piece(backing, start, nbytes)
                 for copy, start, nbytes in uploads
-                if copy.stored and copy.memory is None and copy.streamed_at_step is not None and nbytes
+                if copy.memory is None
+                and (backing := copy.backing)
+                and copy.streamed_at_step is not None
+                and nbytes
             )
 
     def _upload_from_ram(self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int) -> None:
@@ -129,55 +130,70 @@ class Store:
                 else:
                     self.host_cache.lock(copy)
         if copy.is_staged:
-            piece = Piece(InMemory(copy.address, copy), start, nbytes)
-            (self._ring or self._open_ring()).upload(piece, address, stream)
+            ring = self._ring or self._open_ring()  # which may spill this very weight
+            ring.upload(Piece(copy.spilled or InMemory(copy.address, copy), start, nbytes), address, stream)
         else:
             self._backend.upload(address, copy.address + start, nbytes, stream)
 
     def _must_stage(self, copy: HostCopy) -> bool:
         """Return whether a copy lies in a mapped file that the back end may not copy from or to."""
-        if self._backend.copies_files or isinstance(copy.memory, Mapping):
-            return not self._backend.copies_files and copy.is_mapped_file
+        if self._backend.copies_files:
+            return False
+        if copy.backing:
+            return copy.memory is None or copy.is_mapped_file
         self._mapped_files = self._mapped_files or MappedFiles()
         return copy.address in self._mapped_files
 
-    def _upload_stored(self, copy: HostCopy, piece: Piece, address: int, stream: int, streamed: bool) -> None:
-        stored, cache = copy.stored, copy.cache
-        assert stored is not None
+    def _upload_backed(
+        self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int, streamed: bool
+    ) -> None:
+        cache = copy.cache
         if not (cache.callers or self.host_cache.calls.has_turn(cache)):  # used outside `forward`
             self.begin_call(cache)
+        if copy.is_outdated:
+            self.forget_reads(copy)
+        stored, backing = copy.stored, copy.backing
+        if backing is None:  # its loan has just ended, and was edited
+            return self._upload_from_ram(copy, start, nbytes, address, stream)
         if copy.memory is None and self.host_cache.admit(copy, streamed):
-            self._load_into_cache(copy, stored)
+            self._load_into_cache(copy, backing)
         copy.streamed_at_step = cache.steps if streamed else None
 
         if copy.is_cached:
             cache.requeue(copy, is_cached=True)
-            if copy.is_mapped_file:
+            if stored and copy.is_mapped_file:
                 stored.check()
                 if not streamed:
                     cache.to_recheck.add(copy)
-            self._upload_from_ram(copy, piece.start, piece.nbytes, address, stream)
+            self._upload_from_ram(copy, start, nbytes, address, stream)
         else:
-            piece = piece._replace(source=copy.loan or stored)
+            piece = Piece(copy.loan or backing, start, nbytes)
             if self._backend.is_ram:
                 self.threads.read(piece, address)
             else:
                 (self._ring or self._open_ring()).upload(piece, address, stream)
-            if not copy.loan:
-                self._counters.read_bytes += piece.nbytes * stored.file_bytes // copy.nbytes
+                cache.missed_bytes += nbytes if streamed and copy.spilled else 0
+            self._count_read(copy, nbytes)
         if not copy.was_read:
             copy.was_read = True
-            cache.progress.advance(copy.nbytes)
+            if stored:
+                cache.progress.advance(copy.nbytes)
 
-    def _load_into_cache(self, copy: HostCopy, stored: Stored) -> None:
-        extent, locks_files = stored.verbatim, self._backend.locks_files and not self._backend.shares_ram
+    def _count_read(self, copy: HostCopy, nbytes: int) -> None:
+        if not copy.loan:
+            self._counters.read_bytes += nbytes * copy.stored.file_bytes // copy.nbytes if copy.stored else nbytes
+
+    def _load_into_cache(self, copy: HostCopy, backing: Readable) -> None:
+        extent = copy.stored.verbatim if copy.stored else None
+        locks_files = self._backend.locks_files and not self._backend.shares_ram
         if extent and extent.file.can_be_locked and locks_files and can_map_more_files():
             self._cache_mapped(copy, extent)
         if copy.memory is None:
-            memory = self._read_whole(stored)
+            memory = Mapping(copy.nbytes)
+            self.threads.read(Piece(backing, 0, copy.nbytes), memory.address)
             with self._changing():
                 self.host_cache.put(copy, memory)
-        self._counters.read_bytes += stored.file_bytes
+        self._count_read(copy, copy.nbytes)
 
     def _cache_mapped(self, copy: HostCopy, extent: Extent) -> None:
         """Cache the file's own pages. The threads hash them while the driver locks them, which takes longer."""
@@ -207,21 +223,16 @@ class Store:
                 self.host_cache.put(copy, None)
             raise
 
-    def _read_whole(self, stored: Stored) -> Mapping:
-        memory = Mapping(stored.nbytes)
-        self.threads.read(Piece(stored, 0, stored.nbytes), memory.address)
-        return memory
-
     def _ring_size(self) -> int:
         """Return the largest useful size if that is at most a quarter of the limit, and otherwise an eighth."""
         limit = self.host_cache.limit
         return _LARGEST_RING if limit >= 4 * _LARGEST_RING else max(limit // 8, _SMALLEST_RING)
 
     def _open_ring(self) -> ReadRing:
+        self.spiller.make_room_in_call(self._ring_size())
         with self._changing():
             self._ring = ring = ReadRing(self._backend, self.threads, self._ring_size())
             memory = ring.memory
-            self.host_cache.make_room(memory.nbytes)
             self._ring_copy = HostCopy(ModelCache("ring", set()), memory.nbytes, None, memory, memory.address)
             self.host_cache.add(self._ring_copy)
             self.host_cache.lock(self._ring_copy)
@@ -239,7 +250,8 @@ class Store:
 
     def download(self, copy: HostCopy, start: int, nbytes: int, address: int) -> None:
         """Copy bytes from `address` into the host copy, after the work on the current stream."""
-        backend, target = self._backend, copy.address + start
+        self.forget_reads(copy)
+        backend, target = self._backend, (copy.spilled or copy).address + start
         staging = Mapping(nbytes) if nbytes and self._must_stage(copy) else None
         backend.download(staging.address if staging else target, address, nbytes, backend.current_stream())
         if staging:
@@ -250,7 +262,7 @@ class Store:
 
         AIMDO_VERIFY=1 uses this to catch a driver that loses writes or corrupts memory. It waits for the device.
         """
-        source = copy.loan or copy.stored or InMemory(copy.address, copy)
+        source = copy.loan or copy.backing or InMemory(copy.address, copy)
         for at in range(0, nbytes, _COMPARED_AT_ONCE):
             expected, found = numpy.empty((2, min(_COMPARED_AT_ONCE, nbytes - at)), numpy.uint8)
             source.read(start + at, expected.data)
@@ -267,76 +279,37 @@ class Store:
         with outside_inference_mode():
             storage = torch.empty(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
         self.threads.read(Piece(copy.loan or copy.stored, start, nbytes), storage.data_ptr())
-        if not copy.loan:
-            self._counters.read_bytes += nbytes * copy.stored.file_bytes // copy.nbytes
+        self._count_read(copy, nbytes)
         return storage
-
-    def own(self, copy: HostCopy) -> None:
-        """Read a stored weight into memory of its own and forget its files, so that it can be edited."""
-        if copy.stored:
-            if copy in self.host_cache.copies:
-                with self._changing():
-                    if copy.is_cached:
-                        self.host_cache.put(copy, None)
-                    if not self.host_cache.make_room(copy.nbytes):
-                        self.host_cache.warn_full()
-            storage = self.read(copy, 0, copy.nbytes)
-            with self._changing():
-                self.host_cache.detach(copy, storage, storage.data_ptr())
-                self._lent.discard(copy)
-                self._mapped_files = None
 
     def lend(self, copy: HostCopy) -> torch.UntypedStorage:
         """Return a storage with the bytes of a stored weight. Editing the storage edits the weight."""
-        loan = copy.loan or self._new_loan(copy)
-        loan.check()
-        storage = loan.borrower()
-        if storage is None:
-            whole = tensor_at("cpu", loan.address, copy.nbytes, torch.uint8, [copy.nbytes], owner=loan)
-            storage = whole.untyped_storage()
+        return self._loans.lend(copy)
+
+    def own(self, copy: HostCopy) -> None:
+        """Give a stored weight memory of its own, in RAM or in a scratch file, and forget its files."""
+        if copy.stored:
+            host = self._loans.take_back(copy)
+            if host is None:
+                host = self.spiller.new_memory(copy)
+                self.threads.read(Piece(copy.loan or copy.stored, 0, copy.nbytes), host.data_ptr())
+                self._count_read(copy, copy.nbytes)
+            self.spiller.move(copy, host)
+            self._mapped_files = None
+
+    def prepare_edit(self, copy: HostCopy) -> None:
+        """See that a weight's bytes can be written without taking RAM beyond the limit."""
+        if copy.loan and copy.loan.borrower() is not None:  # the loan takes the edit, so that the borrower sees it
+            self._loans.prepare_edit(copy.loan, copy.nbytes)
+        elif copy.stored:
+            self.own(copy)
+        elif copy.spilled:
+            self.spiller.prepare_edit(copy)
+            self._mapped_files = None
+            self.forget_reads(copy)
+
+    def forget_reads(self, copy: HostCopy) -> None:
+        """Drop what was cached or read ahead of a weight that is spilled, because it may be edited."""
+        if copy.spilled:
             with self._changing():
-                loan.borrower = weakref.ref(storage)
-                self.host_cache.put(copy, loan.memory, loan)
-                self._lent.add(copy)
-        return storage
-
-    def _new_loan(self, copy: HostCopy) -> Loan:
-        stored, cache, memory = copy.stored, copy.cache, copy.memory
-        assert stored is not None
-        if cache not in self._lenders:
-            self._lenders[cache] = Lender(cache, self.host_cache.room_without_cache)
-        if loan := self._lenders[cache].mapped(stored):
-            return loan
-        if not isinstance(memory, Mapping) or memory.is_file:  # otherwise the cache itself is lent
-            with self._changing():
-                self.host_cache.put(copy, None)
-                self.host_cache.make_room(copy.nbytes)
-            memory = self._read_whole(stored)
-            self._counters.read_bytes += stored.file_bytes
-        return Loan(stored, memory, memory.address)
-
-    def _end_loans(self) -> None:
-        """End each loan whose storage the user has dropped. An edited weight then stays in RAM."""
-        if self._lenders:
-            self._lenders.clear()
-        for copy in list(self._lent):
-            if (loan := copy.loan) and loan.borrower() is None:
-                try:
-                    self._end_loan(copy, loan)
-                except OSError as error:  # the loan stays. This may be another model's call, which must not fail
-                    raise_if_from_handler(error)
-                self._lent.discard(copy)
-
-    def _end_loan(self, copy: HostCopy, loan: Loan) -> None:
-        try:
-            is_in_file = all(self.threads.spread(loan.is_unchanged, copy.nbytes))
-        except OSError as error:  # it may have been saved over its file, and is then the only copy
-            if loan.memory.is_file or is_from_handler(error):
-                raise
-            is_in_file = False
-        if not is_in_file:
-            return self.own(copy)
-        cache = self.host_cache
-        stays_cached = not loan.memory.is_file and copy in cache.copies and cache.is_enabled and cache.room >= 0
-        with self._changing():
-            cache.put(copy, loan.memory if stays_cached else None)
+                self.host_cache.refresh(copy)

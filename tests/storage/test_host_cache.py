@@ -62,4 +62,7 @@ def test_locked_bytes_are_those_that_the_driver_holds(fake, driver, limit):
     model, reference = offloaded(fake, Chain(8), share=0.5)
     x = inputs(fake)
     assert torch.equal(model(x), reference(x))
-    assert fake.stats().locked_bytes == sum(driver.locked.values()) == 3 * LAYER
+    with_ring = 2 * LAYER + 3 * LAYER // 8  # through which the weights in scratch files pass
+    assert (
+        fake.stats().locked_bytes == sum(driver.locked.values()) == (3 * LAYER if limit == "driver" else with_ring)
+    )

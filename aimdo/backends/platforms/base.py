@@ -132,6 +132,10 @@ class Platform(ABC):
     def populate(self, address: int, nbytes: int) -> None:
         """Read a mapped file in, from the start of a page. It is a hint, so it never fails."""
 
+    def private_bytes(self, address: int, nbytes: int) -> int:
+        """Return about how many of these bytes are in pages that no file holds. If that is unknown, all are."""
+        return nbytes
+
     # Hints, which a system may ignore
 
     def prefer_large_pages(self, address: int, nbytes: int) -> None:  # noqa: B027
@@ -139,6 +143,9 @@ class Platform(ABC):
 
     def warm(self, address: int, nbytes: int) -> None:  # noqa: B027
         """Give committed pages their RAM now. Another thread may be writing to them."""
+
+    def trim_heap(self) -> None:  # noqa: B027
+        """Have `malloc` give the memory that was freed back to the system."""
 
     def forget_pages(self, address: int, nbytes: int) -> bool:
         """Take a read-only mapping of a file out of this process's resident set, and say whether that worked."""

@@ -10,11 +10,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from aimdo.backends.platforms import binaries
+from aimdo.backends.platforms.interrupts import raise_if_from_handler
 from aimdo.backends.platforms.posix import PROT_READ, PROT_READ_EXECUTE, PROT_READ_WRITE, Posix
 from aimdo.errors import DriverError
 
 _MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 14, 22, 23
 _MAP_NORESERVE = 0x4000
+# The top byte of a page's entry says whether it is present (0x80), swapped out (0x40), or a file's (0x20).
+_NOT_PRIVATE = bytes(flags for flags in range(256) if flags & 0x20 or not flags & 0xC0)
 _TMPFS, _RAMFS, _BTRFS = 0x01021994, 0x858458F6, 0x9123683E
 _FS_IOC_SETFLAGS, _FS_NOCOW_FL = 0x40086602, 0x00800000
 _RTLD_NOLOAD, _RTLD_DI_LINKMAP = 4, 2
@@ -36,6 +39,20 @@ class Linux(Posix):
 
     def warm(self, address: int, nbytes: int) -> None:
         self._libc.madvise(address, nbytes, _MADV_POPULATE_WRITE)
+
+    def private_bytes(self, address: int, nbytes: int) -> int:
+        first, stop = address // self.page_size, -(-(address + nbytes) // self.page_size)
+        try:
+            with open("/proc/self/pagemap", "rb", buffering=0) as pages:
+                flags = os.pread(pages.fileno(), 8 * (stop - first), 8 * first)[7::8]  # type: ignore[attr-defined]
+        except OSError as error:  # a sandbox may lack it
+            raise_if_from_handler(error)
+            return 0 if any(start <= address < stop for start, stop in self.file_backed_ranges()) else nbytes
+        return len(flags.translate(None, _NOT_PRIVATE)) * self.page_size
+
+    def trim_heap(self) -> None:
+        if trim := getattr(self._libc, "malloc_trim", None):  # only glibc has it, or needs it
+            trim(ctypes.c_size_t(0))
 
     def drop_cached(self, descriptor: int, offset: int, nbytes: int) -> None:
         with suppress(OSError):
