@@ -22,8 +22,6 @@ from aimdo.vbar import VBAR, Residency
 from aimdo.vrambuf import Buffer
 
 if TYPE_CHECKING:
-    import torch
-
     from aimdo.storage.checkpoint import Location
 
 __version__ = "0.1.0"
@@ -79,26 +77,18 @@ def offload(
     return model
 
 
-def from_pretrained(
-    cls: type,
-    name: Location,
-    *,
-    dtype: torch.dtype | str | None = None,
-    subfolder: str | None = None,
-    variant: str | None = None,
-    **keywords: Any,
-) -> Any:
+def from_pretrained(cls: type, name: Any, *arguments: Any, **keywords: Any) -> Any:
     """Like `cls.from_pretrained(name)` and then `offload`, but the weights stay on disk until they are used.
 
     Args:
-        cls: A model class of transformers or diffusers, or a pipeline class of diffusers.
-        name: A folder, or a name on the Hugging Face hub.
-        dtype, subfolder, variant: As in those libraries.
-        keywords: Those of `init`.
+        cls: A model or pipeline class of transformers, diffusers or peft, or another with `from_pretrained`.
+        name: A folder, or a name on the Hugging Face hub. For diffusers it may be a single file too.
+        arguments: They go to the library.
+        keywords: Those of `init` are aimdo's. All others go to the library, except those that place the model.
     """
     from aimdo.loading.pretrained import load
 
-    return load(cls, name, dtype, subfolder or "", variant, keywords)
+    return load(cls, name, arguments, keywords)
 
 
 def release(model: _Model) -> _Model:

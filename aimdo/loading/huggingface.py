@@ -20,6 +20,10 @@ from aimdo.storage.stored import Stored
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
+class NeedsLibrary(ValueError):
+    """Only the library's own loader gives this checkpoint its meaning."""
+
+
 def is_from(kind: type, *libraries: str) -> bool:
     return any(base.__module__.partition(".")[0] in libraries for base in kind.__mro__)
 
@@ -73,6 +77,8 @@ def _rebuild(part: Any, buffers: Collection[str]) -> Any:
     dtype = sizes.most_common(1)[0][0] if sizes else torch.get_default_dtype()
     if is_from(type(part), "diffusers"):
         return skeleton.of_diffusers(type(part), part.config, dtype)
+    if not _has_conversions(part):  # it keeps what the constructor made, as diffusers does
+        return skeleton.of_transformers(type(part), part.config, dtype, "cpu")
     model = skeleton.of_transformers(type(part), part.config, dtype)
     for name, buffer in model.named_buffers(remove_duplicate=False):
         if name in buffers:  # so that its values are rounded once
@@ -81,11 +87,16 @@ def _rebuild(part: Any, buffers: Collection[str]) -> Any:
     return model
 
 
+def _has_conversions(model: object) -> bool:
+    """Return whether a model is from transformers 5 or later."""
+    return hasattr(model, "all_tied_weights_keys")
+
+
 def translate(module: Any, tensors: dict[str, Stored]) -> dict[str, Stored]:
     """Return the stored tensors under the names that the module has today."""
     if is_from(type(module), "diffusers") and hasattr(module, "_fix_state_dict_keys_on_load"):
         module._fix_state_dict_keys_on_load(tensors)
-    elif is_from(type(module), "transformers") and hasattr(module, "_get_dtype_plan"):  # version 5 and later
+    elif is_from(type(module), "transformers") and _has_conversions(module):
         return _for_transformers(module, tensors)
     return tensors
 
@@ -131,10 +142,7 @@ def _fused(name: str, converter: Any, columns: list[list[Stored]]) -> Stored:
     first = next(column[0] for column in columns if column)
     stacks = steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
     if not (stacks or steps == [("Concatenate", 0)]):
-        raise ValueError(
-            f"{first} must be rearranged to give {name!r}, which cannot be done as it is read. Load the "
-            "model with transformers once, and call save_pretrained(folder, save_original_format=False)."
-        )
+        raise NeedsLibrary(f"{first} must be rearranged to give {name!r}. Load it with aimdo.from_pretrained().")
     if len({len(column) for column in columns}) > 1:
         raise ValueError(f"some of the keys that make {name!r} are missing. {first} is one that is there.")
     shape = (sum(column[0].shape[0] for column in columns), *first.shape[1:])

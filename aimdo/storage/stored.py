@@ -73,6 +73,17 @@ class Stored:
             dtypes = dtypes[:-1]
         return replace(self, dtypes=dtypes if dtype == dtypes[-1] else (*dtypes, dtype))
 
+    def part(self, start: int, shape: Sequence[int]) -> Stored:
+        """Return the elements from number `start` on, as a tensor of `shape`, which must not be empty."""
+        size = self.dtypes[0].itemsize
+        at, stop, extents = start * size, (start + math.prod(shape)) * size, []
+        while at < stop:
+            index = bisect_right(self._starts, at) - 1
+            whole, count = self.extents[index], min(stop, self._starts[index + 1]) - at
+            extents.append(Extent(whole.file, whole.key, whole.offset + at - self._starts[index], count))
+            at += count
+        return Stored(tuple(extents), tuple(shape), self.dtypes)
+
     @staticmethod
     def join(parts: Sequence[Stored], shape: Sequence[int]) -> Stored:
         for part in parts:

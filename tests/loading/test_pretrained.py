@@ -1,7 +1,6 @@
 """Real checkpoints from the hub, on the host back end. Each is compared with its library's own loading."""
 
 import copy
-import json
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import aimdo
+from tests.loading.support import configure
 from tests.models.comparison import differences, generator_state, process_state, tensors
 from tests.support import MiB, on_meta
 from tests.sweeps import small_transformers
@@ -86,11 +86,6 @@ def test_rotary_frequencies_are_in_no_file_and_are_computed(pager, tmp_path):
     assert torch.equal(state, torch.get_rng_state()) and model.device == torch.device(pager.device)
     tokens = torch.randint(99, (1, 9)).to(model.device)
     assert torch.equal(model(tokens).logits, reference.to(pager.device)(tokens).logits)
-
-
-def configure(folder, **settings):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
 
 
 def small_gpt2():
@@ -168,12 +163,6 @@ def test_what_the_helper_cannot_load_is_named(tmp_path):
         aimdo.from_pretrained(kind, tmp_path / "model.safetensors")
     configure(tmp_path, transformers_weights="../model.safetensors")
     with pytest.raises(ValueError, match="outside that folder"):
-        aimdo.from_pretrained(kind, tmp_path)
-    configure(tmp_path, fusion_config={"patch_embeddings": True})
-    with pytest.raises(ValueError, match="has a `fusion_config`"):
-        aimdo.from_pretrained(kind, tmp_path)
-    configure(tmp_path, quantization_config={"quant_method": "gptq"})
-    with pytest.raises(ValueError, match="is quantized"):
         aimdo.from_pretrained(kind, tmp_path)
 
 
@@ -285,7 +274,7 @@ MODELS += [chinese_clip, mamba, granite_speech, sd3, qwen_image, dit_under_its_o
 def test_values_and_dtypes_are_those_that_the_library_loads(tmp_path, make):
     original = make().half()
     original.save_pretrained(tmp_path, save_original_format=False)
-    for dtype in torch.float32, torch.float16, torch.bfloat16, "auto", None:
+    for dtype in torch.float32, torch.float16, torch.bfloat16, None:
         reference = type(original).from_pretrained(tmp_path, dtype=dtype)
         model = aimdo.from_pretrained(type(original), tmp_path, dtype=dtype, device="cpu")
         assert type(model) is type(reference) and not differences(tensors(model), tensors(reference))

@@ -39,7 +39,6 @@ from tests.sweeps.architecture_checks import Skipped, Subject, Wrong
 
 OUTCOMES = ("identical", "wrong", "crashed", "refused", "skipped")
 REFUSALS = {  # a part of the message, and the reason
-    "must be rearranged": "the published checkpoint has weights split, joined by columns or permuted",
     "is missing the key": "the library computes a parameter instead of saving it, which `weights=` does not do",
 }
 SECONDS, MEMORY = 120, 4 << 30  # for one check
