@@ -12,6 +12,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -39,6 +40,7 @@ _READERS = {
     "diffusers.models.model_loading_utils": {"load_state_dict": "state_dict"},
     "diffusers.loaders.single_file_utils": {"load_state_dict": "single_file"},
 }
+_DEQUANTIZERS = {"transformers.modeling_gguf_pytorch_utils": "load_gguf_checkpoint"}
 _QUANTIZERS = {
     "transformers.quantizers.auto": "AutoHfQuantizer",
     "diffusers.quantizers.auto": "DiffusersAutoQuantizer",
@@ -98,6 +100,8 @@ def _replaced(kind: type, readers: Readers, device: str) -> Iterator[None]:
         for module, names in _modules(kind, _READERS):
             for name, method in names.items():
                 in_this_thread(module, name, getattr(readers, method))
+        for module, name in _modules(kind, _DEQUANTIZERS):
+            in_this_thread(module, name, partial(readers.from_llama_cpp, getattr(module, name)))
         for module, name in _modules(kind, _QUANTIZERS):
             maker = getattr(module, name)
             in_this_thread(maker, "from_config", adapting(maker.from_config))

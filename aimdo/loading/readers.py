@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from aimdo.backends.platforms.interrupts import raise_if_from_handler
-from aimdo.loading import scales
+from aimdo.loading import llama_cpp, scales
 from aimdo.loading.deferred import Deferred, read
 from aimdo.storage.checkpoint import Checkpoint, Location
+from aimdo.storage.formats.base import Unreadable
 from aimdo.storage.stored import Extent, Stored
 
 _OF_COMFYUI = "scale_weight", "comfy_quant"
@@ -66,6 +67,18 @@ class Readers:
             elif scaled[key] is not stored[key]:
                 state[key] = self.tensor(scaled[key])
         return state
+
+    def from_llama_cpp(self, theirs: Any, path: Location, *args: Any, **options: Any) -> Any:
+        """Stand in for `theirs`, which dequantizes a whole GGUF file for transformers, if aimdo can decode it."""
+        if (model := options.get("model_to_load")) is None:
+            return theirs(path, *args, **options)
+        stored, metadata = self._stored(Path(path)), self.checkpoints[Path(path)].metadata
+        kinds = llama_cpp.ARCHITECTURES.get(dict(list(metadata)).get("general.architecture", ""), ())
+        if model.config.model_type not in kinds or any(isinstance(each, Unreadable) for each in stored.values()):
+            return theirs(path, *args, **options)
+        named, dtype = llama_cpp.translate(model, stored, metadata), options.get("torch_dtype") or torch.float32
+        wanted = [name for name in model.state_dict() if name in named]
+        return {"tensors": {name: self.tensor(named[name].to(torch.float32).to(dtype)) for name in wanted}}
 
     def _stored(self, path: Path) -> dict[str, Stored]:
         """Return the tensors of one file. A shard is opened with all the others, which must be complete too."""

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 import aimdo
 from tests.loading.support import assert_same, configure, in_ram, llama, logits, said
 from tests.models.test_pipelines import sdxl
+from tests.support import ROOT
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -42,7 +43,8 @@ def test_a_model_that_is_quantized_as_it_loads_and_then_its_checkpoint(device, t
     llama(**WIDE).bfloat16().save_pretrained(tmp_path)
     reference = CAUSAL.from_pretrained(tmp_path, quantization_config=scheme(), device_map=device)
     reference.save_pretrained(tmp_path / "quantized")
-    model = aimdo.from_pretrained(CAUSAL, tmp_path, quantization_config=scheme(), device_map="auto", device=device)
+    settings = {"device": device, "host_budget": "512KiB"}  # so that some go to scratch files
+    model = aimdo.from_pretrained(CAUSAL, tmp_path, quantization_config=scheme(), device_map="auto", **settings)
     assert len(in_ram(model)) >= 7 and len(said(caplog)) == 1
     assert torch.equal(logits(model, device), logits(reference, device))
 
@@ -80,6 +82,17 @@ def test_a_checkpoint_in_the_fp8_of_transformers(device, tmp_path):
     model = aimdo.from_pretrained(CAUSAL, tmp_path, device=device)
     assert_same(model, CAUSAL.from_pretrained(tmp_path, device_map=device))
     assert bool(in_ram(model)) == (model.model.layers[0].mlp.up_proj.weight.dtype is torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_file_from_llama_cpp_stays_quantized(device, dtype, caplog):
+    pytest.importorskip("gguf")
+    folder, keywords = ROOT / "tests/data", {"gguf_file": "llama-quantize.gguf", "dtype": dtype}
+    model = aimdo.from_pretrained(CAUSAL, folder, device=device, **keywords)
+    reference = CAUSAL.from_pretrained(folder, **keywords).to(device)
+    assert not in_ram(model) and not said(caplog)
+    assert_same(model, reference)
+    assert torch.equal(logits(model, device), logits(reference, device))
 
 
 D = 128
