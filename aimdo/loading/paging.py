@@ -1,8 +1,8 @@
 """Exchange the large tensors of one module for paged weights, and back."""
 
-import itertools
+import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -11,26 +11,32 @@ from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.core.lock import setting_up
 from aimdo.loading.weights import Load
-from aimdo.models import pageable, patches
+from aimdo.models import adoption, pageable, patches
 from aimdo.models.conversion import Placement
-from aimdo.models.internals import as_parameter, convert_tensors
+from aimdo.models.internals import convert_tensors, without_torch_function
+from aimdo.models.slots import Role, slots_of
 from aimdo.models.spans import extent, skew_of, span
-from aimdo.models.subclasses import leaves, map_leaves, models_of, offloaded_weights, weights_in, while_locked
-from aimdo.models.tensor import WeightTensor, become
-from aimdo.models.weight import Locate, adopt_group
+from aimdo.models.subclasses import leaves, map_leaves, models_of, offloaded_weights, weights_in, while_idle
+from aimdo.models.tensor import WeightTensor
+from aimdo.models.weight import Locate
 from aimdo.registry import OpenDevice
 from aimdo.storage.progress import Progress
 from aimdo.storage.store import Store
 from aimdo.streaming.model import PagedModel
 
+log = logging.getLogger("aimdo")
 
-def weight_sizes(module: nn.Module) -> Iterator[int]:
-    """Yield the size of each weight that a module has, or will have."""
-    yield from (weight.aimdo_use.weight.encoding.region_bytes for weight in offloaded_weights(module))
-    for group in pageable.plain_groups(module):
-        yield skew_of(list(group.values())) + len(span(group.values()))
-    for parameter in pageable.wrapper_parameters(module).values():
-        yield sum(map(extent, leaves(parameter)))
+
+def weight_sizes(module: nn.Module) -> list[int]:
+    """Return the size of each weight that a module has, or will have."""
+    sizes = [weight.aimdo_use.weight.encoding.region_bytes for weight in offloaded_weights(module)]
+    with without_torch_function():
+        choice = pageable.Choice(slots_of(module), pageable.is_on_cpu(module))
+        for group in choice.groups():
+            tensors = [slot.tensor for slot in group]
+            if not any(map(pageable.may_change_on_arrival, tensors)):
+                sizes.append(skew_of(tensors) + len(span(tensors)))
+        return sizes + [sum(map(extent, leaves(group[0].tensor))) for group in choice.wrappers()]
 
 
 def page(module: nn.Module, name: str, opened: OpenDevice, load: Load | None, locate: Locate | None) -> None:
@@ -44,40 +50,22 @@ def page(module: nn.Module, name: str, opened: OpenDevice, load: Load | None, lo
         moving.apply(model)
         step = None
     if not step or step.model is not model:
-        module.forward = patches.StepForward(module, model)
+        step = module.forward = patches.StepForward(module, model)
 
     with models.streamer.lock:
         model.forget_plan()
         if load:
             load.apply(model)
-        for group in pageable.plain_groups(module):
-            weight, metas = adopt_group(model, next(iter(group)), list(group.values()), locate)
-            with Uninterrupted():
-                for parameter, meta in zip(group.values(), metas, strict=True):
-                    become(parameter, as_parameter(WeightTensor(weight, meta)))
-        for path, parameter in pageable.wrapper_parameters(module).items():
-            _page_inner_tensors(model, path, parameter, locate)
+        adoption.page_tensors(module, model, locate)
         model.lay_out()
-    for each in module.modules():
-        patches.patch(each)
+    patches.patch(module)
     with outside_inference_mode():
-        convert_tensors(module, Placement(device))  # the small parameters, and the buffers
-
-
-def _page_inner_tensors(model: PagedModel, name: str, parameter: Tensor, locate: Locate | None) -> None:
-    numbers = itertools.count()
-
-    def page_leaf(part: Tensor) -> Tensor:
-        if not pageable.worth_paging(part):
-            return Placement(model.device)(part)
-        weight, (meta,) = adopt_group(model, f"{name}.{next(numbers)}", [part], locate)
-        weight.is_inner = True
-        return WeightTensor(weight, meta)
-
-    with outside_inference_mode(), torch.no_grad():
-        paged = as_parameter(map_leaves(parameter, page_leaf))
-    with Uninterrupted():
-        become(parameter, paged)
+        convert_tensors(module, Placement(device))  # the small parameters and buffers
+    with models.streamer.lock, without_torch_function():
+        complaint = not step.has_warned and pageable.Choice(slots_of(module)).complaint(device.name)
+    if complaint:
+        step.has_warned = True
+        log.warning("%s is partly not paged. %s.", name, complaint)
 
 
 def models_in(module: nn.Module) -> set[PagedModel]:
@@ -93,30 +81,40 @@ def unpage(module: nn.Module, moving: Load | None = None) -> None:
     """Make a module ordinary. Weights in files go to `moving`, or are read first, since that may fail."""
     with setting_up:
         if models_in(module):
-            while_locked(offloaded_weights(module), lambda: _make_ordinary(module, moving))
+            while_idle(module, lambda: _make_ordinary(module, moving))
 
 
 def _make_ordinary(module: nn.Module, moving: Load | None) -> None:
-    paged = {name: parameter for name, parameter in module.named_parameters() if weights_in(parameter)}
-    for name, parameter in paged.items():
-        if moving and isinstance(parameter, WeightTensor) and (stored := parameter.stored_in_files()):
-            moving.stored[name] = parameter, stored
-    values = _values(module, {name: p for name, p in paged.items() if not (moving and name in moving.stored)})
+    slots = slots_of(module)
+    paged = [slot for slot in pageable.distinct(slots) if weights_in(slot.tensor)]
+    in_files = set()
+    for _, name, role, _, _, tensor in paged if moving else ():
+        is_parameter = role is Role.PARAMETER and isinstance(tensor, WeightTensor)
+        if moving and is_parameter and (stored := tensor.stored_in_files()):  # type: ignore[attr-defined]
+            moving.stored[name] = tensor, stored
+            in_files.add(id(tensor))
+    with without_torch_function():
+        values = _values(module, {id(x.tensor): x.tensor for x in paged if id(x.tensor) not in in_files})
     closing = _models_within(module)
     with Uninterrupted(), outside_inference_mode():
-        for weight in [part.aimdo_use.weight for parameter in paged.values() for part in weights_in(parameter)]:
+        for weight in [part.aimdo_use.weight for slot in paged for part in weights_in(slot.tensor)]:
             weight.model.invalidate(weight, is_edit=weight.model not in closing)  # nothing after this can fail
         for model in closing:
             model.close()
         for each in module.modules():
             patches.unpatch(each)
-        for name, parameter in paged.items():
-            become(parameter, as_parameter(values.get(name, torch.empty(0, device="meta"))))
-        convert_tensors(module, lambda tensor: tensor if tensor.is_meta else tensor.cpu())
+        adoption.move_companions(slots, Tensor.cpu)
+        adoption.put(slots, values | {key: torch.empty(0, device="meta") for key in in_files})
+        convert_tensors(module, lambda tensor: tensor if _stays(tensor) else tensor.cpu())
 
 
-def _values(module: nn.Module, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return the values of offloaded parameters on the CPU, reading those that are in files."""
+def _stays(tensor: Tensor) -> bool:
+    """Return whether a tensor needs no move to the CPU. A subclass's own `cpu()` may do more than move it."""
+    return tensor.is_meta or tensor.is_cpu
+
+
+def _values(module: nn.Module, parameters: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    """Return the values of offloaded tensors on the CPU, reading those that are in files."""
     weights = [tensor.aimdo_use.weight for parameter in parameters.values() for tensor in weights_in(parameter)]
     stored = [weight for weight in weights if weight.copy.stored]
     for model in {weight.model for weight in stored}:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.core.last_users import ANY_STREAM
 from aimdo.errors import NoRoom
 from aimdo.models.weight import TensorUse, TensorWeight
@@ -84,7 +85,7 @@ def stream(uses: Sequence[TensorUse], work: Callable[[list[int]], T]) -> T:
 
 
 def hold(weight: TensorWeight) -> int:
-    """Keep a weight at one address until its model's call ends, and return that address."""
+    """Keep a weight at one address until `let_go` or the end of its model's call, and return that address."""
     model, use = weight.model, Use(weight, 0, weight.stop)
     with model.streamer.lock:
         if weight not in model.held:
@@ -101,6 +102,24 @@ def hold(weight: TensorWeight) -> int:
                 model.streamer.recover([use])
                 raise
         return model.held[weight][0]
+
+
+def let_go(weight: TensorWeight) -> None:
+    """End a `hold` before the call does."""
+    model = weight.model
+    with model.streamer.lock:
+        if weight.kept_pins:
+            weight.kept_pins.unpin()
+        weight.kept_pins = None
+        model.held.pop(weight, None)
+
+
+def copy_of(weight: TensorWeight) -> torch.Tensor:
+    """Return the bytes of a weight in device memory of torch's own, aligned as they are when resident."""
+    use, device = Use(weight, 0, weight.stop), weight.model.device.name
+    with outside_inference_mode():
+        memory = torch.empty(use.lead() + use.stop, dtype=torch.uint8, device=device)[use.lead() :]
+    return run([use], lambda at: memory.copy_(tensor_at(device, at[0], use.stop, torch.uint8, [use.stop])))
 
 
 def use_on_any_stream(use: TensorUse) -> None:

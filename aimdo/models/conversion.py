@@ -14,6 +14,7 @@ from collections import UserDict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -23,13 +24,15 @@ from aimdo.backends.dynamo import never_compiled
 from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.device import Device
-from aimdo.models.internals import as_parameter, version_of
-from aimdo.models.subclasses import offloaded_weights, weights_in, while_locked
-from aimdo.models.tensor import WeightTensor, become
+from aimdo.models.exchange import become
+from aimdo.models.internals import as_parameter, version_of, without_torch_function
+from aimdo.models.subclasses import tensors_of, weights_in, while_idle
+from aimdo.models.tensor import WeightTensor
 from aimdo.models.weight import replace
 from aimdo.storage.stored import is_lossless
 
 Conversion = Callable[[Tensor], Tensor]
+_REGISTRIES = "_parameters", "_buffers"
 
 # The conversion of an enclosing module, which has checked it for all the weights within.
 _under_way: ContextVar[Conversion | None] = ContextVar("conversion", default=None)
@@ -76,7 +79,7 @@ def _effect(convert: Conversion, like: Tensor, name: str) -> _Effect | None:
 
 
 class _PartlyHidden(UserDict[str, Any]):
-    """A module's parameters, less some that torch's `_apply` would swap for new tensors. Other threads see all."""
+    """A module's tensors, less some that torch's `_apply` would swap for new ones. Other threads see all."""
 
     def __init__(self, parameters: dict[str, Any], hidden: set[str]) -> None:
         self.data, self._hidden, self._thread = parameters, hidden, threading.get_ident()
@@ -107,41 +110,49 @@ class GuardedApply:
         enclosing = _under_way.get()
         try:
             _under_way.set(fn)
-            own = offloaded_weights(self._module, recurse=False)
-            return while_locked(own, lambda: self._convert_all(fn, args, kwargs, is_outermost=fn is not enclosing))
+            convert = partial(self._convert_all, fn, args, kwargs, is_outermost=fn is not enclosing)
+            return while_idle(self._module, convert, recurse=False)
         finally:
             _under_way.set(enclosing)
 
     def _convert_all(self, fn: Conversion, args: Any, kwargs: dict[str, Any], is_outermost: bool) -> Any:
         module = self._module
-        parameters = getattr(module._parameters, "data", module._parameters)  # another thread may be here too
-        effects = {} if isinstance(fn, Placement) else self._check(fn, recurse=is_outermost)
+        # Another thread may be here too.
+        registries = {key: getattr(vars(module)[key], "data", vars(module)[key]) for key in _REGISTRIES}
+        with without_torch_function():
+            effects = {} if isinstance(fn, Placement) else self._check(fn, recurse=is_outermost)
+            done = {key: self._convert_own(tensors, effects, fn) for key, tensors in registries.items()}
+        hidden = {key: _PartlyHidden(registries[key], names) for key, names in done.items() if names}
+        try:
+            vars(module).update(hidden)
+            return type(module)._apply(module, fn, *args, **kwargs)
+        finally:
+            vars(module).update({key: registries[key] for key in hidden})
+
+    def _convert_own(
+        self, tensors: dict[str, Any], effects: dict[object, _Effect | None], fn: Conversion
+    ) -> set[str]:
+        """Convert the paged ones of `tensors`, and return the names of those that torch must leave alone."""
         done = set()
-        for name, parameter in list(parameters.items()):
+        for name, parameter in list(tensors.items()):
             if isinstance(parameter, WeightTensor):
-                if effect := effects.get(_kind(parameter)):
+                if effect := effects.get(_form(parameter)):
                     self._convert(name, parameter, effect, fn)
                 done.add(name)
             elif parameter is not None:
                 is_wrapper = bool(weights_in(parameter))  # if it needs a change, its own class makes that
-                if self._narrow(name, parameter, fn) or (is_wrapper and not effects.get(_kind(parameter))):
+                if self._narrow(name, parameter, fn) or (is_wrapper and not effects.get(_form(parameter))):
                     done.add(name)
-        if not done:
-            return type(module)._apply(module, fn, *args, **kwargs)
-        try:
-            module.__dict__["_parameters"] = _PartlyHidden(parameters, done)
-            return type(module)._apply(module, fn, *args, **kwargs)
-        finally:
-            module.__dict__["_parameters"] = parameters
+        return done
 
     def _check(self, fn: Conversion, recurse: bool) -> dict[object, _Effect | None]:
-        """Return the effect of `fn` on each kind of weight. Raise if it is not allowed, or one would not fit."""
+        """Return the effect of `fn` on each form of weight. Raise if it is not allowed, or one would not fit."""
         effects: dict[object, _Effect | None] = {}
         largest: dict[Any, int] = {}
-        for parameter in filter(weights_in, self._module.parameters(recurse)):
-            if _kind(parameter) not in effects:
-                effects[_kind(parameter)] = _effect(fn, parameter, type(self._module).__name__)
-            if (effect := effects[_kind(parameter)]) and isinstance(parameter, WeightTensor):
+        for parameter in filter(weights_in, tensors_of(self._module, recurse)):
+            if _form(parameter) not in effects:
+                effects[_form(parameter)] = _effect(fn, parameter, type(self._module).__name__)
+            if (effect := effects[_form(parameter)]) and isinstance(parameter, WeightTensor):
                 device = parameter.aimdo_use.weight.model.device
                 largest[device] = max(largest.get(device, 0), parameter.numel() * effect.dtype.itemsize)
         for device, nbytes in largest.items():
@@ -163,15 +174,15 @@ class GuardedApply:
                 with outside_inference_mode(), torch.no_grad():
                     value = stored.to(dtype) if stored else parameter.host_values().to(dtype, memory_format=order)
                 with Uninterrupted():
-                    become(parameter, as_parameter(WeightTensor(*replace(weight, value))))
+                    become(parameter, _like(parameter, WeightTensor(*replace(weight, value))))
             if grad is not None:
                 parameter.grad = fn(grad)
 
     def _widen(self, name: str, parameter: WeightTensor, dtype: torch.dtype) -> None:
         """Cast a weight on the device, and keep the original. A layer in fp8 does this within a call, and back."""
-        original = as_parameter(parameter.view_of_weight(parameter.aimdo_meta))
+        original = _like(parameter, parameter.view_of_weight(parameter.aimdo_meta))
         with outside_inference_mode(), torch.no_grad():
-            wide = as_parameter(original.to(dtype))
+            wide = _like(parameter, original.to(dtype))
         with Uninterrupted():
             become(parameter, wide)
             self._widened[name] = original, version_of(parameter)
@@ -188,5 +199,9 @@ class GuardedApply:
             return is_back
 
 
-def _kind(tensor: Tensor) -> object:
+def _like(tensor: Tensor, other: Tensor) -> Tensor:
+    return as_parameter(other) if isinstance(tensor, nn.Parameter) else other
+
+
+def _form(tensor: Tensor) -> object:
     return tensor.dtype, tensor.device, tensor.ndim, tensor.is_contiguous()

@@ -16,9 +16,12 @@ from torch import DispatchKey as Key
 from torch import Tensor
 
 from aimdo.backends.tensors import tensor_at
-from aimdo.models import access, compile, kernel_state
+from aimdo.models import access, caches, compile, kernel_state
+from aimdo.models.exchange import with_kind
 from aimdo.models.experts import PICKERS
 from aimdo.models.internals import backward_pass_id, has_storage, run_composite, storage_id, to_copy, version_of
+from aimdo.models.kinds import PLAIN_TYPES, kind_under_construction
+from aimdo.models.observation import observed
 from aimdo.models.spans import copy_flags
 from aimdo.models.view import WeightView
 from aimdo.models.weight import TensorUse, TensorWeight
@@ -31,7 +34,7 @@ _SPECIAL = {
     *(*PICKERS, aten.record_stream.default, aten.is_set_to.default, aten.copy_.default, to_copy.default),
     *(aten.as_strided_copy.default, aten.as_strided_copy.out, aten.as_strided_scatter.default),
 }
-PLAIN_TYPES = Tensor, torch.nn.Parameter
+_FOR_EACH = "_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"  # an optimizer's, on lists of tensors
 MATMULS = {  # each with the dimension of its output that has the channels
     **dict.fromkeys([aten.mm, aten.addmm, aten.bmm, aten.matmul, aten.linear], -1),
     **dict.fromkeys([aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d], 1),
@@ -51,6 +54,7 @@ class _Traits:
         self.reshapes_in_place = torch.Tag.inplace_view in func.tags
         self.is_collective = func.namespace == "c10d"
         self.is_special = func.is_view or self.reshapes_in_place or self.is_collective or func in _SPECIAL
+        self.is_for_each = func.__name__.startswith(_FOR_EACH) and func.overloadpacket.__name__.endswith("_")
         self.channels = MATMULS.get(func.overloadpacket)
 
 
@@ -100,7 +104,7 @@ class Operation:
     def __init__(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], is_kernel: bool = False) -> None:
         """`is_kernel` says that the call has come through autocast and autograd, to `__torch_dispatch__`."""
         self._func, self._args, self._kwargs, self._is_kernel = func, args, kwargs, is_kernel
-        self._traits = _Traits(func)
+        self._traits, self._has_begun = _Traits(func), False
         self.tensors = _tensors_in([*args, *kwargs.values()] if kwargs else args)
         self.weights = [tensor for tensor in self.tensors if isinstance(tensor, WeightView)]
         # torch learns of such an operator's edits only from the operators that its kernel calls.
@@ -150,6 +154,8 @@ class Operation:
         if traits.is_view:
             if traits.is_composite:  # such as `reshape` or `to`, which may view or copy: let torch decide
                 return run_composite(func, *args, **kwargs)
+            if first is not None and func is aten.detach.default:
+                return with_kind(first.view_of_weight(func(first.aimdo_meta)), kind_under_construction())
             if first is not None:
                 return _map(first.view_of_weight, func(first.aimdo_meta, *args[1:], **kwargs))
         if func is aten.record_stream.default:
@@ -186,7 +192,22 @@ class Operation:
             return self._run_on_device()
         except _Resized as resized:
             (targets,) = resized.args
-        return self._run_resizing(targets)
+        except torch.OutOfMemoryError:
+            if self._has_begun or not self._traits.is_for_each or len(self._args[0]) < 2:
+                raise
+            targets = None
+        return self._run_resizing(targets) if targets else self._run_in_halves()
+
+    def _run_in_halves(self) -> None:
+        """Run an optimizer's operator, whose weights do not fit at once, on each half of its lists."""
+        middle = len(self._args[0]) // 2
+        for half in slice(middle), slice(middle, None):
+            args = [each[half] if type(each) is list else each for each in self._args]
+            if self._func.__name__.startswith(("_foreach_addcdiv_.Tensor", "_foreach_addcmul_.Tensor")):
+                args[3] = args[3][half]  # it has a scalar for each
+            part = Operation(self._func, args, self._kwargs, self._is_kernel)
+            with nullcontext() if part.weights else self._dispatch_state():
+                part.run()
 
     def _cannot_reshape(self, tensor: WeightView) -> RuntimeError:
         return RuntimeError(
@@ -216,6 +237,7 @@ class Operation:
         weight = target.aimdo_use.weight
         weight.model.check_open()
         weight.before_edit()
+        caches.note_edit(weight)
         host = target.host_alias() if weight.copy.loan else target.host_values()
         host.copy_(source.host_values() if isinstance(source, WeightView) else source)
         return target
@@ -249,6 +271,7 @@ class Operation:
         is_foreign = self._traits.is_custom or not self._are_plain()
 
         def work(addresses: list[int]) -> Any:
+            self._has_begun = True
             for use in uses if is_foreign else ():
                 access.use_on_any_stream(use)
             on_device = self._device_tensors(uses, addresses, written)
@@ -258,6 +281,10 @@ class Operation:
 
         is_backward = backward_pass_id() >= 0  # which is no new call of the model, but the end of the last
         result = access.run(uses, work, written, channels is not None and not is_backward)
+        if observation := observed.get():
+            observation.note_uses(uses)
+        for weight in written:
+            caches.note_edit(weight)
         for weight, _, _ in uses:
             if channels is not None and weight.model.is_learning:
                 weight.note_matmul(result, channels)

@@ -27,9 +27,10 @@ from torch._C import (  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 
 from aimdo.backends.dynamo import never_compiled
-from aimdo.models.dispatch import MATMULS, PLAIN_TYPES, Operation, map_arguments
+from aimdo.models.dispatch import MATMULS, Operation, map_arguments
 from aimdo.models.internals import can_assign_data, run_composite
 from aimdo.models.kernel_state import AUTOCAST_KEYS, WEIGHT_KEY_NAME, WEIGHT_KEYS, under_autocast
+from aimdo.models.kinds import PLAIN_TYPES
 from aimdo.models.spans import copy_flags, extent
 from aimdo.models.view import WeightView
 

@@ -21,11 +21,10 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
 from aimdo.backends.dynamo import never_compiled
 from aimdo.models import access
+from aimdo.models.internals import has_function_mode
 from aimdo.models.kernel_state import without_cast_cache
 from aimdo.models.tensor import WeightTensor
 
@@ -83,7 +82,7 @@ def forward(layer: Any, input: Tensor) -> Any:
         or type(input) is not Tensor
         or _is_tracing()
         or _len_torch_dispatch_stack()
-        or (_len_torch_function_stack() and _has_function_mode())
+        or (_len_torch_function_stack() and has_function_mode())
         or forward_ad._current_level >= 0
         # This one edits the weight.
         or (kind is nn.Embedding and layer.max_norm is not None)
@@ -119,11 +118,6 @@ def forward(layer: Any, input: Tensor) -> Any:
     if model.is_learning and channels is not None:
         weight.note_matmul(output, channels)
     return output
-
-
-def _has_function_mode() -> bool:
-    """Return whether one is active, other than that of `torch.set_default_device`, which looks at no tensor."""
-    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
 def _streamed(function: _Function, layer: nn.Module, input: Tensor, tensor: WeightTensor) -> Tensor:

@@ -9,25 +9,82 @@ import torch
 from torch import Tensor, nn
 from torch._C import (  # type: ignore[attr-defined]
     DispatchKey,
+    _are_functorch_transforms_active,
+    _current_autograd_node,
     _current_graph_task_id,
+    _disabled_torch_function_impl,
     _DisableTorchDispatch,
     _has_storage,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
     _set_conj,
     _set_neg,
     _set_throw_on_mutable_data_ptr,
     _storage_address,
+    _storage_Use_Count,
     _swap_tensor_impl,
 )
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._pytree import tree_leaves
 
 # These have no public form. They are not wrapped, because dispatch calls some of them for every operation.
 make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+make_subclass: Callable[..., Any] = Tensor._make_subclass
 without_torch_dispatch = _DisableTorchDispatch
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+no_torch_function = _disabled_torch_function_impl
+is_autocast_on = _is_any_autocast_enabled
+is_dynamo_active = get_eval_frame_callback  # in the eager code between two graphs, too
+backward_node = _current_autograd_node
+next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+storage_users = _storage_Use_Count  # of a `storage_id`
+set_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]  # `set_` would count as an edit
+MODULE_CALL = nn.Module._call_impl.__code__  # its frame spans a module's hooks and its `forward`
 backward_pass_id = _current_graph_task_id  # it is negative outside a backward pass
 has_storage = _has_storage
 storage_id = _storage_address  # unlike `data_ptr()`, this tells storages apart even if they have no memory
 swap_tensor_impl = _swap_tensor_impl  # `torch.utils.swap_tensors` refuses a tensor that anything refers to
 to_copy, grouped_mm = torch.ops.aten._to_copy, torch.ops.aten._grouped_mm
 can_assign_data = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+
+def has_function_mode() -> bool:
+    """Return whether one is active, other than that of `torch.set_default_device`, which looks at no tensor."""
+    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+
+
+def can_keep_tensors() -> bool:
+    """Return whether autograd, a trace, a mode or a transform sees the tensors that operations are given."""
+    return bool(
+        torch.is_grad_enabled()
+        or _is_tracing()
+        or _len_torch_dispatch_stack()
+        or (_len_torch_function_stack() and has_function_mode())
+        or forward_ad._current_level >= 0
+        or _are_functorch_transforms_active()
+    )
+
+
+def after_backward_pass(action: Callable[[], None]) -> None:
+    """Have the backward pass that is running call `action` at its end. Hooks are only for tensors and nodes."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def function_nodes(output: Any, since: int) -> list[Any]:
+    """Return the nodes of Python `Function`s behind an output, from that `next_node_number` on."""
+    found, seen = [], set()
+    nodes = [leaf.grad_fn for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen and node._sequence_nr() >= since:
+            seen.add(node)
+            nodes += [each for each, _ in node.next_functions]
+            found += [node] if isinstance(node, torch.autograd.function.BackwardCFunction) else []
+    return found
 
 
 def set_flags(tensor: Tensor, is_conj: bool, is_neg: bool) -> Tensor:

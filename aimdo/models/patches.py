@@ -12,10 +12,14 @@ import torch
 from torch import nn
 
 from aimdo.backends.dynamo import compile_callees_only, never_compiled
-from aimdo.models import fast_path, saving
+from aimdo.models import addresses, adoption, caches, fast_path, layers, pageable, saving
 from aimdo.models.conversion import GuardedApply
-from aimdo.models.subclasses import map_leaves, offloaded_weights, weights_in
+from aimdo.models.exchange import with_kind
+from aimdo.models.internals import without_torch_function
+from aimdo.models.kinds import kind_of
+from aimdo.models.subclasses import map_leaves, offloaded_weights, weights_in, while_idle
 from aimdo.models.tensor import WeightTensor
+from aimdo.models.view import users_attributes
 from aimdo.streaming.model import PagedModel
 
 
@@ -39,10 +43,17 @@ def run_step(model: PagedModel, forward: Callable[..., Any], args: tuple[Any, ..
             if not model.closed or model.device.closed:  # else it was restored, and someone kept its `forward`
                 model.begin(thread)
         result = forward(*args, **kwargs)
+        if addresses.claims:
+            addresses.end_call(model)
         model.end(thread, completed=True)
+        if caches.pending:
+            caches.stop_paging()
         return result
     except BaseException:  # not `finally`, which would be cut short by a Ctrl-C in `end` itself
-        model.end(thread, completed=False)
+        try:
+            addresses.end_call(model)
+        finally:
+            model.end(thread, completed=False)
         raise
 
 
@@ -51,6 +62,7 @@ class StepForward:
 
     def __init__(self, module: nn.Module, model: PagedModel) -> None:
         self.model = model
+        self.has_warned = False  # of tensors that are not paged
         self.replaced = vars(module).get("forward")
         self._is_builtin = type(module).forward.__module__.startswith("torch.nn.")
         functools.update_wrapper(self, module.forward, updated=())  # transformers reads the signature
@@ -84,16 +96,24 @@ def _exported(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.cpu()
     weight = tensor.aimdo_use.weight
     weight.model.invalidate(weight)  # an edit through `.data` or numpy moves no version counter
-    return tensor.host_alias()
+    with without_torch_function():
+        alias = with_kind(tensor.host_alias(), kind_of(tensor))
+    vars(alias).update(users_attributes(tensor))
+    return alias
 
 
 def _export_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
     """Put the host copies in a state dict. They are ordinary tensors that can be saved, and cost no memory."""
     keys = list(takewhile(lambda key: key.startswith(prefix), reversed(state)))
+    while_idle(module, lambda: _export(module, state, keys), recurse=False)
+
+
+def _export(module: nn.Module, state: dict[str, Any], keys: list[str]) -> None:
+    parameters = set(map(id, module.parameters()))
     for key in keys:
         value = state[key]
         # With `keep_vars` it is the parameter itself, and stays so.
-        if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter) and weights_in(value):
+        if isinstance(value, torch.Tensor) and id(value) not in parameters and weights_in(value):
             state[key] = map_leaves(value, _exported)
     _undo_flattening(module, state, keys)
 
@@ -109,15 +129,60 @@ def _undo_flattening(module: nn.Module, state: dict[str, Any], keys: list[str]) 
                 state.update({key: state[key].cpu() for key in keys if key.startswith(wrapper) and key in state})
 
 
-def patch(module: nn.Module) -> None:
-    if offloaded_weights(module, recurse=False):
+class Repaging:
+    """A quantized layer's `register_parameter`, which pages the new parameter too.
+
+    Libraries replace such parameters to merge a LoRA or to decompress the model, and a whole model may not fit.
+    """
+
+    def __init__(self, layer: nn.Module, model: PagedModel) -> None:
+        self._layer, self._model = layer, model
+        self._set_in_calls: set[str] = set()
+
+    def __call__(self, name: str, param: nn.Parameter | None) -> None:
+        layer, model = self._layer, self._model
+        type(layer).register_parameter(layer, name, param)
+        with model.streamer.lock:
+            if param is None or model.closed:
+                return
+            with without_torch_function():
+                if str(param.device) != model.device.name or pageable.may_change_on_arrival(param):
+                    return
+            if threading.get_ident() in model.callers:
+                if name in self._set_in_calls:  # paging it again for each call would be slow
+                    return
+                self._set_in_calls.add(name)
+            model.forget_plan()
+            adoption.page_tensors(layer, model, None)
+
+
+def patch(module: nn.Module) -> bool:
+    """Patch a module and those within it. Return whether it has offloaded weights."""
+    within = [patch(child) for child in module.children()]
+    if own := offloaded_weights(module, recurse=False):
         if _export_weights not in module._state_dict_hooks.values():
             module.register_state_dict_post_hook(_export_weights)
-        if isinstance(module._parameters.get("weight"), WeightTensor):
+        weight: object = module._parameters.get("weight")
+        if type(weight) is WeightTensor:
             fast_path.speed_up(module)
-    if "_apply" not in vars(module) and any(map(weights_in, module.parameters())):
+        if "register_parameter" not in vars(module) and layers.has_packed_weights(module):
+            vars(module)["register_parameter"] = Repaging(module, own[0].aimdo_use.weight.model)
+    if not (own or any(within)):
+        return False
+    if layers.STATE not in vars(module) and layers.needs_forward(module):
+        _wrap_forward(module)
+    if "_apply" not in vars(module):
         module._apply = GuardedApply(module)  # type: ignore[method-assign,assignment]
         saving.attach(module)
+    return True
+
+
+def _wrap_forward(module: nn.Module) -> None:
+    forward = vars(module).get("forward")
+    if step := step_forward(module):
+        step.replaced = step.__wrapped__ = layers.wrap(module, step.replaced)  # type: ignore[attr-defined]
+    elif getattr(forward, "__func__", None) is not fast_path.forward:
+        module.forward = layers.wrap(module, forward)
 
 
 def unpatch(module: nn.Module) -> None:
@@ -125,11 +190,13 @@ def unpatch(module: nn.Module) -> None:
     attributes = vars(module)
     forward = attributes.get("forward")
     if isinstance(forward, StepForward):
-        attributes["forward"] = forward = forward.replaced
+        forward = forward.replaced
+    attributes["forward"] = forward = layers.unwrap(module, forward)
     if forward is None or getattr(forward, "__func__", None) is fast_path.forward:
         attributes.pop("forward", None)
-    if isinstance(attributes.get("_apply"), GuardedApply):
-        del attributes["_apply"]
+    for name in "_apply", "register_parameter":
+        if isinstance(attributes.get(name), GuardedApply | Repaging):
+            del attributes[name]
     hooks = module._state_dict_hooks
     for key in [key for key, hook in hooks.items() if hook is _export_weights]:
         del hooks[key]

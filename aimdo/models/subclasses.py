@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 from torch import Tensor, nn
 
 from aimdo.models.internals import make_wrapper_subclass
+from aimdo.models.slots import slots_of
 from aimdo.models.view import WeightView
 from aimdo.streaming.model import PagedModel
 from aimdo.streaming.streamer import Streamer
@@ -56,16 +57,26 @@ def weights_in(tensor: Tensor) -> list[WeightView]:
     return [leaf for leaf in leaves(tensor) if isinstance(leaf, WeightView)]
 
 
+def tensors_of(module: nn.Module, recurse: bool = True) -> list[Tensor]:
+    """Return each tensor that a module keeps, once."""
+    return list({id(slot.tensor): slot.tensor for slot in slots_of(module, recurse)}.values())
+
+
 def offloaded_weights(module: nn.Module, recurse: bool = True) -> list[WeightView]:
-    return [weight for parameter in module.parameters(recurse) for weight in weights_in(parameter)]
+    return [weight for tensor in tensors_of(module, recurse) for weight in weights_in(tensor)]
 
 
-def models_of(weights: Iterable[WeightView]) -> set[PagedModel]:
+def while_idle(module: nn.Module, action: Callable[[], T], recurse: bool = True) -> T:
+    """Call `action` while no other thread works on a module's weights, or has stand-ins in their places."""
+    return while_locked([leaf for tensor in tensors_of(module, recurse) for leaf in leaves(tensor)], action)
+
+
+def models_of(weights: Iterable[Tensor]) -> set[PagedModel]:
     """Return the models of the weights, but for any that another thread has just restored."""
     return {use.weight.model for weight in weights if (use := getattr(weight, "aimdo_use", None))}
 
 
-def while_locked(weights: Iterable[WeightView], action: Callable[[], T]) -> T:
+def while_locked(weights: Iterable[Tensor], action: Callable[[], T]) -> T:
     """Call `action` while no other thread can work on `weights`, so that it can exchange them."""
 
     def take(streamers: list[Streamer]) -> T:

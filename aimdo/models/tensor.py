@@ -6,73 +6,26 @@ code, and what autograd saves for the backward pass is the `WeightTensor`, not m
 """
 
 import copy
-import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch._C import _disabled_torch_function_impl
 from torch._guards import TracingContext
 
 from aimdo.backends.dynamo import never_compiled
-from aimdo.models import access, compile, dispatch_key
+from aimdo.models import addresses, caches, compile, dispatch_key
 from aimdo.models.dispatch import Operation
-from aimdo.models.internals import as_parameter, swap_tensor_impl
+from aimdo.models.exchange import become, with_kind
+from aimdo.models.internals import as_parameter, without_torch_function
+from aimdo.models.kinds import PLAIN_TYPES, kind_of
 from aimdo.models.pageable import worth_paging
 from aimdo.models.spans import Geometry
 from aimdo.models.view import WeightView, users_attributes
 from aimdo.models.weight import adopt, replace
 
-
-def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
-    """Turn `parameter` into `other`, in place, so that ties and references to it survive.
-
-    `torch.utils.swap_tensors` does this too, but refuses while any view, graph or weak reference to the
-    parameter exists. Those are common, and go on using the old tensor.
-    """
-    grad, grad_dtype = parameter.grad, getattr(parameter, "grad_dtype", parameter.dtype)  # from torch 2.10 on
-    has_own_grad_dtype = grad_dtype != parameter.dtype
-    hooks = {name: getattr(parameter, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
-    if other.is_floating_point() or other.is_complex():
-        other.requires_grad_(parameter.requires_grad)
-    steps = [
-        partial(swap_tensor_impl, parameter, other),
-        partial(setattr, parameter, "__class__", type(other)),
-        partial(setattr, other, "__class__", type(parameter)),
-        partial(setattr, parameter, "__dict__", users_attributes(parameter) | vars(other)),
-        partial(setattr, other, "__dict__", vars(parameter)),
-    ]
-    list(map(partial.__call__, steps))  # with no bytecode between them, no thread or signal sees half of it
-    if has_own_grad_dtype:
-        parameter.grad_dtype = grad_dtype
-    if (
-        grad is not None
-        and grad.shape == parameter.shape
-        and (has_own_grad_dtype or grad.dtype == parameter.dtype)
-    ):
-        parameter.grad = grad.to(parameter.device)
-    for name, registered in hooks.items():
-        if registered:
-            setattr(parameter, name, registered)  # which registers them with the new tensor
-
-
-@dataclass(frozen=True)
-class OffloadedAddress:
-    """What `data_ptr()` gives outside a call. It can be compared, as libraries do to find ties, but not used."""
-
-    weight: object
-    start: int
-    name: str = field(compare=False)
-
-    def __index__(self, *other: object) -> NoReturn:
-        raise RuntimeError(
-            f"{self.name!r} is offloaded, and has an address only during a call of its model. "
-            "Use torch operations on it, clone it, or aimdo.restore() the model."
-        )
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mod__ = __and__ = __index__
+__all__ = ["WeightTensor", "become"]
 
 
 class WeightTensor(WeightView):
@@ -124,15 +77,22 @@ class WeightTensor(WeightView):
     def data(self, value: torch.Tensor) -> None:
         with self.aimdo_use.weight.model.streamer.lock:
             if isinstance(self, WeightTensor):
-                self._assign(value)
+                with without_torch_function():
+                    self._assign(value)
             else:  # another thread has restored the model
                 self.data = value
 
     def _assign(self, value: torch.Tensor) -> None:
+        weight = self.aimdo_use.weight
         if isinstance(value, WeightTensor):
             other: torch.Tensor = value.view_of_weight(value.aimdo_meta)
+        elif weight.is_inner and caches.is_in_call(
+            weight
+        ):  # the model's own code replaces it, as it would a cache
+            other = value.detach()
         elif value.device == self.device and worth_paging(value):
-            other = WeightTensor(*replace(self.aimdo_use.weight, value))
+            caches.note_edit(weight)
+            other = WeightTensor(*replace(weight, value.detach()))
         else:
             other = value.detach()
         if isinstance(other, WeightTensor) and Geometry.of(other, other.device) == Geometry.of(self, self.device):
@@ -143,11 +103,11 @@ class WeightTensor(WeightView):
 
     @never_compiled
     def data_ptr(self) -> Any:
-        """Return an address that holds until the model's call ends, or outside a call an `OffloadedAddress`."""
+        """Return an address that holds until the calling layer returns, or else an `OffloadedAddress`."""
         weight, start, _ = self.aimdo_use
-        if threading.get_ident() not in weight.model.callers:
-            return OffloadedAddress(weight.identity, start, weight.name)
-        return access.hold(weight) + start
+        if (address := addresses.take(weight)) is None:
+            return addresses.OffloadedAddress(weight.identity, start, weight.name)
+        return address + start
 
     const_data_ptr = data_ptr
 
@@ -158,6 +118,11 @@ class WeightTensor(WeightView):
             f"{self.aimdo_use.weight.name!r} is offloaded, and has no storage to share or to look at. Use the "
             "model's state_dict(), or aimdo.restore() it."
         )
+
+    def as_subclass(self, cls: Any) -> Any:
+        with without_torch_function():
+            view = torch.ops.aten.alias(self)
+        return view if cls in PLAIN_TYPES else with_kind(view, getattr(cls, "aimdo_kind", cls))
 
     def is_shared(self) -> bool:
         return self.is_cuda  # as for any tensor on a GPU
@@ -189,23 +154,46 @@ class WeightTensor(WeightView):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         weight, is_parameter = self.aimdo_use.weight, isinstance(self, torch.nn.Parameter)
-        if not (is_parameter or weight.is_inner):
+        if not (is_parameter or weight.is_inner or id(weight) in memo):
             return self.detach().clone()
+        with without_torch_function():
+            tensor = with_kind(self._paged_copy(memo, is_parameter), kind_of(self))
+            (as_parameter(tensor) if is_parameter else tensor).requires_grad_(self.requires_grad)
+        memo[id(self)] = tensor
+        for name, value in users_attributes(self).items() if kind_of(self) or not is_parameter else ():
+            is_owner = isinstance(value, torch.nn.Module) and id(value) not in memo
+            vars(tensor)[name] = value if is_owner else copy.deepcopy(value, memo)
+        return tensor
+
+    def _paged_copy(self, memo: dict[int, Any], is_parameter: bool) -> WeightView:
+        """As in torch, a parameter gets bytes of its own, and other tensors that overlap go on doing so."""
+        weight, start, stop = self.aimdo_use
         model = copy.deepcopy(weight.model, memo)
-        with model.streamer.lock:
-            weight.model.check_open()  # another thread may have restored it
-            new, meta = adopt(model, weight.name, self.stored_in_files() or self.host_values().clone())
-        new.is_inner = weight.is_inner
-        tensor = WeightTensor(new, meta)
-        return (as_parameter(tensor) if is_parameter else tensor).requires_grad_(self.requires_grad)
+        if is_parameter or id(weight) not in memo:
+            is_all = stop - start == weight.stop and self.is_contiguous() and not (self.is_conj() or self.is_neg())
+            with model.streamer.lock:
+                weight.model.check_open()  # another thread may have restored it
+                values = self.host_values if is_parameter or is_all else self.host_bytes
+                new, meta = adopt(model, weight.name, self.stored_in_files() or values().clone())
+            new.is_inner = weight.is_inner
+            if is_all or not is_parameter:
+                memo[id(weight)] = WeightTensor(new, meta)
+            if is_all or is_parameter:
+                return WeightTensor(new, meta)
+        whole: WeightView = memo[id(weight)]
+        return whole.view_at(start, self.aimdo_meta)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle it as an ordinary CPU tensor."""
-        plain = self.host_values().requires_grad_(self.requires_grad)
-        plain = torch.nn.Parameter(plain, self.requires_grad) if isinstance(self, torch.nn.Parameter) else plain
+        with without_torch_function():
+            plain = self.host_values().requires_grad_(self.requires_grad)
+            plain = (
+                torch.nn.Parameter(plain, self.requires_grad) if isinstance(self, torch.nn.Parameter) else plain
+            )
         vars(plain).update(users_attributes(self))
-        return plain.__reduce_ex__(protocol)
+        return with_kind(plain, kind_of(self)).__reduce_ex__(protocol)
 
 
+WeightView.aimdo_class = WeightTensor
 dispatch_key.register()
 compile.register(WeightTensor)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,12 +12,16 @@ from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.models.internals import forbid_data_pointer, make_wrapper_subclass, without_torch_dispatch
 from aimdo.models.kernel_state import WEIGHT_KEYS
+from aimdo.models.observation import observed
 from aimdo.models.spans import Geometry, copy_flags, tensor_in
 from aimdo.models.weight import TensorUse, TensorWeight, replace
 from aimdo.storage.stored import Stored
 
 _MOST_DEVICE_TENSORS = 6  # in a steady loop, a streamed weight comes back to the same few places in the ring
 _OWN_ATTRIBUTES = ("aimdo_use", "aimdo_meta", "aimdo_key", "_device_tensors", "_is_param")
+# The views of each weight that is no parameter, by id. See caches.py.
+_views: weakref.WeakKeyDictionary[TensorWeight, weakref.WeakValueDictionary[int, WeightView]]
+_views = weakref.WeakKeyDictionary()
 
 
 class WeightView(Tensor):
@@ -25,6 +30,8 @@ class WeightView(Tensor):
     A restore on another thread can make it a plain tensor at any moment, unless the streamer's lock is held.
     """
 
+    aimdo_kind: ClassVar[type[Tensor]] = Tensor  # see kinds.py
+    aimdo_class: ClassVar[Any]  # `WeightTensor`, which views have, whatever the kind
     aimdo_use: TensorUse
     aimdo_meta: Tensor  # a meta tensor with the same shape, strides and offset, on which views are worked out
     aimdo_key: Tensor  # see compile.py
@@ -43,11 +50,22 @@ class WeightView(Tensor):
         forbid_data_pointer(view, weight.name)
         view.aimdo_use, view.aimdo_meta = use, meta
         view.drop_device_tensors()
+        if weight.is_inner:
+            note_view(view)
+        if observation := observed.get():
+            observation.note_view(view)
         return view
 
     def view_of_weight(self, meta: Tensor) -> WeightView:
         """Return the view of the same weight that `meta` describes."""
-        return type(self)(self.aimdo_use.weight, meta)
+        view: WeightView = self.aimdo_class(self.aimdo_use.weight, meta)
+        return view
+
+    def view_at(self, start: int, like: Tensor) -> WeightView:
+        """Return a view of the same weight that begins at its byte `start`, and is otherwise like `like`."""
+        meta = self.aimdo_meta
+        origin = int(meta.storage_offset()) * meta.itemsize - self.aimdo_use.start
+        return self.view_of_weight(copy_flags(like, tensor_in(meta.untyped_storage(), origin + start, like)))
 
     def is_same_view(self, other: object) -> bool:
         if not isinstance(other, WeightView) or other.aimdo_use != self.aimdo_use:
@@ -58,10 +76,11 @@ class WeightView(Tensor):
         """View the bytes that `other` views. The two must have the same geometry."""
         vars(self).pop("aimdo_key", None)
         self.aimdo_use, self.aimdo_meta, self._device_tensors = other.aimdo_use, other.aimdo_meta, {}
+        note_view(self)
 
     def replace_weight(self, value: Tensor) -> None:
         """Do `.data = value` within an operation, where torch is about to return this very tensor."""
-        other = type(self)(*replace(self.aimdo_use.weight, value))
+        other = self.aimdo_class(*replace(self.aimdo_use.weight, value))
         with Uninterrupted(), without_torch_dispatch():
             Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
             self.rebind_to(other)
@@ -90,6 +109,12 @@ class WeightView(Tensor):
         """Return the values on the CPU. They may be the host copy itself, or a copy of it."""
         return copy_flags(self, self.aimdo_use.weight.read(self.aimdo_meta))
 
+    def host_bytes(self) -> Tensor:
+        """Return all the bytes of its weight on the CPU."""
+        return self.view_at(
+            0, torch.empty(self.aimdo_use.weight.stop, dtype=torch.uint8, device="meta")
+        ).host_values()
+
     def host_alias(self) -> Tensor:
         """Return the host copy itself, for a user to read or edit."""
         return copy_flags(self, self.aimdo_use.weight.alias(self.aimdo_meta))
@@ -100,6 +125,17 @@ class WeightView(Tensor):
         stored = None if copy.loan else copy.stored
         is_whole = stored and (stored.shape, stored.dtype) == (self.shape, self.dtype) and self.is_contiguous()
         return stored if is_whole and not (self.is_conj() or self.is_neg()) else None
+
+
+def note_view(view: WeightView) -> None:
+    if (weight := view.aimdo_use.weight).is_inner:
+        _views.setdefault(weight, weakref.WeakValueDictionary())[id(view)] = view
+
+
+def views_of(weight: TensorWeight) -> list[WeightView]:
+    """Return all the tensors on a weight that is no parameter."""
+    known = list(_views[weight].values()) if weight in _views else []
+    return [view for view in known if isinstance(view, WeightView) and view.aimdo_use.weight is weight]
 
 
 def users_attributes(tensor: Tensor) -> dict[str, Any]:

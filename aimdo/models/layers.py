@@ -1,0 +1,245 @@
+"""The `forward` of a layer that does more with its weights than one operation of torch's.
+
+Such are quantized layers, and those that call a Triton kernel or an extension. The first call runs on the paged
+tensors, and is observed. If it has only read whole weights, later calls without grad run on device tensors
+(direct.py). Any other call goes through dispatch, and ends the addresses that the layer has taken.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from aimdo.backends.dynamo import compile_callees_only, never_compiled
+from aimdo.models import addresses, caches
+from aimdo.models.direct import DirectCall
+from aimdo.models.extensions import Memory, give_in_backward
+from aimdo.models.internals import (
+    can_keep_tensors,
+    function_nodes,
+    is_autocast_on,
+    is_dynamo_active,
+    next_node_number,
+    without_torch_function,
+)
+from aimdo.models.kernel_state import without_cast_cache
+from aimdo.models.kinds import kind_of
+from aimdo.models.observation import Observation, observed
+from aimdo.models.slots import Attributes, Role, Slot, slots_of
+from aimdo.models.subclasses import inner_tensors, weights_in
+from aimdo.models.view import WeightView
+
+STATE = "_aimdo_layer"
+_WATCHED_CALLS = 3  # a layer may use its extension only for some inputs, such as single tokens
+_MOST_SURPRISES = 3
+_NEARLY_ALL = 0.9  # a field of packed blocks lacks some bytes at either end of its weight
+
+
+def is_packed(slot: Slot) -> bool:
+    """Return whether a slot has a quantized tensor, or another that its layer has to take apart."""
+    with without_torch_function():
+        dtype = slot.tensor.dtype
+    is_narrow = (
+        dtype is not torch.bool and not dtype.is_complex and (dtype.itemsize == 1 or not dtype.is_floating_point)
+    )
+    return is_narrow or slot.role is Role.SIDE or bool(kind_of(slot.tensor) or inner_tensors(slot.tensor))
+
+
+def _paged_slots(slots: list[Slot]) -> Iterator[Slot]:
+    """Yield those that have paged tensors, and such slots within wrapper subclasses."""
+    for slot in slots:
+        if isinstance(slot.tensor, WeightView):
+            yield slot
+        else:
+            holder = Attributes(slot.tensor)
+            parts = [(key, part) for key, part in inner_tensors(slot.tensor).items() if key in vars(slot.tensor)]
+            yield from _paged_slots(
+                [slot._replace(role=Role.SIDE, holder=holder, key=k, tensor=x) for k, x in parts]
+            )
+
+
+def _reached(layer: nn.Module) -> list[Slot]:
+    """Return a layer's own paged slots, and its children's that its `forward` names, as `self.up.weight`."""
+    slots = list(_paged_slots(slots_of(layer, recurse=False)))
+    code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
+    names = code.co_names if code and not _is_torchs(layer) else ()
+    for name, child in layer.named_children():
+        if name in names:
+            children = child.children() if isinstance(child, nn.ModuleList | nn.ModuleDict) else [child]
+            is_list = isinstance(child, nn.ParameterList | nn.ParameterDict)
+            for each in children:
+                slots += _paged_slots([x for x in slots_of(each, recurse=False) if is_list or x.name in names])
+    return slots
+
+
+def _is_torchs(layer: nn.Module) -> bool:
+    return str(getattr(type(layer).forward, "__module__", "")).startswith("torch.nn.")
+
+
+def has_packed_weights(layer: nn.Module) -> bool:
+    return any(map(is_packed, _paged_slots(slots_of(layer, recurse=False))))
+
+
+def needs_forward(layer: nn.Module) -> bool:
+    return has_packed_weights(layer) if _is_torchs(layer) else bool(_reached(layer))
+
+
+class Layer:
+    """What is known of one layer. `replaced` is the `forward` that the instance had, if it had one."""
+
+    def __init__(self, replaced: Callable[..., Any] | None) -> None:
+        self.replaced = replaced
+        self.direct: DirectCall | None = None
+        self._may_be_direct = True
+        self._calls = self._surprises = 0
+        self._calls_extension = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Layer:
+        return Layer(copy.deepcopy(self.replaced, memo))
+
+    def __reduce__(self) -> Any:
+        return Layer, (self.replaced,)
+
+    @never_compiled
+    def call(self, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if (direct := self.direct) and not can_keep_tensors():
+            with direct.model.streamer.lock:
+                callers = direct.model.callers  # another thread's call would find the stand-ins
+                if len(callers) == (threading.get_ident() in callers):
+                    if direct.is_current():
+                        try:
+                            if torch.is_autocast_cache_enabled() and is_autocast_on():
+                                return without_cast_cache(direct.run, forward, args, kwargs)
+                            return direct.run(forward, args, kwargs)
+                        except torch.OutOfMemoryError:
+                            if direct.has_begun:
+                                raise
+                            self._surprises += 1  # its weights may still fit one at a time
+                        except BaseException:
+                            self._surprises -= direct.was_surprised  # a traceback keeps tensors, but only once
+                            raise
+                    self._surprises += direct.was_surprised
+                    self.direct, self._may_be_direct = None, self._surprises < _MOST_SURPRISES
+        return self._call_paged(layer, forward, args, kwargs)
+
+    @addresses.calls_a_layer
+    def _call_paged(self, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self._calls += 1
+        may_plan = self._may_be_direct and not self.direct and not can_keep_tensors()
+        if not (may_plan or self._calls_extension or self._calls <= _WATCHED_CALLS):
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                if addresses.claims or caches.pending:
+                    _leave()
+
+        observation, enclosing, first_node = Observation(), observed.get(), next_node_number()
+        tensors: list[Any] = [slot.tensor for slot in _reached(layer)]
+        memory = Memory(tensors, observation, inspect.currentframe())
+        try:
+            observed.set(observation)
+            if self._calls_extension:
+                memory.give()
+            elif self._calls <= _WATCHED_CALLS:
+                memory.give_on_demand()
+            output = forward(*args, **kwargs)
+            memory.take_back()
+        except BaseException:
+            memory.take_back()
+            raise
+        finally:
+            observed.set(enclosing)
+            self._calls_extension |= memory.is_given
+            keeps_address = _leave()
+        for node in function_nodes(output, first_node) if memory.is_given else ():
+            give_in_backward(node, tensors + observation.living_views())
+        _note_reuse(observation, output)
+        if may_plan:
+            self.direct = None if keeps_address else _plan(layer, observation)
+            self._may_be_direct = self.direct is not None or self._calls < _WATCHED_CALLS
+        return output
+
+
+def _leave() -> bool:
+    """End the call of a layer. Return whether the program has kept an address that the layer took."""
+    frame = inspect.currentframe()
+    keeps_address = addresses.release(frame and frame.f_back)
+    if caches.pending:
+        caches.stop_paging()
+    return keeps_address
+
+
+def _note_reuse(observation: Observation, output: object) -> None:
+    """Count the layer as a matmul of each weight that went into no matmul of torch's."""
+    for weight in observation.widest:
+        if weight.model.is_learning and not weight.reuse and type(output) is Tensor and not weight.slices:
+            weight.note_matmul(output, -1)
+
+
+def _plan(layer: nn.Module, observation: Observation) -> DirectCall | None:
+    """Return how to run a layer on device tensors, if the observed call shows that to be safe and of use."""
+    used = observation.widest
+    if not used or observation.has_edits or len({weight.model for weight in used}) > 1:
+        return None
+    with next(iter(used)).model.streamer.lock, without_torch_function():
+        slots = [slot for slot in _reached(layer) if slot.tensor.aimdo_use.weight in used]  # type: ignore
+        tensors: list[Any] = [slot.tensor for slot in slots]
+        weights = {tensor.aimdo_use.weight for tensor in tensors}
+        within = [slot.tensor for child in layer.children() for slot in slots_of(child)]
+        may_pick_experts = any(tensor.ndim == 3 for tensor in tensors)
+        is_good = (
+            (observation.takes_addresses or (any(map(is_packed, slots)) and not may_pick_experts))
+            and weights == used.keys()
+            and all(used[weight] >= _NEARLY_ALL * weight.stop for weight in weights)
+            and all(part.aimdo_use.weight in weights for tensor in within for part in weights_in(tensor))
+            and all(any(view is tensor for tensor in tensors) for view in observation.living_views())
+            and not any(tensor.aimdo_use.start % tensor.itemsize for tensor in tensors)
+        )
+        return DirectCall(slots) if is_good else None
+
+
+def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    state = layer.__dict__.get(STATE)
+    if state is None or state.replaced is None:
+        if state is None or is_dynamo_compiling() or is_dynamo_active():
+            return type(layer).forward(layer, *args, **kwargs)
+        return state.call(layer, MethodType(type(layer).forward, layer), args, kwargs)
+    if is_dynamo_compiling() or is_dynamo_active():
+        return state.replaced(*args, **kwargs)
+    return state.call(layer, state.replaced, args, kwargs)
+
+
+compile_callees_only(_forward)
+
+
+@functools.cache
+def _forward_like(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `_forward` with the signature of `function`, which transformers reads."""
+    like: Any = FunctionType(_forward.__code__, globals())
+    functools.update_wrapper(like, function, assigned=("__name__", "__doc__"), updated=())
+    like.__name__ = "forward"  # by which `deepcopy` and `pickle` look a method up
+    return like  # type: ignore[no-any-return]
+
+
+def wrap(layer: nn.Module, replaced: Callable[..., Any] | None) -> Callable[..., Any]:
+    """Return the `forward` for a layer, as a bound method: `deepcopy` rebinds it, and dynamo sees one function."""
+    vars(layer)[STATE] = Layer(replaced)
+    return MethodType(_forward_like(type(layer).forward), layer)
+
+
+def unwrap(layer: nn.Module, forward: Any) -> Any:
+    """Undo `wrap`, and return the `forward` that the instance should have in the place of `forward`."""
+    if getattr(getattr(forward, "__func__", None), "__code__", None) is _forward.__code__:
+        return vars(layer).pop(STATE).replaced
+    if STATE in vars(layer):  # another library has wrapped it since, and goes on calling it
+        vars(layer)[STATE] = Layer(vars(layer)[STATE].replaced)
+    return forward
