@@ -31,7 +31,7 @@ def weight_sizes(module: nn.Module) -> list[int]:
     """Return the size of each weight that a module has, or will have."""
     sizes = [weight.aimdo_use.weight.encoding.region_bytes for weight in offloaded_weights(module)]
     with without_torch_function():
-        choice = pageable.Choice(slots_of(module), pageable.is_on_cpu(module))
+        choice = pageable.Choice(slots := slots_of(module), pageable.is_on_cpu(slots))
         for group in choice.groups():
             tensors = [slot.tensor for slot in group]
             if not any(map(pageable.may_change_on_arrival, tensors)):
@@ -56,7 +56,7 @@ def page(module: nn.Module, name: str, opened: OpenDevice, load: Load | None, lo
         model.forget_plan()
         if load:
             load.apply(model)
-        adoption.page_tensors(module, model, locate)
+        adoption.page_tensors(model, lambda: slots_of(module), locate)
         model.lay_out()
     patches.patch(module)
     with outside_inference_mode():

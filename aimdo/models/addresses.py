@@ -126,6 +126,8 @@ def take(weight: TensorWeight, call: FrameType | None = None) -> Address | None:
             claims.setdefault(thread, []).append(claim)
             if scope is node and node is not None:
                 after_backward_pass(lambda: _drop(thread, lambda each: each.scope is node))
+        elif claim.copy is None:
+            claim.address = access.hold(weight)
     address = Address(claim.address)
     address.token = claim.token() or _Token()
     claim.token = weakref.ref(address.token)

@@ -22,18 +22,16 @@ from aimdo.models.weight import Locate, adopt_group
 from aimdo.streaming.model import PagedModel
 
 
-def page_tensors(module: nn.Module, model: PagedModel, locate: Locate | None) -> None:
-    """Make the large tensors of a module weights of `model`. Call this with the streamer's lock."""
+def page_tensors(model: PagedModel, find: Callable[[], list[Slot]], locate: Locate | None = None) -> None:
+    """Make weights of the large tensors in the slots that `find` returns. Call this with the streamer's lock."""
     with outside_inference_mode(), torch.no_grad():
         with without_torch_function():
-            is_on_cpu = pageable.is_on_cpu(module)
-            arriving = [
-                x for x in slots_of(module) if x.role is Role.PARAMETER and may_change_on_arrival(x.tensor)
-            ]
+            is_on_cpu = pageable.is_on_cpu(find())
+            arriving = [x for x in find() if x.role is Role.PARAMETER and may_change_on_arrival(x.tensor)]
         for slot in pageable.distinct(arriving):
             _bring_to_device(model, slot, locate)
         with without_torch_function():
-            choice = Choice(slots_of(module), is_on_cpu)
+            choice = Choice(find(), is_on_cpu)
             groups, wrappers = choice.groups()[::-1], choice.wrappers()
             del choice  # so that each tensor that is on the device is freed once it is paged
             while groups:
@@ -41,17 +39,15 @@ def page_tensors(module: nn.Module, model: PagedModel, locate: Locate | None) ->
         for group in wrappers:
             _page_inner_tensors(model, group, locate)
         with without_torch_function():
-            choice = Choice(slots := slots_of(module), is_on_cpu)
-            move_companions(
-                [slot for slot in slots if not choice.is_on_host_by_choice(slot)], Placement(model.device)
-            )
+            choice = Choice(slots := find(), is_on_cpu)
+            move_companions([x for x in slots if not choice.is_on_host_by_choice(x)], Placement(model.device))
 
 
 def _bring_to_device(model: PagedModel, slot: Slot, locate: Locate | None) -> None:
     """Move a parameter as `Module.to` does, and page it before the next one comes, for all may not fit."""
     parameter, path = slot.tensor, slot.name.removesuffix(slot.key)
     parameter.data = parameter.to(model.device.name)
-    own = [each._replace(name=path + each.name) for each in slots_of(slot.module, recurse=False)]
+    own = slots_of(slot.module, recurse=False, prefix=path)
     with without_torch_function():
         for group in Choice(own, is_on_cpu=False).groups() if not parameter.is_cpu else ():
             if any(f"{each.name}.".startswith(f"{slot.name}.") for each in group):

@@ -5,7 +5,6 @@ Each edit of a paged tensor waits for the device and goes through the host, whic
 
 import inspect
 import threading
-import traceback
 import weakref
 from contextlib import suppress
 
@@ -28,8 +27,12 @@ pending: list[weakref.ref[TensorWeight]] = []
 
 
 def is_in_call(weight: TensorWeight) -> bool:
-    frames = traceback.walk_stack(inspect.currentframe())
-    return threading.get_ident() in weight.model.callers or any(frame.f_code is MODULE_CALL for frame, _ in frames)
+    if threading.get_ident() in weight.model.callers:
+        return True
+    frame = inspect.currentframe()
+    while (frame := frame and frame.f_back) and frame.f_code is not MODULE_CALL:
+        pass
+    return frame is not None
 
 
 def note_edit(weight: TensorWeight, is_cache: bool = False) -> None:

@@ -16,7 +16,7 @@ from typing import Any, cast
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from aimdo.models.internals import make_wrapper_subclass, run_composite, set_flags
@@ -103,8 +103,9 @@ def _traced(kind: type[WeightView], key: torch.Tensor, geometry: Geometry) -> to
 def _trace_view(tensor: Any, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with _disable_current_modes():
         metas = func(tensor.aimdo_traced.meta(), *args, **kwargs)
-    kind, key = type(tensor), tensor.aimdo_key
-    return tree_map(lambda meta: _traced(kind, aten.alias(key), Geometry.of(meta, tensor.device)), metas)
+    kind, key = tensor.aimdo_class, tensor.aimdo_key
+    alias = aten.alias if _get_current_dispatch_mode() else lambda key: key  # `_make_subclass` puts modes aside
+    return tree_map(lambda meta: _traced(kind, alias(key), Geometry.of(meta, tensor.device)), metas)
 
 
 def _trace_fetch(tensor: Any) -> Any:

@@ -6,12 +6,11 @@ seen to read its weights and to keep nothing of them. If it does otherwise after
 right before the weights are unpinned.
 """
 
-# ruff: noqa: SLF001  (every call reads torch's version counter, which has no public getter)
+# ruff: noqa: SLF001  (every call reads torch's version counter, which has no public getter, and a view's cache)
 
 import functools
 import gc
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from sys import getrefcount
 from typing import Any, cast
 
@@ -56,6 +55,7 @@ class _Entry:
         self.tensor = cast(WeightView, slot.tensor)
         self.meta, self.weight = self.tensor.aimdo_meta, self.tensor.aimdo_use.weight
         self.start = self.tensor.aimdo_use.start
+        self.mark = self.tensor._device_tensors  # a new one says that device tensors made earlier are outdated
 
 
 class _StandIns:
@@ -119,6 +119,9 @@ class _StandIns:
         """Put the paged tensors back. Return whether the layer has only read the stand-ins, and kept nothing."""
         return self._take_out() and self._state() == self._at_rest
 
+    def has_views(self) -> bool:
+        return storage_users(self._storage) != self._at_rest[1] or bool(_assigned)
+
     def is_edited(self) -> bool:
         return self._whole._version != self._at_rest[0]
 
@@ -151,13 +154,14 @@ class DirectCall:
 
     def is_current(self) -> bool:
         """Return whether the slots have the same tensors, on the same weights."""
-        with suppress(LookupError, AttributeError):
+        try:
             for entry in self._entries:
                 tensor = entry.tensor
-                if entry.holder[entry.key] is not tensor or tensor.aimdo_meta is not entry.meta:
+                if entry.holder[entry.key] is not tensor or tensor._device_tensors is not entry.mark:
                     return False
-            return not self.was_surprised
-        return False
+        except (LookupError, AttributeError):
+            return False
+        return not self.was_surprised
 
     def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def work(addresses: list[int]) -> Any:
@@ -195,7 +199,8 @@ class DirectCall:
             for stand_ins in lent:
                 stand_ins.take_out()
             # Only the collector can tell where the views are that the layer has made.
-            tensors = [x for x in gc.get_objects() if issubclass(type(x), Tensor)]
+            objects = gc.get_objects() if any(stand_ins.has_views() for stand_ins in lent) else []
+            tensors = [x for x in objects if issubclass(type(x), Tensor)]
             tensors = [x for x in tensors if type(x).__torch_dispatch__ is Tensor.__torch_dispatch__]
             while lent:
                 stand_ins, address = lent.pop(), addresses[len(lent)]

@@ -14,7 +14,7 @@ from typing import Any
 
 from aimdo.backends.tensors import tensor_at
 from aimdo.models import addresses
-from aimdo.models.internals import set_storage, without_torch_function
+from aimdo.models.internals import MODULE_CALL, set_storage, without_torch_function
 from aimdo.models.observation import Observation, observed
 from aimdo.models.spans import tensor_in
 from aimdo.models.view import WeightView
@@ -28,6 +28,7 @@ class Memory:
 
     def __init__(self, tensors: Sequence[WeightView], observation: Observation, call: FrameType | None) -> None:
         self.is_given = False
+        self._enclosing: Any = None  # the watch of the layer that has called this one
         self._tensors, self._observation, self._call = tensors, observation, call
         self._addresses: dict[TensorWeight, int] = {}
         self._holders: list[weakref.ref[WeightView]] = []
@@ -42,13 +43,17 @@ class Memory:
             self._give_to(view)
         self._observation.on_view = self._give_to
 
-    def give_on_demand(self) -> None:
-        if sys.getprofile() is None:
+    def give_on_demand(self) -> bool:
+        """Give it when an extension is called. Return false if a profiler of the program's prevents that."""
+        profiler = sys.getprofile()
+        if profiler is None or isinstance(getattr(profiler, "__self__", None), Memory):
+            self._enclosing = profiler
             sys.setprofile(self._watch)
+        return sys.getprofile() == self._watch
 
     def take_back(self) -> None:
         if sys.getprofile() == self._watch:
-            sys.setprofile(None)
+            sys.setprofile(self._enclosing)
         self._observation.on_view = self._call = None
         while self._holders:
             if isinstance(view := self._holders[-1](), WeightView):
@@ -65,13 +70,18 @@ class Memory:
                 set_storage(view, tensor_in(whole.untyped_storage(), lead, meta))
 
     def _watch(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "c_call" and (function.__module__ or "").partition(".")[0] not in _NO_EXTENSIONS:
-            caller: FrameType | None = frame
-            while caller and not caller.f_globals.get("__name__", "").startswith("aimdo."):
-                caller = caller.f_back
-            if caller is self._call:  # and not an operator's kernel, which has been given device tensors
-                sys.setprofile(None)
-                self.give()
+        if event != "c_call" or self.is_given or (function.__module__ or "").partition(".")[0] in _NO_EXTENSIONS:
+            return
+        caller: FrameType | None = frame
+        while caller and not (caller.f_code is MODULE_CALL or _is_aimdos(caller)):
+            caller = caller.f_back
+        if caller is self._call:  # and neither a child nor an operator's kernel, which has device tensors
+            sys.setprofile(self._enclosing)
+            self.give()
+
+
+def _is_aimdos(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("aimdo.")
 
 
 def give_in_backward(node: Any, tensors: Sequence[WeightView]) -> None:

@@ -3,7 +3,7 @@
 # ruff: noqa: SLF001  (each name below says why no public call serves)
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,8 @@ from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # These have no public form. They are not wrapped, because dispatch calls some of them for every operation.
 make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
@@ -77,7 +79,8 @@ def after_backward_pass(action: Callable[[], None]) -> None:
 
 def function_nodes(output: Any, since: int) -> list[Any]:
     """Return the nodes of Python `Function`s behind an output, from that `next_node_number` on."""
-    found, seen = [], set()
+    found: list[Any] = []
+    seen = set()
     nodes = [leaf.grad_fn for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen and node._sequence_nr() >= since:
@@ -85,6 +88,22 @@ def function_nodes(output: Any, since: int) -> list[Any]:
             nodes += [each for each, _ in node.next_functions]
             found += [node] if isinstance(node, torch.autograd.function.BackwardCFunction) else []
     return found
+
+
+def breaks_graph(function: F) -> F:
+    """Have dynamo end its graph at a call of `function`. `torch.compiler.disable` would import the compiler."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def must_be_one_graph() -> bool:
+    """Return whether the code that dynamo is tracing was compiled with `fullgraph`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+must_be_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]  # so dynamo calls it as it traces
 
 
 def set_flags(tensor: Tensor, is_conj: bool, is_neg: bool) -> Tensor:

@@ -6,6 +6,7 @@ That class is the tensor's *kind*. A paged one has a class of the same name, whi
 
 import functools
 import inspect
+from enum import Enum
 from typing import Any
 
 from torch import Tensor, nn
@@ -63,7 +64,21 @@ def paged_class(kind: type[Tensor], base: Any) -> type[Tensor]:
         with without_torch_function():
             return base.__torch_dispatch__(func, types, args, kwargs)
 
+    @never_compiled
+    def flatten(tensor: Any) -> tuple[list[str], object]:
+        """Tell the compiler of the attributes that are constants too, for the kind's own code reads them."""
+        names, geometry = base.__tensor_flatten__(tensor)
+        constants = [item for item in vars(tensor).items() if isinstance(item[1], int | float | str | Enum)]
+        return names, (geometry, tuple(sorted(item for item in constants if item[0] != "_is_param")))
+
+    def unflatten(inner: Any, context: Any, *outer: object) -> Any:
+        tensor = base.__tensor_unflatten__(inner, context[0])
+        tensor.__class__ = paged_class(kind, base)
+        vars(tensor).update(context[1])
+        return tensor
+
     members = {name: getattr(base, name) for name in ("__deepcopy__", "__reduce_ex__")}
+    members |= {"__tensor_flatten__": flatten, "__tensor_unflatten__": staticmethod(unflatten)}
     return derive(kind, (kind, base), members | {"__torch_dispatch__": classmethod(torch_dispatch)})
 
 

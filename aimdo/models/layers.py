@@ -7,12 +7,11 @@ tensors, and is observed. If it has only read whole weights, later calls without
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from types import FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -24,10 +23,12 @@ from aimdo.models import addresses, caches
 from aimdo.models.direct import DirectCall
 from aimdo.models.extensions import Memory, give_in_backward
 from aimdo.models.internals import (
+    breaks_graph,
     can_keep_tensors,
     function_nodes,
     is_autocast_on,
     is_dynamo_active,
+    must_be_one_graph,
     next_node_number,
     without_torch_function,
 )
@@ -40,7 +41,7 @@ from aimdo.models.view import WeightView
 
 STATE = "_aimdo_layer"
 _WATCHED_CALLS = 3  # a layer may use its extension only for some inputs, such as single tokens
-_MOST_SURPRISES = 3
+_MOST_SETBACKS = 3
 _NEARLY_ALL = 0.9  # a field of packed blocks lacks some bytes at either end of its weight
 
 
@@ -96,51 +97,45 @@ def needs_forward(layer: nn.Module) -> bool:
 class Layer:
     """What is known of one layer. `replaced` is the `forward` that the instance had, if it had one."""
 
-    def __init__(self, replaced: Callable[..., Any] | None) -> None:
-        self.replaced = replaced
-        self.direct: DirectCall | None = None
-        self._may_be_direct = True
-        self._calls = self._surprises = 0
+    def __init__(self, replaced: Callable[..., Any] | None, has_kinds: bool) -> None:
+        self.replaced, self.has_kinds = replaced, has_kinds
+        self._direct: DirectCall | None = None
+        self._setbacks = 0  # plans that could not be made, or that the layer did not keep to
+        self._watched_calls = 0
         self._calls_extension = False
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Layer:
-        return Layer(copy.deepcopy(self.replaced, memo))
-
     def __reduce__(self) -> Any:
-        return Layer, (self.replaced,)
+        return Layer, (self.replaced, self.has_kinds)
 
     @never_compiled
     def call(self, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if (direct := self.direct) and not can_keep_tensors():
+        if (direct := self._direct) and not can_keep_tensors():
             with direct.model.streamer.lock:
                 callers = direct.model.callers  # another thread's call would find the stand-ins
                 if len(callers) == (threading.get_ident() in callers):
                     if direct.is_current():
                         try:
-                            if torch.is_autocast_cache_enabled() and is_autocast_on():
+                            if is_autocast_on():
                                 return without_cast_cache(direct.run, forward, args, kwargs)
                             return direct.run(forward, args, kwargs)
-                        except torch.OutOfMemoryError:
-                            if direct.has_begun:
+                        except BaseException as error:
+                            if direct.has_begun or not isinstance(error, torch.OutOfMemoryError):
+                                self._direct = None
                                 raise
-                            self._surprises += 1  # its weights may still fit one at a time
-                        except BaseException:
-                            self._surprises -= direct.was_surprised  # a traceback keeps tensors, but only once
-                            raise
-                    self._surprises += direct.was_surprised
-                    self.direct, self._may_be_direct = None, self._surprises < _MOST_SURPRISES
+                            self._setbacks += 1  # its weights may still fit one at a time
+                    self._setbacks += direct.was_surprised
+                    self._direct = None
         return self._call_paged(layer, forward, args, kwargs)
 
     @addresses.calls_a_layer
     def _call_paged(self, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        self._calls += 1
-        may_plan = self._may_be_direct and not self.direct and not can_keep_tensors()
-        if not (may_plan or self._calls_extension or self._calls <= _WATCHED_CALLS):
+        may_plan = self._setbacks < _MOST_SETBACKS and not self._direct and not can_keep_tensors()
+        if not (may_plan or self._calls_extension or self._watched_calls < _WATCHED_CALLS):
             try:
                 return forward(*args, **kwargs)
             finally:
                 if addresses.claims or caches.pending:
-                    _leave()
+                    _leave(inspect.currentframe())
 
         observation, enclosing, first_node = Observation(), observed.get(), next_node_number()
         tensors: list[Any] = [slot.tensor for slot in _reached(layer)]
@@ -149,30 +144,29 @@ class Layer:
             observed.set(observation)
             if self._calls_extension:
                 memory.give()
-            elif self._calls <= _WATCHED_CALLS:
-                memory.give_on_demand()
+            elif self._watched_calls < _WATCHED_CALLS and memory.give_on_demand():
+                self._watched_calls += _WATCHED_CALLS if any(True for _ in layer.children()) else 1
             output = forward(*args, **kwargs)
             memory.take_back()
-        except BaseException:
+        except BaseException:  # not `finally`, which would be cut short by a Ctrl-C in `take_back` itself
             memory.take_back()
             raise
         finally:
             observed.set(enclosing)
             self._calls_extension |= memory.is_given
-            keeps_address = _leave()
+            keeps_address = _leave(inspect.currentframe())
         for node in function_nodes(output, first_node) if memory.is_given else ():
             give_in_backward(node, tensors + observation.living_views())
         _note_reuse(observation, output)
         if may_plan:
-            self.direct = None if keeps_address else _plan(layer, observation)
-            self._may_be_direct = self.direct is not None or self._calls < _WATCHED_CALLS
+            self._direct = None if keeps_address else _plan(layer, observation)
+            self._setbacks += self._direct is None
         return output
 
 
-def _leave() -> bool:
+def _leave(call: FrameType | None) -> bool:
     """End the call of a layer. Return whether the program has kept an address that the layer took."""
-    frame = inspect.currentframe()
-    keeps_address = addresses.release(frame and frame.f_back)
+    keeps_address = addresses.release(call)
     if caches.pending:
         caches.stop_paging()
     return keeps_address
@@ -207,18 +201,25 @@ def _plan(layer: nn.Module, observation: Observation) -> DirectCall | None:
         return DirectCall(slots) if is_good else None
 
 
+@compile_callees_only
 def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     state = layer.__dict__.get(STATE)
-    if state is None or state.replaced is None:
-        if state is None or is_dynamo_compiling() or is_dynamo_active():
-            return type(layer).forward(layer, *args, **kwargs)
-        return state.call(layer, MethodType(type(layer).forward, layer), args, kwargs)
-    if is_dynamo_compiling() or is_dynamo_active():
-        return state.replaced(*args, **kwargs)
-    return state.call(layer, state.replaced, args, kwargs)
+    if state is None:  # it was restored, and someone kept its `forward`
+        return type(layer).forward(layer, *args, **kwargs)
+    if is_dynamo_compiling():
+        if state.has_kinds and not must_be_one_graph():  # dynamo cannot follow all that a kind's own code does
+            return _between_graphs(state, layer, args, kwargs)
+    elif state.has_kinds or not is_dynamo_active():
+        return state.call(layer, state.replaced or MethodType(type(layer).forward, layer), args, kwargs)
+    if state.replaced is None:
+        return type(layer).forward(layer, *args, **kwargs)
+    return state.replaced(*args, **kwargs)
 
 
-compile_callees_only(_forward)
+@breaks_graph
+@never_compiled
+def _between_graphs(state: Layer, layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return state.call(layer, state.replaced or MethodType(type(layer).forward, layer), args, kwargs)
 
 
 @functools.cache
@@ -232,14 +233,15 @@ def _forward_like(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def wrap(layer: nn.Module, replaced: Callable[..., Any] | None) -> Callable[..., Any]:
     """Return the `forward` for a layer, as a bound method: `deepcopy` rebinds it, and dynamo sees one function."""
-    vars(layer)[STATE] = Layer(replaced)
+    vars(layer)[STATE] = Layer(replaced, any(kind_of(slot.tensor) for slot in _reached(layer)))
     return MethodType(_forward_like(type(layer).forward), layer)
 
 
 def unwrap(layer: nn.Module, forward: Any) -> Any:
     """Undo `wrap`, and return the `forward` that the instance should have in the place of `forward`."""
+    if (state := vars(layer).get(STATE)) is None:
+        return forward
+    vars(layer)[STATE] = Layer(state.replaced, has_kinds=False)  # a library that has wrapped it goes on calling it
     if getattr(getattr(forward, "__func__", None), "__code__", None) is _forward.__code__:
         return vars(layer).pop(STATE).replaced
-    if STATE in vars(layer):  # another library has wrapped it since, and goes on calling it
-        vars(layer)[STATE] = Layer(vars(layer)[STATE].replaced)
     return forward

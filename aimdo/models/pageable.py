@@ -12,11 +12,12 @@ from aimdo.models.slots import Role, Slot, slots_of
 from aimdo.models.spans import extent, span
 from aimdo.models.subclasses import inner_tensors, leaves, weights_in
 from aimdo.models.view import WeightView
-from aimdo.util.sizes import KiB, format_size
+from aimdo.util.sizes import KiB, MiB, format_size
 
 Group = list[Slot]
 
 _SMALL_MATRIX, _SMALL_VECTOR = 16 * KiB, 256 * KiB
+_LARGEST_TABLE = MiB
 _NEGLIGIBLE = 256 * KiB  # no device is short of this, however large a share of a tiny model it is
 
 
@@ -55,9 +56,9 @@ def may_change_on_arrival(tensor: Tensor) -> bool:
     )
 
 
-def is_on_cpu(module: nn.Module) -> bool:
+def is_on_cpu(slots: Sequence[Slot]) -> bool:
     """Return whether a model has yet to be moved to a GPU, as far as its parameters that are not paged show."""
-    return all(parameter.is_cpu or weights_in(parameter) for parameter in module.parameters())
+    return all(x.tensor.is_cpu or weights_in(x.tensor) for x in slots if x.role is Role.PARAMETER)
 
 
 def plain_groups(module: nn.Module) -> list[dict[str, Tensor]]:
@@ -138,7 +139,15 @@ class Choice:
             limit = max(_SMALL_MATRIX, largest[slot.module] / 16)
             return worth_paging(slot.tensor) or (slot.role is Role.SIDE and slot.tensor.nbytes >= limit)
 
-        return [group for group in groups.values() if any(map(is_large, group))]
+        return self._without_tables([group for group in groups.values() if any(map(is_large, group))])
+
+    def _without_tables(self, groups: list[Group]) -> list[Group]:
+        """Leave out lesser buffers and attributes, such as tables of positions, if together they free no room."""
+        loose = [group for group in groups if all(x.role in (Role.BUFFER, Role.ATTRIBUTE) for x in group)]
+        sizes = {id(group): len(span(slot.tensor for slot in group)) for group in loose}
+        tables = {key: size for key, size in sizes.items() if size < _LARGEST_TABLE}
+        total = sum(_nbytes(leaf) for slot in distinct(self._slots) for leaf in leaves(slot.tensor))
+        return groups if 50 * sum(tables.values()) > total else [x for x in groups if id(x) not in tables]
 
     def wrappers(self) -> list[Group]:
         """Return the slots of each tensor of a wrapper subclass that has inner tensors to page."""

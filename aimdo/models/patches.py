@@ -17,6 +17,7 @@ from aimdo.models.conversion import GuardedApply
 from aimdo.models.exchange import with_kind
 from aimdo.models.internals import without_torch_function
 from aimdo.models.kinds import kind_of
+from aimdo.models.slots import slots_of
 from aimdo.models.subclasses import map_leaves, offloaded_weights, weights_in, while_idle
 from aimdo.models.tensor import WeightTensor
 from aimdo.models.view import users_attributes
@@ -109,11 +110,11 @@ def _export_weights(module: nn.Module, state: dict[str, Any], prefix: str, metad
 
 
 def _export(module: nn.Module, state: dict[str, Any], keys: list[str]) -> None:
-    parameters = set(map(id, module.parameters()))
+    own = set(map(id, [*module.parameters(), *module.buffers()]))
     for key in keys:
         value = state[key]
         # With `keep_vars` it is the parameter itself, and stays so.
-        if isinstance(value, torch.Tensor) and id(value) not in parameters and weights_in(value):
+        if isinstance(value, torch.Tensor) and id(value) not in own and weights_in(value):
             state[key] = map_leaves(value, _exported)
     _undo_flattening(module, state, keys)
 
@@ -135,8 +136,8 @@ class Repaging:
     Libraries replace such parameters to merge a LoRA or to decompress the model, and a whole model may not fit.
     """
 
-    def __init__(self, layer: nn.Module, model: PagedModel) -> None:
-        self._layer, self._model = layer, model
+    def __init__(self, layer: nn.Module, model: PagedModel, prefix: str) -> None:
+        self._layer, self._model, self._prefix = layer, model, prefix
         self._set_in_calls: set[str] = set()
 
     def __call__(self, name: str, param: nn.Parameter | None) -> None:
@@ -153,12 +154,12 @@ class Repaging:
                     return
                 self._set_in_calls.add(name)
             model.forget_plan()
-            adoption.page_tensors(layer, model, None)
+            adoption.page_tensors(model, lambda: slots_of(layer, recurse=False, prefix=self._prefix))
 
 
-def patch(module: nn.Module) -> bool:
+def patch(module: nn.Module, prefix: str = "") -> bool:
     """Patch a module and those within it. Return whether it has offloaded weights."""
-    within = [patch(child) for child in module.children()]
+    within = [patch(child, f"{prefix}{name}.") for name, child in module.named_children()]
     if own := offloaded_weights(module, recurse=False):
         if _export_weights not in module._state_dict_hooks.values():
             module.register_state_dict_post_hook(_export_weights)
@@ -166,7 +167,7 @@ def patch(module: nn.Module) -> bool:
         if type(weight) is WeightTensor:
             fast_path.speed_up(module)
         if "register_parameter" not in vars(module) and layers.has_packed_weights(module):
-            vars(module)["register_parameter"] = Repaging(module, own[0].aimdo_use.weight.model)
+            vars(module)["register_parameter"] = Repaging(module, own[0].aimdo_use.weight.model, prefix)
     if not (own or any(within)):
         return False
     if layers.STATE not in vars(module) and layers.needs_forward(module):

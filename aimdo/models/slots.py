@@ -75,11 +75,11 @@ class _InTuple:
         self._holder[self._key] = tuple.__new__(type(old), (*old[:index], value, *old[index + 1 :]))
 
 
-def slots_of(module: nn.Module, recurse: bool = True) -> list[Slot]:
+def slots_of(module: nn.Module, recurse: bool = True, prefix: str = "") -> list[Slot]:
     """Return a module's slots in declaration order. A tensor or a helper that is shared comes up each time."""
     slots: list[Slot] = []
     for path, each in module.named_modules() if recurse else [("", module)]:
-        _Search(each, slots).run(path and path + ".")
+        _Search(each, slots).run(prefix + (path and path + "."))
     return slots
 
 
@@ -91,7 +91,7 @@ class _Search:
     def run(self, prefix: str) -> None:
         attributes = vars(self._module)
         for role, registry in (Role.PARAMETER, "_parameters"), (Role.BUFFER, "_buffers"):
-            holder = attributes[registry]
+            holder = _plain_dict(attributes[registry])
             for name, tensor in list(holder.items()):
                 self._visit(tensor, prefix + name, role, holder, name, 0)
         for name, value in list(attributes.items()):
@@ -114,6 +114,14 @@ class _Search:
             for part_key, part in _parts(value):
                 if type(part) not in _LEAVES:
                     self._visit(part, f"{name}.{part_key}", role, inner, part_key, depth + 1)
+
+
+def _plain_dict(registry: Any) -> Any:
+    """Return the dict under a mapping that stands for a module's own. An assignment to that may copy values."""
+    if isinstance(registry, dict):
+        return registry
+    inner = [each for each in getattr(registry, "__dict__", {}).values() if isinstance(each, dict)]
+    return next((each for each in inner if each and each.keys() >= set(registry)), registry)
 
 
 def _belongs_elsewhere(tensor: Tensor) -> bool:

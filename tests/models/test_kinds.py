@@ -44,7 +44,8 @@ class TaggedLinear(nn.Module):
         self.register_buffer("weight", values.to(device).as_subclass(Tagged))
 
     def forward(self, x):
-        assert type(product := x @ self.weight.t()) is Tagged
+        product = x @ self.weight.t()
+        assert type(product) is Tagged
         return product.as_subclass(torch.Tensor)
 
 

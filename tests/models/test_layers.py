@@ -15,7 +15,7 @@ from torch import nn
 
 import aimdo
 from aimdo.backends.tensors import tensor_at
-from tests.support import LAYER, PAGE, WIDTH, allow, inputs, offloaded, uploads
+from tests.support import LAYER, WIDTH, allow, inputs, offloaded, uploads
 
 # It reads a tensor's memory as any extension does. Headers for more than that take half a minute to compile.
 EXTENSION = """
@@ -96,7 +96,8 @@ def test_a_kernels_weight_is_pinned_for_its_layer_only(pager, address_of, layer)
     for mode in torch.enable_grad, torch.no_grad, torch.no_grad, torch.inference_mode, torch.enable_grad:
         with mode():
             assert torch.equal(model(x), reference(x)) and torch.equal(model[5](x), reference[5](x))
-    assert max(pins) == LAYER // PAGE and pager.stats().pinned_pages == 0 and sys.getprofile() is None
+    assert max(pins) * pager.vbars[0].page_size == LAYER
+    assert pager.stats().pinned_pages == 0 and sys.getprofile() is None
     model(x), model(x)
     assert uploads(pager, lambda: model(x)) == 3 * LAYER
 
