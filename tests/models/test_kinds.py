@@ -13,6 +13,7 @@ from aimdo.models import dispatch
 from tests.support import keep_resident, uploads
 
 WIDTH, LAYERS = 512, 4
+on_real_devices = pytest.mark.parametrize("back_end", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 class Scaled(nn.Parameter):
@@ -119,6 +120,7 @@ def test_class_attributes_and_output_survive_eviction(pager, pair, x):
     assert torch.equal(aimdo.release(model)(x), reference(x)) and pager.stats().pinned_pages == 0
 
 
+@on_real_devices
 def test_after_the_first_call_no_operation_is_dispatched(pager, pair, x, monkeypatch):
     model, reference = pair
     model(x)
@@ -127,6 +129,7 @@ def test_after_the_first_call_no_operation_is_dispatched(pager, pair, x, monkeyp
     assert torch.equal(model(x), reference(x))
 
 
+@on_real_devices
 def test_the_gradient_of_the_input_is_the_same(pager, pair, x):
     keep_resident(pager, 0.5)
     pair[0](x), pair[0](x)
@@ -135,6 +138,7 @@ def test_the_gradient_of_the_input_is_the_same(pager, pair, x):
     assert torch.equal(ours, theirs)
 
 
+@on_real_devices
 def test_state_dict_deep_copy_and_restore(pager, pair, make, x):
     (model, reference), paged = pair, pager.stats().host_bytes
     model(x), reference(x)
@@ -153,6 +157,7 @@ def test_state_dict_deep_copy_and_restore(pager, pair, make, x):
 
 
 @pytest.mark.parametrize("make", [nf4, int8])
+@on_real_devices
 def test_a_parameter_that_quantizes_when_it_is_moved_does_so(pager, make, x):
     model, reference = aimdo.offload(build(make, None), device=pager.device), build(make, pager.device)
     assert all(torch.equal(model(x), reference(x)) for _ in range(2))
@@ -160,6 +165,7 @@ def test_a_parameter_that_quantizes_when_it_is_moved_does_so(pager, make, x):
 
 
 @pytest.mark.parametrize("make", [nf4, q8])
+@on_real_devices
 def test_the_librarys_own_code_can_wrap_a_paged_parameter_again(pager, pair, x):
     model, reference = pair
     keep_resident(pager, 0)
@@ -190,7 +196,7 @@ def llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, num_hidden_layers=1, **sizes))
 
 
-@pytest.mark.parametrize("back_end", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_real_devices
 @pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
 def test_qlora_trains_merges_and_saves(pager, bits, tmp_path):
     peft, _ = pytest.importorskip("peft"), pytest.importorskip("bitsandbytes")
@@ -215,3 +221,31 @@ def test_qlora_trains_merges_and_saves(pager, bits, tmp_path):
         merged.save_pretrained(tmp_path / "merged")
         results.append([*gradients, merged(tokens).logits, load(tmp_path / "merged").train()(tokens).logits])
     assert all(map(torch.equal, *results)) and pager.stats().host_bytes >= paged > 0
+
+
+@pytest.mark.parametrize(("make", "fullgraph"), [(q8, True), (int8, False)])
+def test_it_can_be_compiled(host, make, fullgraph):
+    model, reference, x = build(make, "cpu")[:1], build(make, "cpu")[:1], torch.randn(3, WIDTH)
+    aimdo.offload(model, device="cpu")(x)
+    keep_resident(host, 0)
+    assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=fullgraph)(x), reference(x))
+
+
+@on_real_devices
+def test_what_compressed_tensors_decompresses_in_the_first_call_is_paged_too(pager, tmp_path):
+    library = pytest.importorskip("compressed_tensors")
+    schemes, model = library.quantization, llama()
+    groups = {"all": schemes.preset_name_to_scheme("W4A16", ["Linear"])}
+    schemes.apply_quantization_config(model, schemes.QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
+    for name, parameter in model.named_parameters():
+        if name.endswith(("scale", "zero_point")):
+            parameter.fill_(0.01 * name.endswith("scale"))
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model), model.save_pretrained(tmp_path), compressor.update_config(tmp_path)
+
+    model, reference = (type(model).from_pretrained(tmp_path, device_map=each) for each in ("cpu", pager.device))
+    aimdo.offload(model, device=pager.device)
+    keep_resident(pager, 0.5)
+    tokens = torch.randint(99, (1, 5), device=pager.device)
+    assert all(torch.equal(model(tokens).logits, reference(tokens).logits) for _ in range(3))
+    assert pager.stats().host_bytes > 0.9 * sum(each.nbytes for each in reference.parameters())

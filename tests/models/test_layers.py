@@ -95,11 +95,24 @@ def test_a_kernels_weight_is_pinned_for_its_layer_only(pager, address_of, layer)
     model, reference = offloaded(pager, nn.Sequential(*layers), share=0.5)
     for mode in torch.enable_grad, torch.no_grad, torch.no_grad, torch.inference_mode, torch.enable_grad:
         with mode():
-            assert torch.equal(model(x), reference(x)) and torch.equal(model[5](x), reference[5](x))
+            assert torch.equal(model(x), reference(x))
     assert max(pins) * pager.vbars[0].page_size == LAYER
     assert pager.stats().pinned_pages == 0 and sys.getprofile() is None
     model(x), model(x)
     assert uploads(pager, lambda: model(x)) == 3 * LAYER
+    with torch.enable_grad():
+        assert torch.equal(model[5](x), reference[5](x))  # outside a call of the model
+
+
+def test_a_layer_is_watched_within_another_that_is(pager, extension):
+    class Outer(Kernel):
+        def forward(self, x):
+            return self.inner(x) @ self.weight
+
+    model, x = Outer(None), inputs(pager)
+    model.inner = Kernel(extension.address)
+    model, reference = offloaded(pager, model)
+    assert torch.equal(model(x), reference(x)) and sys.getprofile() is None
 
 
 def test_after_its_layer_an_extension_gets_an_error_again(pager, extension):

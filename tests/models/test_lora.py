@@ -112,3 +112,20 @@ def test_a_model_with_tied_embeddings_is_merged_and_unloaded(pager):
     )
     assert model.lm_head.weight is model.transformer.wte.weight and model.config.tie_word_embeddings
     assert torch.equal(model(tokens).logits, reference(tokens).logits)
+
+
+def test_an_adapter_that_was_added_before_is_not_paged(pager):
+    model = aimdo.offload(peft.get_peft_model(Chain(4), lora(1, r"layers\.\d")), device=pager.device)
+    trainable = [each for each in model.parameters() if each.requires_grad]
+    assert {type(each) for each in trainable} == {torch.nn.Parameter} and pager.stats().host_bytes == 4 * LAYER
+
+
+@pytest.mark.parametrize("way", ["fused", "foreach"])
+def test_an_optimizer_steps_weights_that_do_not_fit_at_once(host, way):
+    pair = offloaded(host, Chain(4))
+    allow(host, 3 * LAYER)
+    for model in pair:
+        for each in model.parameters():
+            each.grad = each * 0 + 0.5
+        torch.optim.AdamW(model.parameters(), **{way: True}).step()
+    assert all(map(torch.equal, *(model.parameters() for model in pair)))
