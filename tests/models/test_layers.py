@@ -32,8 +32,8 @@ static PyObject* address(PyObject*, PyObject* tensor) {
     }
 }
 static PyMethodDef methods[] = {{"address", address, METH_O, nullptr}, {}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kernels", nullptr, -1, methods};
-PyMODINIT_FUNC PyInit_kernels() { return PyModule_Create(&definition); }
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "aimdo_test_extension", nullptr, -1, methods};
+PyMODINIT_FUNC PyInit_aimdo_test_extension() { return PyModule_Create(&definition); }
 """
 
 
@@ -42,11 +42,11 @@ def extension(tmp_path_factory):
     headers, root = Path(sysconfig.get_path("include")), Path(torch.__file__).parent
     if sys.platform != "linux" or not shutil.which("g++") or not (headers / "Python.h").exists():
         pytest.skip("needs g++ and Python's headers, on Linux")
-    library = tmp_path_factory.mktemp("extension") / "kernels.so"
+    library = tmp_path_factory.mktemp("extension") / "extension.so"
     paths = [f"-I{headers}", f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib"]
     command = ["g++", "-std=c++20", "-shared", "-fPIC", "-xc++", "-", *paths, "-lc10", "-o", library]
     subprocess.run(command, input=EXTENSION, text=True, check=True)
-    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("kernels", library))
+    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("aimdo_test_extension", library))
 
 
 @pytest.fixture(params=["data_ptr", "extension"])
