@@ -12,25 +12,38 @@ from comfy_aimdo.model_vbar import ModelVBAR, vbar_fault, vbar_signature_compare
 
 
 class Layer:
-    def __init__(self, module):
-        self.module, self.host = module, module.weight.detach().cpu()
+    def __init__(self, module, runs_own_forward):
+        self.module, self.host = module, torch.empty(module.weight.shape, dtype=module.weight.dtype)
+        self.host.copy_(module.weight.data)
         torch.cuda.cudart().cudaHostRegister(self.host.data_ptr(), self.host.nbytes, 0)
-        module.weight = None
+        self.runs_own_forward, self.nothing = (
+            runs_own_forward,
+            torch.empty(0, dtype=self.host.dtype, device="cuda"),
+        )
+        module.weight.data = self.nothing
         self.allocation = self.signature = self.resident = None
 
     def view(self, memory):
         return memory.view(self.host.dtype).view(self.host.shape)
 
+    def run(self, x, weight):
+        if not self.runs_own_forward:
+            return torch.nn.functional.linear(x, weight, self.module.bias)
+        self.module.weight.data = weight
+        output = type(self.module).forward(self.module, x)
+        self.module.weight.data = self.nothing
+        return output
 
-def take_layers(workload):
-    """Move the large Linear weights to the host, and return them in call order."""
-    called = []
-    large = [m for m in workload.model.modules() if isinstance(m, torch.nn.Linear) and m.weight.nbytes > 1 << 20]
+
+def take_layers(workload, runs_own_forward=False):
+    """Move the large weights to the host, and return their layers in call order."""
+    called, kinds = [], (torch.nn.Linear | torch.nn.Embedding) if runs_own_forward else torch.nn.Linear
+    large = [m for m in workload.model.modules() if isinstance(m, kinds) and m.weight.nbytes > 1 << 20]
     hooks = [module.register_forward_pre_hook(lambda module, _: called.append(module)) for module in large]
     workload.step()
     for hook in hooks:
         hook.remove()
-    return [Layer(module) for module in called]
+    return [Layer(module, runs_own_forward) for module in called]
 
 
 class Driver:
@@ -56,7 +69,7 @@ class Driver:
             layer.resident.copy_(layer.host, non_blocking=True)
             layer.signature = signature
             self.refused.discard(index)
-        output = torch.nn.functional.linear(x, layer.resident, layer.module.bias)
+        output = layer.run(x, layer.resident)
         vbar_unpin(layer.allocation)
         return output
 
@@ -68,7 +81,7 @@ class Driver:
             self.fetch(index)
         _, _, weight, copied = self.ahead.popleft()
         main.wait_event(copied)
-        output = torch.nn.functional.linear(x, weight, self.layers[index].module.bias)
+        output = self.layers[index].run(x, weight)
         self.side.wait_stream(main)
         last = self.ahead[-1][0] if self.ahead else index
         for later in sorted(self.refused, key=lambda other: (other - last - 1) % len(self.layers)):

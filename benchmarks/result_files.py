@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 FOLDER = Path(__file__).parent / "results"
-PACKAGES = ("accelerate", "comfy-aimdo", "diffusers", "mmgp", "transformers")
+PACKAGES = ("accelerate", "bitsandbytes", "comfy-aimdo", "diffusers", "mmgp", "transformers")
 
 
 def parser(description):
