@@ -15,9 +15,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from aimdo.policy.view import WeightInfo
+from aimdo.util.sizes import MiB
 
 _MEMORY_BOUND = 256  # with less reuse than this, a matmul takes as long as reading the weight does
 _WORTH_A_NEW_LAYOUT = 0.1  # the share of the bytes that must be unused, or outliers
+_OUTSIZED = 144 * MiB  # the usual ring cannot hold two weights of this size
 
 
 def even_over_time(weights: Sequence[WeightInfo]) -> list[WeightInfo]:
@@ -25,6 +27,21 @@ def even_over_time(weights: Sequence[WeightInfo]) -> list[WeightInfo]:
     used = sorted((w for w in weights if w.first_use is not None), key=lambda w: w.first_use or 0)
     misplaced = _bytes(weights) - _bytes(used) + _bytes(_outliers(used))
     return _first_to_go(used)[::-1] if used and misplaced > _WORTH_A_NEW_LAYOUT * _bytes(weights) else []
+
+
+def outsized_first(order: list[WeightInfo]) -> list[WeightInfo]:
+    """Move to the front the few weights that are many times the usual size, unless a call has left them unused.
+
+    To stream one takes a ring of its size, and that pushes as many bytes of other weights out.
+    """
+    sizes = sorted(weight.nbytes for weight in order)
+    usual = sizes[bisect(list(accumulate(sizes)), sum(sizes) // 4)] if any(sizes) else 0
+    has_run = any(weight.first_use is not None for weight in order)
+
+    def can_go(weight: WeightInfo) -> bool:
+        return weight.nbytes <= max(_OUTSIZED, 4 * usual) or (has_run and weight.first_use is None)
+
+    return sorted(order, key=can_go)
 
 
 def _time(weight: WeightInfo) -> float:

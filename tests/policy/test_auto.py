@@ -28,6 +28,15 @@ def test_an_even_model_keeps_the_layout_of_spread(known):
     assert AutoPolicy().layout(weights) == SpreadPolicy().layout(weights)
 
 
+def test_vocabulary_tables_are_the_last_to_go_if_they_are_used():
+    layers = [WeightInfo("layer", 30 << 20, 1 + index, reuse=1) for index in range(100)]
+    tables = [WeightInfo(name, 1 << 30, at) for name, at in (("in", 0), ("unused", None), ("out", 101))]
+    names = [weight.name for weight in AutoPolicy().layout([*layers, *tables])]
+    assert set(names[:2]) == {"in", "out"} and names[-1] == "unused"
+    experts = [WeightInfo(str(index), 1 << (30 - index % 2 * 8)) for index in range(20)]
+    assert AutoPolicy().layout(experts) == SpreadPolicy().layout(experts)
+
+
 class Uneven(nn.Module):
     def __init__(self):
         super().__init__()
