@@ -77,7 +77,14 @@ def paged_class(kind: type[Tensor], base: Any) -> type[Tensor]:
         vars(tensor).update(context[1])
         return tensor
 
-    members = {name: getattr(base, name) for name in ("__deepcopy__", "__reduce_ex__")}
+    def shallow_copy(tensor: Any) -> Any:
+        twin = tensor.view_of_weight(tensor.aimdo_meta).requires_grad_(tensor.requires_grad)
+        twin.__class__, twin.__dict__ = type(tensor), vars(tensor) | vars(twin)
+        return twin
+
+    members = {name: getattr(base, name) for name in ("__deepcopy__", "__reduce_ex__")} | {
+        "__copy__": shallow_copy
+    }
     members |= {"__tensor_flatten__": flatten, "__tensor_unflatten__": staticmethod(unflatten)}
     return derive(kind, (kind, base), members | {"__torch_dispatch__": classmethod(torch_dispatch)})
 

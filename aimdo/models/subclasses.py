@@ -78,11 +78,11 @@ def models_of(weights: Iterable[Tensor]) -> set[PagedModel]:
 
 def while_locked(weights: Iterable[Tensor], action: Callable[[], T]) -> T:
     """Call `action` while no other thread can work on `weights`, so that it can exchange them."""
+    return _with_locks(sorted({model.streamer for model in models_of(weights)}, key=id), action)
 
-    def take(streamers: list[Streamer]) -> T:
-        if not streamers:
-            return action()
-        with streamers[0].lock:  # a signal can get between a lock and an `ExitStack`, but not a `with`
-            return take(streamers[1:])
 
-    return take(sorted({model.streamer for model in models_of(weights)}, key=id))
+def _with_locks(streamers: list[Streamer], action: Callable[[], T]) -> T:
+    if not streamers:
+        return action()
+    with streamers[0].lock:  # a signal can get between a lock and an `ExitStack`, but not a `with`
+        return _with_locks(streamers[1:], action)

@@ -171,6 +171,7 @@ def test_the_librarys_own_code_can_wrap_a_paged_parameter_again(pager, pair, x):
     keep_resident(pager, 0)
     for each in pair:
         each[0].weight = each[0].weight.to(pager.device)
+    model[1].weight = copy.copy(model[1].weight)
     assert isinstance(model[0].weight, type(reference[0].weight)) and torch.equal(model(x), reference(x))
 
 
