@@ -82,6 +82,7 @@ def load(kind: type, call: Callable[[], Any], keywords: Mapping[str, Any], opene
 @contextmanager
 def _replaced(kind: type, readers: Readers, device: str) -> Iterator[None]:
     with ExitStack() as undo:
+        undo.callback(readers.close)
 
         def replace(owner: Any, name: str, value: Any) -> None:
             if name in vars(owner):
@@ -97,7 +98,7 @@ def _replaced(kind: type, readers: Readers, device: str) -> Iterator[None]:
         def adapting(make: Any) -> Any:
             return lambda *args, **kwargs: quantizers.adapt(make(*args, **kwargs), device, replace)
 
-        for module, names in _modules(kind, _READERS):
+        for module, names in list(_modules(kind, _READERS)):  # all at once: they import from each other
             for name, method in names.items():
                 in_this_thread(module, name, getattr(readers, method))
         for module, name in _modules(kind, _DEQUANTIZERS):

@@ -27,8 +27,13 @@ _DROPPING = "gguf", "bitsandbytes", "torchao", "quanto"  # the quantizers that h
 class Readers:
     def __init__(self, deferred: Deferred, quantization_config: Any) -> None:
         self._quantization = quantization_config
-        self._deferred, self._thread = deferred, threading.get_ident()
+        self._deferred = deferred
+        self._thread: int | None = threading.get_ident()
         self.checkpoints: dict[Path, Checkpoint] = {}  # by the file, or by the index of its shards
+
+    def close(self) -> None:
+        """End the load. A module that was imported during it may have kept a stand-in, which now does nothing."""
+        self._thread = None
 
     def is_loading_thread(self) -> bool:
         return threading.get_ident() == self._thread

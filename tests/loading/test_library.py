@@ -198,10 +198,11 @@ def test_shards_from_the_hub_are_those_that_the_index_names(folder, monkeypatch)
 
 def test_other_threads_get_the_librarys_own_reader_and_all_is_put_back(folder):
     found, before = [], (transformers.modeling_utils.safe_open, dict(os.environ))
-    shard = next(folder.glob("model-*"))
+    shard, kept = next(folder.glob("model-*")), []
 
     class Looking(transformers.LlamaForCausalLM):
         def __init__(self, config):
+            kept.append(transformers.modeling_utils.safe_open)  # as a module does that is imported now
             thread = threading.Thread(
                 target=lambda: found.append(transformers.modeling_utils.safe_open(shard, "pt"))
             )
@@ -211,7 +212,8 @@ def test_other_threads_get_the_librarys_own_reader_and_all_is_put_back(folder):
 
     with pytest.raises(KeyboardInterrupt):
         aimdo.from_pretrained(Looking, folder, device="cpu", **EAGER)
-    assert isinstance(found[0], before[0]) and (transformers.modeling_utils.safe_open, dict(os.environ)) == before
+    assert isinstance(found[0], before[0]) and isinstance(kept[0](shard, "pt"), before[0])
+    assert (transformers.modeling_utils.safe_open, dict(os.environ)) == before
 
 
 OLDEST = """
@@ -229,7 +231,8 @@ OLDEST = """
             model = aimdo.from_pretrained(kind, path, device="cpu", **keywords)
             reference = kind.from_pretrained(path, **keywords)
             assert_same(model, reference)
-            assert not in_ram(model) and torch.equal(logits(model), logits(reference))
+            assert not [name for name in in_ram(model) if name.endswith("weight")]  # GPT-2's mask is in no file
+            assert torch.equal(logits(model), logits(reference))
         assert torch.equal(logits(aimdo.offload(reference, device="cpu")), logits(model))
         with torch.device("meta"):
             model = kind.from_config(original.config)
