@@ -231,6 +231,8 @@ OLDEST = """
             model = aimdo.from_pretrained(kind, path, device="cpu", **keywords)
             reference = kind.from_pretrained(path, **keywords)
             assert_same(model, reference)
+            for tensor in reference.parameters():  # aligned as torch aligns, not as the file does
+                tensor.data = tensor.clone()
             assert not [name for name in in_ram(model) if name.endswith("weight")]  # GPT-2's mask is in no file
             assert torch.equal(logits(model), logits(reference))
         assert torch.equal(logits(aimdo.offload(reference, device="cpu")), logits(model))
