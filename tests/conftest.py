@@ -22,6 +22,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a hundred children compiles the package again
     torch.tanh(torch.ones(1))  # if the first call is on several threads, it now and then gives other bits
     if config.getoption("allocator") == "pluggable" and torch.cuda.is_available():
         aimdo.init("cuda", allocator="pluggable").close()  # now: importing the tests' libraries can start CUDA
@@ -53,8 +54,19 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+def pytest_collection():
+    gc.disable()  # importing the libraries makes millions of objects, and little garbage
+
+
 def pytest_collection_finish():
+    gc.enable()
     gc.freeze()  # tests collect garbage often, and need not walk through torch each time
+
+
+def pytest_runtest_logfinish():
+    """Nor through what earlier tests have imported or cached. Their garbage goes first, or it would stay."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 import gc
 import os
 import subprocess
@@ -26,12 +27,32 @@ LAYER = 4 * WIDTH**2
 ROOT = Path(__file__).parent.parent
 
 
+@functools.cache
+def _random_values():
+    values = torch.empty(5 * WIDTH**2, dtype=torch.float32, device="cpu")
+    return values.uniform_(-(WIDTH**-0.5), WIDTH**-0.5, generator=torch.Generator().manual_seed(0))
+
+
+def _linear(width):
+    """A new layer. At the usual width it copies random values from a pool, which is quicker than drawing them."""
+    if width != WIDTH:
+        return nn.Linear(width, width)
+    layer = nn.Linear.__new__(nn.Linear)
+    vars(layer)["reset_parameters"] = lambda: None
+    layer.__init__(width, width)
+    del layer.reset_parameters
+    for parameter in layer.parameters():
+        start = int(torch.randint(4 * WIDTH**2, (), device="cpu"))
+        parameter.detach().view(-1).copy_(_random_values()[start : start + parameter.numel()])
+    return layer
+
+
 class Chain(nn.Module):
     """Layers of 4 MiB each, which run in the order given. `between(i)` is called before layer `i`."""
 
     def __init__(self, layers=12, width=WIDTH):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
+        self.layers = nn.ModuleList(_linear(width) for _ in range(layers))
 
     def forward(self, x, order=None, between=None):
         for index in range(len(self.layers)) if order is None else order:

@@ -107,9 +107,16 @@ def test_the_allocator_for_after_exit_returns_what_malloc_wrote():
 @linux_only
 def test_a_callback_can_throw_torchs_own_error_through_its_c_plus_plus():
     child = under_the_cpu_allocator("""
+        import shutil, subprocess
+        from aimdo.backends.platforms import binaries
         symbol = "_ZN3c1015GetCPUAllocatorEv"  # further down, torch would catch the error and slice it
         getter = imports.address_of(ctypes.CDLL(cxx.torch_library("libc10.so")), symbol)
         gate = trampoline.Gate(lambda: trampoline.throwing("no room for it"), "", fallback=getter)
+        if shutil.which("readelf"):  # pyelftools takes many seconds over this library's relocations
+            def slots(path, symbol):
+                listing = subprocess.run(["readelf", "-rW", path], capture_output=True, text=True).stdout
+                return [int(line.split()[0], 16) for line in listing.splitlines() if f" {symbol} " in line]
+            binaries.elf_slots = slots
         imports.redirect(cxx.torch_library("libtorch_cpu.so"), symbol, gate.address)
         messages = set()
         for _ in range(100):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support import run_python
 
 PRETEND = """
 import sys
+import time
 if "aimdo.doctor" in " ".join(sys.orig_argv):
     from pathlib import Path
     from aimdo.backends import probe
@@ -99,7 +101,14 @@ def test_without_working_virtual_memory_the_rest_is_still_checked(on_amd, defect
 
 
 def test_a_driver_that_hangs_is_named_at_the_deadline(on_amd, monkeypatch):
-    monkeypatch.setattr(doctor, "SECONDS", 12)
+    def next_message(child, deadline, real=doctor.Child.next):
+        """Bring the deadline forward once the driver is starting, however long the steps before have taken."""
+        is_starting = "starting the driver on" in str(messages[-1:])
+        messages.append(real(child, time.monotonic() + 1 if is_starting else deadline))
+        return messages[-1]
+
+    messages = []
+    monkeypatch.setattr(doctor.Child, "next", next_message)
     monkeypatch.setattr(doctor, "SECONDS_TO_HANG", 1)
     level, detail = on_amd(STANDIN="hang_at_start=1")["", "hang"]
     assert level == "problem" and "starting the driver on cuda:0 did not end" in detail

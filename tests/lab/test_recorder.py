@@ -53,8 +53,13 @@ def test_a_trace_cannot_be_used_before_its_recording_ends(host, tmp_path, use):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.fixture(scope="module")
+def recordings():
+    return {}
+
+
 @pytest.mark.parametrize("policy", ["auto", "spread", "watermark", "lru", "mru", "lfu", "random", "s3fifo"])
-def test_a_replay_uploads_what_a_real_run_does_at_another_budget(pager, policy):
+def test_a_replay_uploads_what_a_real_run_does_at_another_budget(pager, back_end, recordings, policy):
     x = inputs(pager)
 
     def program():
@@ -64,9 +69,13 @@ def test_a_replay_uploads_what_a_real_run_does_at_another_budget(pager, policy):
         run(second, x, 2), run(first, x, 2)
         aimdo.restore(first), aimdo.restore(second)
 
-    program()  # torch takes what it needs
-    with aimdo.record() as trace:
-        program()
+    if pager.device != "cpu":
+        program()  # torch takes what it needs
+    if back_end not in recordings or back_end == "cuda":  # one serves for all, but for torch's memory on a GPU
+        with aimdo.record() as trace:
+            program()
+        recordings[back_end] = trace
+    trace = recordings[back_end]
     pager.policy = policy
     pager.budget = pager.stats().torch_bytes + 10 * LAYER
     predicted = aimdo.simulate(trace, policy, pager.budget).uploaded_bytes

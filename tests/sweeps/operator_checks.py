@@ -6,6 +6,7 @@ starts. It reads names from its input, and prints the outcomes of each as a line
 
 import copy
 import faulthandler
+import gc
 import itertools
 import json
 import random
@@ -16,6 +17,7 @@ from contextlib import ExitStack
 
 import torch
 from torch import nn
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map
@@ -230,6 +232,8 @@ def serve(device, most):
     torch.use_deterministic_algorithms(True, warn_only=True)  # which also fills what `empty` gives
     pageable._SMALL_MATRIX = pageable._SMALL_VECTOR = 1  # the samples are tiny
     aimdo.init(device, policy="watermark")
+    common_utils.extract_test_fn = lambda: None  # torch searches the stack for a test of its own, for each sample
+    gc.freeze()  # `offload` collects garbage, and need not walk through the samples
     answers, sys.stdout = sys.stdout, sys.stderr
     print(json.dumps([*OPERATORS, *MODULES]), file=answers, flush=True)
     for line in sys.stdin:

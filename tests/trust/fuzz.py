@@ -5,6 +5,8 @@
 It prints, as JSON, how each parser's inputs ended. Any other ending than a documented error stops it.
 """
 
+import functools
+import gc
 import gzip
 import io
 import json
@@ -177,9 +179,15 @@ def header(chance, path):
     read_checkpoint(path)
 
 
-def torch_file(chance, path):
+@functools.cache
+def saved_by_torch():
     data, values = io.BytesIO(), torch.arange(12.0).view(3, 4)
     torch.save({"model": {"a": values, "b": values.T[1:], "c": values.half()}, "step": 1}, data)
+    return data
+
+
+def torch_file(chance, path):
+    data = saved_by_torch()
     if chance.random() < 0.5:
         path.write_bytes(damaged(chance, data.getvalue()))
     else:  # with a checksum that fits the damaged pickle
@@ -260,6 +268,7 @@ def named(example):
 def main(examples, seed="0"):
     limit = psutil.Process().memory_info().vms + MEMORY
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    gc.freeze()
     files._TICK = 0  # no input changes while it is open, so opening one need not wait for the clock
     endings = {parser.__name__: Counter() for parser in PARSERS}
     with tempfile.TemporaryDirectory() as folder:

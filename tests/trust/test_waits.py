@@ -38,6 +38,7 @@ SCENARIOS = {}
 
 # These end a routine of machine code and a recording, or wait for other processes and not for the device.
 NO_WAITS = ("aarch64.", "x86_64.", "recorder.record: finish", "dispatch.Operation._call: wait")
+NO_WAITS += ("takeover.Takeover._fill_groups: synchronize",)  # for a stream of diffusers', which needs a GPU
 
 
 def needs(*sites):
