@@ -331,3 +331,13 @@ def test_a_new_pipeline_of_transformers_takes_the_device_of_its_model(llama, mon
     model = aimdo.offload(transformers.LlamaForCausalLM.from_pretrained(llama), device="cpu")
     monkeypatch.setattr(transformers.pipelines.base, "is_torch_cuda_available", lambda: True)
     assert generator(model).device == torch.device("cpu")
+
+
+@pytest.mark.parametrize("name", ["cpu_offload", "with a hook", "leaves"])
+def test_the_other_library_keeps_no_weight_in_ram(host, name):
+    model, x, expected = example("cpu")
+    CALLS[name](model, "cpu", None)
+    aimdo.offload(model, device="cpu", host_budget=1)
+    assert torch.equal(model(x), expected)
+    aimdo.release(model)
+    assert host.stats().host_bytes == 0
