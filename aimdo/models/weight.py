@@ -13,7 +13,7 @@ import torch
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.models.decoding import Decoding
 from aimdo.models.spans import extent, meta_like, on_host, skew_of, span, tensor_in
-from aimdo.storage.copies import HostCopy
+from aimdo.storage.copies import HostCopy, bytes_in
 from aimdo.storage.encoded import Encoded
 from aimdo.storage.store import Store
 from aimdo.storage.stored import Stored
@@ -132,7 +132,7 @@ def _adopt_tensors(
     origin = whole.start - storage.data_ptr()
     with outside_inference_mode():
         host = hosts[0].detach()  # shares its version counter
-        host.data = tensor_in(storage, origin, torch.empty(len(whole), dtype=torch.uint8, device="meta"))
+        host.data = bytes_in(storage, origin, len(whole))
     copy = HostCopy(model.cache, len(whole), memory=storage, address=whole.start, host=host)
     # `.to(device)` aligns a tensor that it moves, and leaves one that is already there as it is.
     in_place = str(tensors[0].device) == model.device.name

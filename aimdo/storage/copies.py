@@ -1,6 +1,6 @@
 """The host copy of each weight, and the `ModelCache` that lists the copies of one model."""
 
-# ruff: noqa: SLF001  (torch's version counter has no public getter)
+# ruff: noqa: SLF001  (torch has no public way to read a version counter, or to step out of a transform)
 
 from __future__ import annotations
 
@@ -120,9 +120,14 @@ class Spilled:
             InMemory(self.address, self).read(start, target)
 
 
+def bytes_in(storage: torch.UntypedStorage, start: int, nbytes: int) -> torch.Tensor:
+    """Return a plain tensor of bytes, whatever mode or transform the model's caller is in."""
+    with outside_inference_mode(), torch._C._DisableFuncTorch():
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, start, [nbytes], [1])  # type: ignore
+
+
 def _no_bytes() -> torch.Tensor:
-    with outside_inference_mode():
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return bytes_in(torch.UntypedStorage(0, device="cpu"), 0, 0)
 
 
 @dataclass(eq=False)
@@ -150,6 +155,11 @@ class HostCopy:
     host: torch.Tensor = field(default_factory=_no_bytes)
     """A tensor of its bytes, unless it is `stored`. Aliases of the weight share this one's version counter."""
     spilled: Spilled | None = None
+
+    def point_at(self, host: torch.Tensor) -> None:
+        """Give `self.host` the bytes of another tensor. It keeps its version counter."""
+        with outside_inference_mode(), torch._C._DisableFuncTorch():
+            self.host.data = host
 
     @property
     def backing(self) -> Stored | Spilled | None:

@@ -20,7 +20,6 @@ import torch
 
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.ram import SystemMemory
-from aimdo.backends.tensors import outside_inference_mode
 from aimdo.device import Device
 from aimdo.errors import DriverError
 from aimdo.storage.copies import HostCopy, Loan, ModelCache, Spilled
@@ -143,8 +142,7 @@ class HostCache:
     def move(self, copy: HostCopy, host: torch.Tensor, *, is_spilled: bool) -> None:
         """Make the bytes of `host` a weight's only copy, and forget the files or the memory that it had."""
         self.put(copy, None)
-        with outside_inference_mode():
-            copy.host.data = host  # which keeps the version counter
+        copy.point_at(host)
         copy.stored, copy.spilled = None, Spilled(copy.host) if is_spilled else None
         if is_spilled:
             self._models.add(copy.cache)

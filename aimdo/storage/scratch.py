@@ -10,6 +10,7 @@ A fork *freezes* the files. Both processes then map them privately, and neither 
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import logging
 import math
@@ -45,7 +46,7 @@ class ScratchFile:
 
     def __init__(self, folder: str, nbytes: int) -> None:
         self._platform = platform = platforms.current()
-        with ExitStack() as undo:
+        with Uninterrupted(), ExitStack() as undo:
             self.descriptor = undo.enter_context(tempfile.TemporaryFile(buffering=0, dir=folder)).fileno()
             platform.claim_space(self.descriptor, nbytes)
             self.address = platform.map_shared(self.descriptor, nbytes)
@@ -114,8 +115,7 @@ def put_under(address: int, nbytes: int, owner: object, read: Callable[[int, mem
     the block that is returned lives. If the system cannot do this, nothing changes and there is no block.
     """
     platform = platforms.current()
-    lead = -address % platform.page_size
-    nbytes = (nbytes - lead) // platform.page_size * platform.page_size
+    lead, nbytes = _whole_pages(address, nbytes)
     with _lock():  # so no fork can come between the copy and the mapping
         if nbytes <= 0 or not platform.can_remap or sum(len(file.overlays) for file in _files) >= _MOST_OVERLAYS:
             return None
@@ -125,6 +125,25 @@ def put_under(address: int, nbytes: int, owner: object, read: Callable[[int, mem
             block.owner, block.file.overlays[block] = owner, address + lead
             platform.remap(address + lead, nbytes, block.file.descriptor, block.offset, shared=True)
         return block
+
+
+def write_out(address: int, nbytes: int) -> None:
+    """Free the RAM of the written pages of someone else's private mapping, which `Platform.can_replace`.
+
+    It goes on as a private mapping, of a scratch file that only the mapping keeps alive.
+    """
+    platform, (lead, nbytes) = platforms.current(), _whole_pages(address, nbytes)
+    if nbytes > 0:
+        file = _new_file(nbytes, nbytes)
+        ctypes.memmove(file.address, address + lead, nbytes)
+        platform.remap(address + lead, nbytes, file.descriptor, 0, shared=False)
+
+
+def _whole_pages(address: int, nbytes: int) -> tuple[int, int]:
+    """Return the offset and the size of the whole pages within a range."""
+    page_size = platforms.current().page_size
+    lead = -address % page_size
+    return lead, (nbytes - lead) // page_size * page_size
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -11,6 +11,8 @@ alias is gone: its RAM would not be freed, and edits through the alias would be 
 # ruff: noqa: SLF001  (torch has no public way to ask how many tensors share a storage)
 
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
@@ -18,10 +20,9 @@ import torch
 from aimdo.backends import platforms
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.interrupts import raise_if_from_handler
-from aimdo.backends.tensors import outside_inference_mode
 from aimdo.device import Device
 from aimdo.storage import scratch
-from aimdo.storage.copies import HostCopy, InMemory, ModelCache
+from aimdo.storage.copies import HostCopy, InMemory, ModelCache, bytes_in
 from aimdo.storage.host_cache import HostCache
 from aimdo.storage.reader import Piece, Threads
 from aimdo.util.sizes import MiB
@@ -104,8 +105,7 @@ class Spiller:
                     cache.put(copy, None)
                 cache.make_room(copy.nbytes)
         lead = _lead(copy)
-        with outside_inference_mode():
-            return torch.empty(lead + copy.nbytes, dtype=torch.uint8, device="cpu")[lead:]
+        return bytes_in(torch.UntypedStorage(lead + copy.nbytes, device="cpu"), lead, copy.nbytes)
 
     def prepare_edit(self, copy: HostCopy) -> None:
         """Move a spilled weight out of a private mapping, where each page that is written would take RAM."""
@@ -113,6 +113,12 @@ class Spiller:
             host = self.new_memory(copy)
             self._threads.read(Piece(copy.spilled, 0, copy.nbytes), host.data_ptr())
             self.move(copy, host)
+
+    def note_edit(self, copy: HostCopy) -> None:
+        """Take back the RAM that an edit has taken, if an alias kept a weight in a private mapping."""
+        if self._host_cache.has_budget and not (copy.is_writable or _takes_no_ram(copy)):
+            with self._unless_disk_is_full():
+                self._write_out(copy)
 
     # Making room
 
@@ -131,14 +137,20 @@ class Spiller:
 
     def make_room_in_call(self, nbytes: int, beginning: ModelCache | None = None) -> None:
         """Do as `make_room`, but go on if the disk is full. `beginning` is the model whose call begins now."""
+        if self._host_cache.room < nbytes or (beginning and beginning.missed_bytes):
+            with self._unless_disk_is_full():
+                self.make_room(nbytes)
+                if beginning and beginning.missed_bytes:
+                    self._spill_for_streamed(beginning)
+            self._evict(nbytes)
+
+    @contextmanager
+    def _unless_disk_is_full(self) -> Iterator[None]:
         try:
-            self.make_room(nbytes)
-            if beginning and beginning.missed_bytes:
-                self._spill_for_streamed(beginning)
+            yield
         except OSError as error:
             raise_if_from_handler(error)
-            self._host_cache.warn_once("weights stay in RAM, beyond `host_budget`: %s", error.strerror)
-            self._evict(nbytes)
+            self._host_cache.warn_once("weights stay in RAM, and may exceed `host_budget`: %s", error.strerror)
 
     def _spill_for_streamed(self, model: ModelCache) -> None:
         """Spill weights that are on the device or idle, so that those which each step reads can be cached."""
@@ -168,7 +180,7 @@ class Spiller:
         """Spill a weight, and the others in its storage, without which no RAM is freed. Return whether it went."""
         if copy not in self._in_ram or copy.was_moved:
             return False
-        if not copy.host.untyped_storage().resizable() and _takes_no_ram(copy):
+        if not copy.host.untyped_storage().resizable() and (_takes_no_ram(copy) or self._write_out(copy)):
             self.move(copy, copy.host, is_in_file=True)
             return True
         if not self._can_move(copy, parameters):
@@ -183,12 +195,21 @@ class Spiller:
             platforms.current().trim_heap()
         return True
 
+    def _write_out(self, copy: HostCopy) -> bool:
+        """Spill a weight in place if it lies in a private mapping. Moving it would not free its written pages."""
+        address = copy.host.data_ptr()
+        if not platforms.current().can_replace(address, copy.nbytes):
+            return False
+        with self._changing():
+            self._host_cache.unlock(copy)
+        scratch.write_out(address, copy.nbytes)
+        return True
+
     def _in_scratch(self, copy: HostCopy) -> torch.Tensor:
         lead = _lead(copy)
-        with outside_inference_mode():
-            host = scratch.empty([lead + copy.nbytes], torch.uint8)[lead:]
+        storage = scratch.empty([lead + copy.nbytes], torch.uint8).untyped_storage()
         self._host_cache.warn_full()
-        return host
+        return bytes_in(storage, lead, copy.nbytes)
 
     def _sharers_of(self, copy: HostCopy) -> list[HostCopy]:
         return list(self._sharers.get(_storage_id(copy), [copy]))

@@ -152,6 +152,7 @@ class Store:
             self.begin_call(cache)
         if copy.is_outdated:
             self.forget_reads(copy)
+            self.spiller.note_edit(copy)
         stored, backing = copy.stored, copy.backing
         if backing is None:  # its loan has just ended, and was edited
             return self._upload_from_ram(copy, start, nbytes, address, stream)
@@ -256,6 +257,8 @@ class Store:
         backend.download(staging.address if staging else target, address, nbytes, backend.current_stream())
         if staging:
             ctypes.memmove(target, staging.address, nbytes)
+        if copy.spilled:
+            self.spiller.note_edit(copy)
 
     def first_difference(self, copy: HostCopy, start: int, nbytes: int, address: int) -> int | None:
         """Read an upload back, and return the offset in `copy` of the first byte that differs, if any does.

@@ -160,9 +160,12 @@ class FakeWindows:
         (file, protection), offset = self.handles[section], high << 32 | low
         if offset % GRANULE:
             raise Failure(MISALIGNED)
-        if offset + nbytes > os.fstat(file).st_size or (protection, access) not in ((2, 4), (8, 1)):
+        if offset + nbytes > os.fstat(file).st_size or (protection, access) not in ((2, 4), (8, 1), (4, 2)):
             raise Failure(DENIED)
-        address = self._posix.map_file(file, offset, nbytes, writable=access == 1)
+        if access == 2:
+            address = self._posix.map_shared(file, nbytes)
+        else:
+            address = self._posix.map_file(file, offset, nbytes, writable=access == 1)
         self.views[address] = nbytes
         return address
 

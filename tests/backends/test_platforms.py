@@ -173,6 +173,14 @@ def test_a_model_runs_from_a_file_which_is_then_truncated(platform, request, tmp
             action()
 
 
+def test_edited_weights_go_to_scratch_files_and_are_read_from_there(platform, fake, tmp_path):
+    aimdo.init("cpu", host_budget=LAYER // 2)
+    (model, reference), x = from_file(fake, tmp_path / "model.safetensors", layers=2, share=0), inputs(fake)
+    for layer in *model.layers, *reference.layers:
+        layer.weight.mul_(2)
+    assert torch.equal(model(x), reference(x)) and fake.stats().host_bytes <= LAYER // 2
+
+
 def test_windows_keeps_below_the_limit_on_committed_memory(kernel32):
     kernel32.commit_limit = 3 * PAGE
     memory = Mapping(PAGE)

@@ -3,6 +3,7 @@
 import copy
 import errno
 import gc
+import itertools
 import sys
 
 import pytest
@@ -27,6 +28,8 @@ from tests.support import (
     saved,
     streamer_of,
 )
+from tests.trust.rig import rigged
+from tests.trust.test_signals import handlers, raises_with_a_signal_at  # noqa: F401
 
 WIDTH, LAYERS = 128, 8
 SIZE = 4 * WIDTH**2
@@ -235,6 +238,58 @@ def test_weights_that_a_library_has_mapped_are_neither_copied_nor_locked(fake, d
     assert_same(model, reference)
     starts = {value.data_ptr() for value in model.state_dict().values()}
     assert disk.used == 0 and driver.locked and not starts & driver.locked.keys()
+
+
+@pytest.mark.parametrize("when", ["before offload", "after it"])
+@on_linux
+def test_the_written_pages_of_a_librarys_mapping_are_freed_under_their_aliases(pager, path, when):
+    reference, model = Chain(LAYERS, 2 * WIDTH), on_meta(Chain, LAYERS, 2 * WIDTH)
+    torch.save(reference.state_dict(), path := path.with_suffix(".pt"))
+    model.load_state_dict(state := torch.load(path, mmap=True), assign=True)
+    weights = [value for value in state.values() if value.ndim == 2]
+    for step in ["edit", "offload"] if when == "before offload" else ["offload", "edit"]:
+        if step == "edit":
+            in_place(model), in_place(reference)
+        else:
+            aimdo.offload(model, device=pager.device, host_budget=1)
+    assert_same(model, reference.to(pager.device))
+    assert_same_state(state, reference)
+    assert sum(platforms.current().private_bytes(each.data_ptr(), each.nbytes) for each in weights) < 2 * SIZE
+
+
+def test_weights_are_spilled_under_a_transform(fake, path):
+    model, reference = make(fake, path, "RAM")
+    x = torch.ones(2, WIDTH)
+    state = model.state_dict()
+    aimdo.init("cpu", host_budget=1)
+    del state
+    with torch.enable_grad():
+        results = [
+            torch.vmap(torch.func.grad(lambda x, each=each: each(x).sum()))(x) for each in (model, reference)
+        ]
+    assert torch.equal(*results) and fake.stats().host_bytes <= SIZE
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX's signals")
+def test_a_signal_handler_may_raise_at_any_moment_of_spilling(tmp_path, handlers):  # noqa: F811
+    def action():
+        aimdo.init("cpu", host_budget=1)
+        model(x), model.state_dict(), model.layers[0].weight.mul_(1)
+        for layer in model.layers:
+            layer.weight.data = layer.weight.clone()
+
+    with rigged(tmp_path) as rig:
+        (model, reference), x = rig.model(2, resident=1), torch.ones(64)
+        action()  # so that no signal cuts one of torch's lazy imports short
+        for moment in itertools.count(0, 97):
+            aimdo.init("cpu", host_budget="1MiB")
+            model.layers[1].weight.data = reference.layers[1].weight.clone()
+            if not raises_with_a_signal_at(moment, action):
+                break
+            rig.assert_at_rest()
+            assert torch.equal(model(x), reference(x))
+        assert moment > 1000
+        rig.assert_all_comes_back()
 
 
 def test_a_tensor_in_scratch_is_adopted_where_it_lies(fake, driver):

@@ -136,6 +136,10 @@ class Platform(ABC):
         """Return about how many of these bytes are in pages that no file holds. If that is unknown, all are."""
         return nbytes
 
+    def can_replace(self, address: int, nbytes: int) -> bool:
+        """Return whether these bytes are known to lie in private, writable mappings of files, fit for `remap`."""
+        return False
+
     # Hints, which a system may ignore
 
     def prefer_large_pages(self, address: int, nbytes: int) -> None:  # noqa: B027

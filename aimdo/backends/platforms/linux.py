@@ -16,12 +16,13 @@ from aimdo.errors import DriverError
 
 _MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 14, 22, 23
 _MAP_NORESERVE = 0x4000
+_MOST_MAPPINGS = 65_530
 # The top byte of a page's entry says whether it is present (0x80), swapped out (0x40), or a file's (0x20).
 _NOT_PRIVATE = bytes(flags for flags in range(256) if flags & 0x20 or not flags & 0xC0)
 _TMPFS, _RAMFS, _BTRFS = 0x01021994, 0x858458F6, 0x9123683E
 _FS_IOC_SETFLAGS, _FS_NOCOW_FL = 0x40086602, 0x00800000
 _RTLD_NOLOAD, _RTLD_DI_LINKMAP = 4, 2
-_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) (...)[^/\n]*(.*)$", re.MULTILINE)
+_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) (....)[^/\n]*(.*)$", re.MULTILINE)
 
 
 class Linux(Posix):
@@ -49,6 +50,13 @@ class Linux(Posix):
             raise_if_from_handler(error)
             return 0 if any(start <= address < stop for start, stop in self.file_backed_ranges()) else nbytes
         return len(flags.translate(None, _NOT_PRIVATE)) * self.page_size
+
+    def can_replace(self, address: int, nbytes: int) -> bool:
+        mappings, stop = _mappings(), address + nbytes
+        for first, last, mode, path in mappings if len(mappings) < _MOST_MAPPINGS // 2 else ():
+            if int(first, 16) <= address < int(last, 16) and mode == b"rw-p" and path:
+                address = int(last, 16)
+        return address >= stop
 
     def trim_heap(self) -> None:
         if trim := getattr(self._libc, "malloc_trim", None):  # only glibc has it, or needs it
@@ -115,7 +123,7 @@ class Linux(Posix):
     def protection(self, address: int) -> bytes | None:
         """Return the permissions of the page at `address`, such as b"r--", or `None` if it is not mapped."""
         try:
-            found = (mode for start, stop, mode, _ in _mappings() if int(start, 16) <= address < int(stop, 16))
+            found = (mode[:3] for start, stop, mode, _ in _mappings() if int(start, 16) <= address < int(stop, 16))
         except OSError as error:
             raise DriverError(f"cannot read the protection of {address:#x}: {error}") from error
         return next(found, None)
