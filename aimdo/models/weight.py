@@ -119,7 +119,8 @@ def adopt_group(
         with outside_inference_mode():
             return weight, [meta.view(-1).view(x.dtype).as_strided(x.shape, x.stride()) for x in tensors]
     weight, metas = _adopt_tensors(model, name, tensors)
-    weight.store.spiller.fit_offloaded(weight.copy, sum(isinstance(x, torch.nn.Parameter) for x in tensors))
+    parameters = {id(tensor) for tensor in tensors if isinstance(tensor, torch.nn.Parameter)}
+    weight.store.spiller.fit_offloaded(weight.copy, len(parameters))
     return weight, metas
 
 
