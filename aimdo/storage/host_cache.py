@@ -94,7 +94,7 @@ class HostCache:
 
     def note_offload(self) -> None:
         """Note that the fixed bytes are in RAM by the user's own choice."""
-        self._brought_bytes = self._fixed_bytes
+        self._brought_bytes, self._next_poll = self._fixed_bytes, 0.0
 
     @property
     def has_backed_weights(self) -> bool:
@@ -112,8 +112,8 @@ class HostCache:
         copy.cache.copies.add(copy)
         if copy.stored:
             self._models.add(copy.cache)
+            self._next_poll = 0.0
         self._count(copy, 1)
-        self._next_poll = 0.0
 
     def remove(self, copy: HostCopy) -> None:
         """Stop accounting for a copy. It keeps its memory only if the files cannot replace that."""
@@ -149,7 +149,6 @@ class HostCache:
         else:
             copy.memory, copy.address = host.untyped_storage(), host.data_ptr()
         self._count(copy, 1)
-        self._next_poll = 0.0
 
     def refresh(self, copy: HostCopy) -> None:
         """Forget what was read of a spilled weight, because it may be edited."""

@@ -29,7 +29,7 @@ from aimdo.util.sizes import MiB
 
 _ALIGNMENT = 64  # a weight that moves keeps its offset from a multiple of this, which suits views of every dtype
 _PATIENCE = 8  # how many weights with aliases are passed over for one new weight, of which there may be thousands
-_MOST_UNTRIMMED = 64 * MiB
+_FEWEST_TRIMMED, _MOST_UNTRIMMED = MiB // 2, 64 * MiB  # a trim takes time for every free part of the heap
 
 
 class Spiller:
@@ -190,7 +190,7 @@ class Spiller:
             self._threads.read(Piece(InMemory(each.address, each), 0, each.nbytes), host.data_ptr())
             self.move(each, host)
             self._untrimmed += each.nbytes
-        if self._untrimmed > min(self._host_cache.limit // 16, _MOST_UNTRIMMED):
+        if self._untrimmed > max(_FEWEST_TRIMMED, min(self._host_cache.limit // 16, _MOST_UNTRIMMED)):
             self._untrimmed = 0
             platforms.current().trim_heap()
         return True
