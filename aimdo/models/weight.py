@@ -120,7 +120,7 @@ def adopt_group(
             return weight, [meta.view(-1).view(x.dtype).as_strided(x.shape, x.stride()) for x in tensors]
     weight, metas = _adopt_tensors(model, name, tensors)
     parameters = {id(tensor) for tensor in tensors if isinstance(tensor, torch.nn.Parameter)}
-    weight.store.spiller.fit_offloaded(weight.copy, len(parameters))
+    weight.store.spiller.fit_offloaded(weight.copy, len(parameters), is_later=model.table is not None)
     return weight, metas
 
 

@@ -66,11 +66,14 @@ class Spiller:
 
     # New weights
 
-    def fit_offloaded(self, copy: HostCopy, parameters: int) -> None:
-        """Keep to the limit with a weight that was in RAM already. That many `parameters` are about to let go."""
+    def fit_offloaded(self, copy: HostCopy, parameters: int, *, is_later: bool) -> None:
+        """Keep to the limit with a weight that was in RAM already. That many `parameters` are about to let go.
+
+        One that `is_later` than its model's offload, as after a merge, counts as new under the default limit.
+        """
         cache = self._host_cache
         self._leave_in_file(copy)
-        if not cache.has_budget:
+        if not (cache.has_budget or is_later):
             return cache.note_offload()
         self._spill_excess(0, _PATIENCE)
         if cache.room_for_fixed < 0 and copy in self._in_ram:
