@@ -9,12 +9,14 @@ import inspect
 from enum import Enum
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from aimdo.backends.dynamo import never_compiled
 from aimdo.models.internals import no_torch_function, without_torch_function
 
 PLAIN_TYPES = Tensor, nn.Parameter
+CAN_REWRAP = torch.__version__ >= "2.10"  # before that, `Tensor._make_subclass` refuses any paged tensor
 
 
 def kind_of(tensor: Tensor) -> type[Tensor] | None:
@@ -23,13 +25,20 @@ def kind_of(tensor: Tensor) -> type[Tensor] | None:
     return kind if _is_kind(kind) else None
 
 
+@functools.cache
 def _is_kind(kind: type[Tensor]) -> bool:
     return (
         kind not in PLAIN_TYPES
         and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
         and kind.__basicsize__ == nn.Parameter.__basicsize__  # with `__slots__` it could not change its class
         and not issubclass(kind, nn.UninitializedParameter | nn.UninitializedBuffer)
+        and (CAN_REWRAP or not _rewraps_itself(kind))
     )
+
+
+def _rewraps_itself(kind: type[Tensor]) -> bool:
+    methods = [each for base in kind.__mro__ if base not in PLAIN_TYPES for each in vars(base).values()]
+    return any("_make_subclass" in each.__code__.co_names for each in methods if inspect.isfunction(each))
 
 
 def _kinds(types: tuple[type, ...]) -> tuple[type, ...]:

@@ -86,6 +86,7 @@ class Choice:
         """`is_on_cpu` says that the model was there before it was offloaded."""
         self._slots, self._is_on_cpu = slots, is_on_cpu
         self._adapters = _adapters(slots)
+        self._with_kinds = {slot.module for slot in slots if kind_of(slot.tensor)}
         self._registered = {id(slot.tensor) for slot in slots if slot.role in (Role.PARAMETER, Role.BUFFER)}
 
     def reason_to_stay(self, slot: Slot) -> str | None:
@@ -96,7 +97,7 @@ class Choice:
         if id(tensor) in self._adapters:
             return "small trainable parameters beside frozen ones, which an optimizer needs at once"
         if not all(_has_plain_bytes(leaf) for leaf in leaves(tensor)):
-            return "sparse, nested or qint tensors, or of a class whose data aimdo cannot find"
+            return "sparse, nested or qint tensors, or of a class that aimdo cannot stand in for with this torch"
         if slot.role is Role.PARAMETER or isinstance(tensor, nn.Parameter):
             return None
         if tensor.requires_grad:
@@ -110,7 +111,7 @@ class Choice:
         tensor = slot.tensor
         if id(tensor) in self._registered or not tensor.is_cpu or not _has_plain_bytes(tensor):
             return False
-        return not self._is_on_cpu or tensor.is_shared() or tensor.is_pinned()
+        return slot.module not in self._with_kinds and (not self._is_on_cpu or tensor.is_pinned())
 
     def _candidates(self) -> list[Slot]:
         slots = [slot for slot in self._slots if not (weights_in(slot.tensor) or slot.tensor.is_meta)]

@@ -10,6 +10,7 @@ from torch import nn
 
 import aimdo
 from aimdo.models import dispatch
+from aimdo.models.kinds import CAN_REWRAP
 from tests.support import keep_resident, uploads
 
 WIDTH, LAYERS = 512, 4
@@ -70,6 +71,8 @@ def int8(values, device):
 
 def q8(values, device):
     gguf = pytest.importorskip("gguf")
+    if not CAN_REWRAP:
+        pytest.skip("needs torch 2.10")
     utils = pytest.importorskip("diffusers.quantizers.gguf.utils")
     kind, layer = gguf.GGMLQuantizationType.Q8_0, utils.GGUFLinear(WIDTH, WIDTH, compute_dtype=torch.float32)
     layer.weight = utils.GGUFParameter(
@@ -166,6 +169,7 @@ def test_a_parameter_that_quantizes_when_it_is_moved_does_so(pager, make, x):
 
 @pytest.mark.parametrize("make", [nf4, q8])
 @on_real_devices
+@pytest.mark.skipif(not CAN_REWRAP, reason="needs torch 2.10")
 def test_the_librarys_own_code_can_wrap_a_paged_parameter_again(pager, pair, x):
     model, reference = pair
     keep_resident(pager, 0)

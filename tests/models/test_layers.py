@@ -43,7 +43,7 @@ def extension(tmp_path_factory):
     if sys.platform != "linux" or not shutil.which("g++") or not (headers / "Python.h").exists():
         pytest.skip("needs g++ and Python's headers, on Linux")
     library = tmp_path_factory.mktemp("extension") / "extension.so"
-    paths = [f"-I{headers}", f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib"]
+    paths = [f"-I{headers}", f"-I{headers.parent}", f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib"]
     command = ["g++", "-std=c++20", "-shared", "-fPIC", "-xc++", "-", *paths, "-lc10", "-o", library]
     subprocess.run(command, input=EXTENSION, text=True, check=True)
     return importlib.util.module_from_spec(importlib.util.spec_from_file_location("aimdo_test_extension", library))
