@@ -39,6 +39,7 @@ from aimdo.util.sizes import KiB, MiB
 aten = torch.ops.aten
 
 _FEW_PIECES, _SMALLEST_PIECE = 64, 64 * KiB  # a weight in many short pieces would be slow to read
+_ALIGNMENT = 64  # of torch's own memory on the CPU
 _SMALLEST_SPILLED = 64 * KiB
 _COMPARED_AT_ONCE = 1 * MiB
 _ON_SHAPES_ONLY = {can_assign_data, aten.empty_like.default, aten.new_empty.default, aten.is_pinned.default}
@@ -70,9 +71,16 @@ class Deferred:
         with _Exposures(self), _Operations(self):
             yield
 
-    def tensor(self, stored: Stored) -> Tensor:
-        """Return a tensor that has the values of `stored` for as long as `tracking` lasts. A small one is read."""
+    def tensor(self, stored: Stored, *, as_mapped: bool = False) -> Tensor:
+        """Return a tensor that has the values of `stored` for as long as `tracking` lasts. A small one is read.
+
+        Some CPUs' kernels round by a weight's address. So it is aligned as a new tensor is, or with `as_mapped`,
+        as it is in its file.
+        """
         is_blank, place, is_unreadable = False, stored.verbatim, isinstance(stored, Unreadable)
+        skew = place.offset % _ALIGNMENT if place else 0
+        if skew and not as_mapped and stored.dtype.itemsize > 1:
+            place, skew = None, 0
         # An unreadable tensor gets a dtype that no model has, so that it is cast, which raises, if it is needed.
         like = torch.empty(stored.shape, dtype=torch.float64 if is_unreadable else stored.dtype, device="meta")
         with without_torch_dispatch():
@@ -83,7 +91,7 @@ class Deferred:
                     memory, is_blank = Mapping(like.nbytes), True
                 tensor = tensor_at("cpu", memory.address, like.nbytes, like.dtype, like.shape, owner=memory)
             else:
-                tensor = read(stored)
+                tensor = read(stored, skew)
         self._origins[tensor.untyped_storage()] = _Origin(stored, is_blank)
         return tensor
 
@@ -154,9 +162,14 @@ class Deferred:
         return self._origins.get(tensor.untyped_storage()) if _has_memory(tensor) else None
 
 
-def read(stored: Stored) -> Tensor:
-    """Return the values of `stored` in new memory."""
+def read(stored: Stored, skew: int = 0) -> Tensor:
+    """Return the values of `stored` in new memory, which begins `skew` bytes past an aligned address."""
     values = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+    if skew and stored.nbytes:
+        memory = torch.empty(skew + stored.nbytes, dtype=torch.uint8, device="cpu")
+        values = tensor_at(
+            "cpu", memory.data_ptr() + skew, stored.nbytes, stored.dtype, stored.shape, owner=memory
+        )
     if stored.nbytes:
         stored.read(0, bytes_at(values.data_ptr(), stored.nbytes))
     return values

@@ -38,8 +38,8 @@ class Readers:
     def is_loading_thread(self) -> bool:
         return threading.get_ident() == self._thread
 
-    def tensor(self, stored: Stored) -> Tensor:
-        return self._deferred.tensor(stored) if self.is_loading_thread() else read(stored)
+    def tensor(self, stored: Stored, *, as_mapped: bool = False) -> Tensor:
+        return self._deferred.tensor(stored, as_mapped=as_mapped) if self.is_loading_thread() else read(stored)
 
     def safe_open(self, path: Location, *_: object, **__: object) -> "_Safetensors":
         return _Safetensors(path, self._stored(Path(path)), self)
@@ -173,7 +173,7 @@ class _Safetensors:
         import safetensors
 
         if type(stored := self._stored.get(key)) is Stored:
-            return self._readers.tensor(stored)
+            return self._readers.tensor(stored, as_mapped=True)
         with safetensors.safe_open(self._path, framework="pt") as file:  # a dtype that aimdo does not know
             return file.get_tensor(key)
 

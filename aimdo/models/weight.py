@@ -115,7 +115,7 @@ def adopt_group(
     first = tensors[0]
     is_whole = first.is_cpu and first.is_contiguous() and all(span([x]) == span([first]) for x in tensors)
     if locate and is_whole and (stored := locate(first)):
-        weight, meta = adopt(model, name, stored)
+        weight, meta = adopt(model, name, stored, skew=skew_of(tensors) if model.device.name == "cpu" else 0)
         with outside_inference_mode():
             return weight, [meta.view(-1).view(x.dtype).as_strided(x.shape, x.stride()) for x in tensors]
     weight, metas = _adopt_tensors(model, name, tensors)
@@ -142,7 +142,7 @@ def _adopt_tensors(
 
 
 def adopt(
-    model: PagedModel, name: str, value: torch.Tensor | Stored, replaces: HostCopy | None = None
+    model: PagedModel, name: str, value: torch.Tensor | Stored, replaces: HostCopy | None = None, *, skew: int = 0
 ) -> tuple[TensorWeight, torch.Tensor]:
     """Make a weight of one tensor, in memory or in files. Return it, and its meta tensor."""
     if not isinstance(value, Stored):
@@ -152,7 +152,7 @@ def adopt(
     model.prepare_to_adopt()
     with outside_inference_mode():
         meta = torch.empty(value.shape, dtype=value.dtype, device="meta")
-    weight = TensorWeight(model, name, HostCopy(model.cache, value.nbytes, value))
+    weight = TensorWeight(model, name, HostCopy(model.cache, value.nbytes, value), skew=skew)
     if isinstance(value, Encoded):
         weight.encoding = Decoding(model, value)
     return model.add(weight, [meta.untyped_storage()]), meta

@@ -62,6 +62,21 @@ def test_casts_and_stacked_experts_are_not_read_until_they_are_used(pager, tmp_p
     assert torch.equal(logits(model, pager.device), logits(reference, pager.device))
 
 
+def test_on_the_cpu_weights_are_aligned_as_the_librarys_are(tmp_path):
+    original, offsets = llama(), set()
+    for length in 0, 8:  # of the header, which moves every tensor
+        original.config.save_pretrained(folder := tmp_path / str(length))
+        save_file(original.state_dict(), folder / "model.safetensors", {"format": "pt", "note": "x" * length})
+        model, reference = both(CAUSAL, folder, **EAGER)
+        offset, seen = reference.lm_head.weight.data_ptr() % 64, []
+        model.lm_head.register_forward_pre_hook(lambda x, _, seen=seen: seen.append(x.weight.data_ptr() % 64))
+        tokens = torch.tensor([[7]])
+        assert torch.equal(model(tokens).logits, reference(tokens).logits) and not in_ram(model)
+        assert seen == [offset] == [model.model.norm.weight.data_ptr() % 64]
+        offsets.add(offset)
+    assert len(offsets) > 1
+
+
 def test_a_new_head_gets_the_values_that_the_seed_gives_it(folder, caplog):
     model, reference = both(transformers.AutoModelForSequenceClassification, folder, num_labels=64)
     assert_same(model, reference)
@@ -231,8 +246,6 @@ OLDEST = """
             model = aimdo.from_pretrained(kind, path, device="cpu", **keywords)
             reference = kind.from_pretrained(path, **keywords)
             assert_same(model, reference)
-            for tensor in reference.parameters():  # aligned as torch aligns, not as the file does
-                tensor.data = tensor.clone()
             assert not [name for name in in_ram(model) if name.endswith("weight")]  # GPT-2's mask is in no file
             assert torch.equal(logits(model), logits(reference))
         assert torch.equal(logits(aimdo.offload(reference, device="cpu")), logits(model))

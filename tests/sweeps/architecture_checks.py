@@ -220,6 +220,7 @@ class Subject:
         spy = mock.patch.object(library_loader, "load", wraps=library_loader.load)
         with watching_the_process() as changed, spy as left:
             model = load(reference.folder)
+        self._was_left_to_library = left.called
         if changed and not left.called:  # the library's own loader does change the process
             raise Wrong(f"loading changed {sorted(changed)}")
         if type(model) is not type(reference.model):
@@ -238,7 +239,7 @@ class Subject:
         model = self._from_pretrained(reference, torch.float32)
         if any(each.is_meta for each in reference.tensors.values()):
             return
-        for parameter in reference.model.parameters():
+        for parameter in () if self._was_left_to_library else reference.model.parameters():
             parameter.data = parameter.clone()  # aligned as torch aligns, not as the file does
         with suppress(Skipped):
             with plainly():
