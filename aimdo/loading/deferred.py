@@ -31,7 +31,6 @@ from aimdo.models.pageable import worth_paging
 from aimdo.models.spans import copy_flags, extent, tensor_in
 from aimdo.models.writes import written_arguments
 from aimdo.storage import scratch
-from aimdo.storage.encoded import Encoded
 from aimdo.storage.formats.base import Unreadable
 from aimdo.storage.stored import Stored
 from aimdo.util.sizes import KiB, MiB
@@ -205,7 +204,7 @@ def _gathered(pieces: Sequence[tuple[Stored, int, int]], shape: Sequence[int]) -
         parts = [stored.part(start, [length]) for stored, start, length in pieces]
         if len(parts) == 1:
             return replace(parts[0], shape=tuple(shape))
-        return (Encoded if any(isinstance(each, Encoded) for each in parts) else Stored).join(parts, shape)
+        return Stored.join(parts, shape)
     except ValueError:  # they differ in dtype, or cut through what is quantized together
         return None
 

@@ -146,10 +146,8 @@ def _fused(name: str, converter: Any, columns: list[list[Stored]]) -> Stored:
     if len({len(column) for column in columns}) > 1:
         raise ValueError(f"some of the keys that make {name!r} are missing. {first} is one that is there.")
     shape = (sum(column[0].shape[0] for column in columns), *first.shape[1:])
-    joined = Stored.join(
-        [part for row in zip(*columns, strict=True) for part in row],
-        (len(columns[0]), *shape) if stacks else shape,
-    )
-    if joined.nbytes != joined.file_bytes:
+    parts = [part for row in zip(*columns, strict=True) for part in row]
+    joined = Stored.join(parts, (len(columns[0]), *shape) if stacks else shape)
+    if joined.nbytes != sum(part.nbytes for part in parts):
         raise ValueError(f"the tensors that make {name!r} differ in shape. {first} is one of them.")
     return joined

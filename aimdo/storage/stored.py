@@ -86,7 +86,10 @@ class Stored:
 
     @staticmethod
     def join(parts: Sequence[Stored], shape: Sequence[int]) -> Stored:
+        """Return the tensor whose values are those of `parts`, one after another."""
         for part in parts:
+            if part.join is not Stored.join:  # its bytes are not its values
+                return part.join(parts, shape)
             if part.dtypes != parts[0].dtypes or part.shape[1:] != parts[0].shape[1:]:
                 raise ValueError(f"{part} and {parts[0]} make one tensor, but differ in dtype or shape.")
         return Stored(tuple(extent for part in parts for extent in part.extents), tuple(shape), parts[0].dtypes)

@@ -169,3 +169,24 @@ def test_a_model_in_fp8_cannot_hold_scaled_values(pager, path):
     save_file({"weight": all_bytes(FP8, 96, 256), "weight_scale": SCALE}, path)
     with pytest.raises(ValueError, match="wider dtype"):
         aimdo.offload(holder({"weight": (96, 256)}, FP8), weights=path, device=pager.device)
+
+
+def test_experts_that_are_stored_apart_keep_their_own_scales_when_they_are_fused(pager, tmp_path):
+    import transformers
+
+    sizes = {"vocab_size": 16, "hidden_size": 64, "intermediate_size": 96, "num_local_experts": 3}
+    config = transformers.MixtralConfig(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2, **sizes)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path)
+    plain, stored = load_file(file := tmp_path / "model.safetensors"), {}
+    for key in [key for key in plain if ".experts." in key]:
+        numbers, scales = torch.randn(plain[key].shape).to(FP8), torch.rand([x // 32 for x in plain[key].shape])
+        stored |= {key: numbers, f"{key}_scale_inv": scales}
+        plain[key] = numbers.float() * scales.kron(torch.ones(32, 32))
+    save_file(plain, file, {"format": "pt"}), save_file(plain | stored, quantized := tmp_path / "fp8.safetensors")
+    reference = transformers.MixtralForCausalLM.from_pretrained(tmp_path).model.layers[0].mlp.experts
+    with torch.device("meta"):
+        model = transformers.MixtralForCausalLM(config)
+    experts = aimdo.offload(model, weights=quantized, device=pager.device).model.layers[0].mlp.experts
+    for name, value in reference.named_parameters():
+        assert torch.equal(experts.get_parameter(name).clone().cpu(), value)
+    assert pager.stats().uploaded_bytes == 3 * 3 * 64 * 96

@@ -41,13 +41,16 @@ class Unreadable(Stored):
     def to(self, dtype: torch.dtype) -> NoReturn:
         self._refuse()
 
+    def join(self, parts: Sequence[Stored], shape: Sequence[int]) -> NoReturn:  # type: ignore[override]
+        self._refuse()
+
     def read(self, start: int, target: memoryview) -> NoReturn:
         self._refuse()
 
     def _refuse(self) -> NoReturn:
         raise ValueError(
-            f"{super().__str__()} has {self.kind}, which aimdo cannot read. Load the model with its own library, "
-            "and offload it without `weights`."
+            f"{super().__str__()} has {self.kind}, which aimdo cannot read. If it is a model of transformers or "
+            "diffusers, aimdo.from_pretrained() has that library load it."
         )
 
 
