@@ -76,7 +76,7 @@ def init(
         policy: A `Policy`, its class, its name, "module:Class" or "file.py". At first "auto".
         allocator: "native" (at first), "pluggable" or "off". One for the whole process.
         page_size: For new VBARs and buffers. At first "32MiB".
-        host_budget: The most RAM that weights take as a cache of their files, and the most to page-lock.
+        host_budget: The most RAM that weights take. The rest are read from their files, or from scratch files.
             At first `None`: three quarters of what is available.
     """
     values = (device, budget, headroom, policy, allocator, page_size, host_budget)
@@ -202,6 +202,6 @@ def _in_forked_child() -> None:
 
 
 # An operation needs the locks that these take at a fork. Hooks that are registered later run first.
-for _module in "logging", "concurrent.futures.thread":
+for _module in "logging", "concurrent.futures.thread", "aimdo.storage.scratch":
     importlib.import_module(_module)
 at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_forked_child)

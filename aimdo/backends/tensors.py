@@ -21,6 +21,18 @@ def outside_inference_mode() -> AbstractContextManager[object]:
     return _InferenceMode(False)
 
 
+def outside_transforms() -> AbstractContextManager[object]:
+    """Return a context whose new tensors no transform of `torch.func` wraps. It has no public form."""
+    from torch._C import _DisableFuncTorch
+
+    return _DisableFuncTorch()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a tensor's count of edits in place."""
+    return tensor._version  # noqa: SLF001  (the public API can only increment it)
+
+
 def tensor_at(
     device: str | torch.device,
     address: int,
@@ -36,10 +48,10 @@ def tensor_at(
     while it is unmapped.
     """
     import torch
-    from torch._C import _construct_storage_from_data_pointer, _DisableFuncTorch
+    from torch._C import _construct_storage_from_data_pointer
 
     storage = _construct_storage_from_data_pointer(address, torch.device(device), nbytes)
     if owner is not None:
         storage.aimdo_owner = owner  # type: ignore[attr-defined]
-    with outside_inference_mode(), _DisableFuncTorch():  # a transform would wrap it
+    with outside_inference_mode(), outside_transforms():
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)  # type: ignore

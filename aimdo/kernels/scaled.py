@@ -38,12 +38,13 @@ class Scaled(Codec):
     """A granule is a row. The scales are small, so they stay on the device."""
 
     kind: torch.dtype | tuple[float, ...]
-    """The dtype of the numbers, or the 16 that four bits stand for. The first of two is in the high bits."""
+    """The dtype of the numbers, or the 16 that four bits stand for."""
     values: int
     block: tuple[int, int]  # the rows and columns that share a scale. The last blocks may be smaller
     scales: Tensor  # in float32, as are the zeros
     zeros: Tensor | None = None
     factor: float = 1.0  # multiplies the result
+    high_first: bool = True  # which of two numbers of four bits is in the high bits of their byte
     rotation: int = 0  # the result is multiplied, in groups of this many columns, by a Hadamard matrix
 
     @property
@@ -52,7 +53,7 @@ class Scaled(Codec):
 
     def decode(self, stored: Tensor, first: int, dtype: torch.dtype) -> Tensor:
         if isinstance(self.kind, tuple):
-            codes = torch.stack([stored >> 4, stored & 15], dim=1).int()
+            codes = torch.stack([stored >> 4, stored & 15][:: 1 if self.high_first else -1], dim=1).int()
             numbers = torch.tensor(self.kind, dtype=dtype, device=stored.device)[codes]
         else:
             numbers = stored.view(self.kind).to(dtype)
@@ -75,7 +76,8 @@ class Scaled(Codec):
         if self.values % PER_THREAD or self.block[1] % PER_THREAD or self.rotation:
             return None
         if isinstance(self.kind, tuple):
-            number, word, tables = "numbers[eight >> 4 * (i ^ 1) & 15]", "u32", table("numbers", self.kind)
+            number, word = f"numbers[eight >> 4 * (i ^ {int(self.high_first)}) & 15]", "u32"
+            tables = table("numbers", self.kind)
         elif self.kind in _NUMBERS:
             number, word, tables = _NUMBERS[self.kind].format("(u32)(eight >> 8 * i & 255)"), "u64", ""
         else:
@@ -107,7 +109,15 @@ class Scaled(Codec):
     @property
     def scheme(self) -> object:
         """All that two matrices must agree in, for one to follow the other."""
-        return self.kind, self.values, self.block[1], self.zeros is None, self.factor, self.rotation
+        return (
+            self.kind,
+            self.values,
+            self.block[1],
+            self.zeros is None,
+            self.factor,
+            self.high_first,
+            self.rotation,
+        )
 
     def in_blocks_of(self, rows: int, first: int, count: int) -> Scaled:
         cells = torch.arange(first, first + count, rows, device="cpu") // self.block[0]

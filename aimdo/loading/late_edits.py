@@ -44,7 +44,7 @@ class LateEdits(LocalDispatchMode):
         return func(*args, **kwargs)
 
     def apply(self) -> None:
-        """Make the recorded writes. One that changes nothing is skipped, since an edited weight stays in RAM."""
+        """Make the recorded writes. One that changes nothing is skipped, so the weight stays in its files."""
         weights = _tensors(self._model) if self._edits else {}
         with torch.no_grad():
             for name, view, operation, args, kwargs in self._edits:

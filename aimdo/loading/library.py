@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.loading import quantized, quantizers
 from aimdo.loading.deferred import Deferred
+from aimdo.loading.dequantized import Dequantized
 from aimdo.loading.huggingface import is_from
 from aimdo.loading.install import install
 from aimdo.loading.readers import Readers
@@ -61,20 +62,21 @@ def load(kind: type, call: Callable[[], Any], keywords: Mapping[str, Any], opene
         if not any(module is given for given in keywords.values()):
             _check(module, readers, deferred)
     _fill_what_is_not_paged(modules, deferred)
-    computed = _not_in_files(modules, deferred)
+    computed, dequantized = _not_in_files(modules, deferred), Dequantized(readers.checkpoints.values(), modules)
 
     def locate(tensor: Tensor) -> Stored | None:
-        if stored := deferred.locate(tensor):
+        if stored := deferred.locate(tensor) or dequantized.locate(tensor):
             stored.sample()
         return stored and stored.to(stored.dtype)  # which settles the dtype that a quantized one computes in
 
     install(target, None, None, {"device": device}, locate)
     if keywords.get("use_kernels") and hasattr(target, "set_use_kernels"):  # they were chosen for the CPU
         target.set_use_kernels(True, keywords.get("kernel_config"))
-    if computed:
+    sizes = {name: nbytes for name, (parameter, nbytes) in computed.items() if not _is_in_files(parameter)}
+    if sizes:
         log.warning(
             "%s: %s of weights, such as %r, cannot stay on disk as they are. They were loaded the library's way.",
-            *(type(target).__name__, format_size(sum(computed.values())), next(iter(computed))),
+            *(type(target).__name__, format_size(sum(sizes.values())), next(iter(sizes))),
         )
     return result
 
@@ -168,12 +170,17 @@ def _fill_what_is_not_paged(modules: list[nn.Module], deferred: Deferred) -> Non
         deferred.fill(storage)
 
 
-def _not_in_files(modules: list[nn.Module], deferred: Deferred) -> dict[str, int]:
-    """Return the sizes of the large parameters that cannot be read from the files, by name."""
-    sizes = {}
+def _not_in_files(modules: list[nn.Module], deferred: Deferred) -> dict[str, tuple[Tensor, int]]:
+    """Return the large parameters that the library has computed, with their sizes, by name."""
+    sizes: dict[str, tuple[Tensor, int]] = {}
     for name, parameter in (each for module in modules for each in module.named_parameters()):
         parts = [] if weights_in(parameter) else [part.data for part in leaves(parameter)]
         large = [part for part in parts if pageable.worth_paging(part.as_subclass(Tensor))]
         if nbytes := sum(part.nbytes for part in large if not (part.is_contiguous() and deferred.locate(part))):
-            sizes[name] = nbytes
+            sizes[name] = parameter, nbytes
     return sizes
+
+
+def _is_in_files(parameter: Tensor) -> bool:
+    parts = weights_in(parameter)
+    return bool(parts) and all(part.aimdo_use.weight.copy.stored for part in parts)

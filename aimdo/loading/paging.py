@@ -28,10 +28,10 @@ log = logging.getLogger("aimdo")
 
 
 def weight_sizes(module: nn.Module) -> list[int]:
-    """Return the size of each weight that a module has, or will have."""
+    """Return the size of each weight that a module has, or will have on any device."""
     sizes = [weight.aimdo_use.weight.encoding.region_bytes for weight in offloaded_weights(module)]
     with without_torch_function():
-        choice = pageable.Choice(slots := slots_of(module), pageable.is_on_cpu(slots))
+        choice = pageable.Choice(slots_of(module), runs_on_cpu=False)
         for group in choice.groups():
             tensors = [slot.tensor for slot in group]
             if not any(map(pageable.may_change_on_arrival, tensors)):
@@ -58,7 +58,7 @@ def page(module: nn.Module, name: str, opened: OpenDevice, load: Load | None, lo
             load.apply(model)
         adoption.page_tensors(model, lambda: slots_of(module), locate)
         model.lay_out()
-    patches.patch(module)
+    patches.patch(module, locate)
     with outside_inference_mode():
         convert_tensors(module, Placement(device))  # the small parameters and buffers
     with models.streamer.lock, without_torch_function():

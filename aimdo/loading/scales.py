@@ -48,8 +48,12 @@ def apply(
     """
     result, endings = dict(tensors), {name.rpartition(".")[2] for name in names}
     for key, stored in tensors.items():
-        if type(stored) is not Stored or not (stored.dtype.itemsize == 1 or f"{key}.absmax" in tensors):
+        is_packed = key.endswith("_packed") and stored.dtype == torch.int32 and key not in names
+        if type(stored) is not Stored or not (
+            stored.dtype.itemsize == 1 or is_packed or f"{key}.absmax" in tensors
+        ):
             continue
+        stored_as, key = key, key.removesuffix("_packed") if is_packed else key
         layer = _Layer(key, stored, tensors, descriptions)
         try:
             encoded = layer.encoded()
@@ -59,6 +63,7 @@ def apply(
         if any(each in names if key in names else each.rpartition(".")[2] in endings for each in layer.scale_keys):
             continue
         if encoded and (layer.scale_keys or not endings & {"weight_scale", "scale_weight"}):
+            del result[stored_as]
             result[key] = encoded
             for each in layer.used:
                 result.pop(each, None)
@@ -95,7 +100,7 @@ class _Layer:
 
     def encoded(self) -> Stored | None:
         with outside_inference_mode():
-            encoded = self._four_bits() or self._eight_bits()
+            encoded = self._four_bits() or self._packed() or self._eight_bits()
         for name in _OF_INPUTS if encoded else ():
             self._take(self._beside + name)
         return encoded and replace(encoded, side_keys=tuple(each.extents[0].key for each in self.used.values()))
@@ -137,6 +142,21 @@ class _Layer:
         if description and description.get("convrot"):
             codec = replace(codec, rotation=_rotation(description.get("convrot_groupsize", 256), weight))
         return Encoded(weight.extents, weight.shape, (working,), codec, is_comfy and weight.dtype in _FP8)
+
+    def _packed(self) -> Encoded | None:
+        """Read compressed-tensors' symmetric 4-bit integers, eight of which are in an int32."""
+        weight, sizes = self._weight, self._tensors.get(f"{self._key}_shape")
+        if weight.dtype != torch.int32 or not sizes or not (scales := self._tensors.get(f"{self._key}_scale")):
+            return None
+        self._take(f"{self._key}_shape"), self._take(f"{self._key}_scale", is_scale=True)
+        shape = tuple(_read(sizes).tolist()) if sizes.shape == (2,) else ()
+        if len(weight.shape) != 2 or shape != (weight.shape[0], 8 * weight.shape[1]) or not weight.nbytes:
+            raise _Unknown("packed integers that are not of 4 bits, in whole words")
+        if scales.dtype not in _FLOATS or f"{self._key}_zero_point" in self._tensors:
+            raise _Unknown(f"packed integers with zero points, or with scales in {scales.dtype}")
+        codec = _scaled(replace(weight, shape=shape), _read(scales).float(), None, None)
+        codec = replace(codec, kind=tuple(range(-8, 8)), high_first=False)
+        return Encoded(weight.extents, shape, (scales.dtype,), codec)
 
     def _zero_points(self, scales: Stored) -> Tensor | None:
         zeros = self._take(f"{self._key}_zero_point")

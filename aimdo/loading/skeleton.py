@@ -18,11 +18,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from aimdo.backends.tensors import outside_inference_mode
+from aimdo.backends.tensors import outside_inference_mode, version_of
 from aimdo.loading.default_dtype import default_dtype
 from aimdo.loading.late_edits import LateEdits
 from aimdo.loading.modes import DefaultDevice, MetaParameters, OwnGenerators
-from aimdo.models.internals import as_parameter, version_of
+from aimdo.models.internals import as_parameter, buffers_of
 from aimdo.models.tensor import become
 
 
@@ -143,7 +143,7 @@ def _run_initializers(module: Any, owner: Any, options: list[bool]) -> None:
 
 def _set_buffer(model: nn.Module, name: str, value: Tensor) -> None:
     path, _, own_name = name.rpartition(".")
-    model.get_submodule(path)._buffers[own_name] = value
+    buffers_of(model.get_submodule(path))[own_name] = value
 
 
 def _is_unwritten(buffer: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Match a model with a checkpoint. Everything is checked, and the small tensors are read, before any change."""
 
-# ruff: noqa: SLF001  (`register_buffer` would run hooks, and no public call says which buffers are persistent)
+# ruff: noqa: SLF001  (no public call says which buffers are persistent)
 
 import logging
 import re
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.loading import huggingface, llama_cpp, quantized, scales
-from aimdo.models.internals import as_parameter
+from aimdo.models.internals import as_parameter, buffers_of
 from aimdo.models.pageable import is_pageable, recurrent_parameters
 from aimdo.models.subclasses import offloaded_weights
 from aimdo.models.tensor import WeightTensor, become
@@ -66,7 +66,7 @@ class Load:
             for parameter in self._module.parameters():
                 if id(parameter) in self.values:
                     swap(parameter, as_parameter(self.values[id(parameter)]))
-            for buffers in [owner._buffers for owner in self._module.modules()]:
+            for buffers in map(buffers_of, self._module.modules()):
                 for name, buffer in buffers.items():
                     if buffer is not None and id(buffer) in self.values:
                         self._old_buffers.append((buffers, name, buffer))
@@ -213,7 +213,7 @@ def _fitted(stored: Stored, name: str, tensor: Tensor) -> Stored:
     if isinstance(tensor, nn.Parameter) and kinds[0] != kinds[1]:
         raise ValueError(
             f"{stored} has the dtype {stored.dtype}, and the model's {name!r} has {tensor.dtype}. If the "
-            "checkpoint is quantized, load it with its own library, and offload the model without `weights`."
+            "checkpoint is quantized, load it with aimdo.from_pretrained(), or offload its library's model."
         )
     return fitted
 

@@ -24,14 +24,14 @@ from aimdo.streaming.model import PagedModel
 
 def page_tensors(model: PagedModel, find: Callable[[], list[Slot]], locate: Locate | None = None) -> None:
     """Make weights of the large tensors in the slots that `find` returns. Call this with the streamer's lock."""
+    runs_on_cpu = model.device.name == "cpu"
     with outside_inference_mode(), torch.no_grad():
         with without_torch_function():
-            is_on_cpu = pageable.is_on_cpu(find())
             arriving = [x for x in find() if x.role is Role.PARAMETER and may_change_on_arrival(x.tensor)]
         for slot in pageable.distinct(arriving):
             _bring_to_device(model, slot, locate)
         with without_torch_function():
-            choice = Choice(find(), is_on_cpu)
+            choice = Choice(find(), runs_on_cpu)
             groups, wrappers = choice.groups()[::-1], choice.wrappers()
             del choice  # so that each tensor that is on the device is freed once it is paged
             while groups:
@@ -39,7 +39,7 @@ def page_tensors(model: PagedModel, find: Callable[[], list[Slot]], locate: Loca
         for group in wrappers:
             _page_inner_tensors(model, group, locate)
         with without_torch_function():
-            choice = Choice(slots := find(), is_on_cpu)
+            choice = Choice(slots := find(), runs_on_cpu)
             move_companions([x for x in slots if not choice.is_on_host_by_choice(x)], Placement(model.device))
 
 
@@ -49,7 +49,7 @@ def _bring_to_device(model: PagedModel, slot: Slot, locate: Locate | None) -> No
     parameter.data = parameter.to(model.device.name)
     own = slots_of(slot.module, recurse=False, prefix=path)
     with without_torch_function():
-        for group in Choice(own, is_on_cpu=False).groups() if not parameter.is_cpu else ():
+        for group in Choice(own, runs_on_cpu=False).groups() if not parameter.is_cpu else ():
             if any(f"{each.name}.".startswith(f"{slot.name}.") for each in group):
                 _page_group(model, group, locate)
 

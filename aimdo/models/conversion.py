@@ -22,10 +22,10 @@ from torch import Tensor, nn
 
 from aimdo.backends.dynamo import never_compiled
 from aimdo.backends.platforms.interrupts import Uninterrupted
-from aimdo.backends.tensors import outside_inference_mode
+from aimdo.backends.tensors import outside_inference_mode, version_of
 from aimdo.device import Device
 from aimdo.models.exchange import become
-from aimdo.models.internals import as_parameter, version_of, without_torch_function
+from aimdo.models.internals import as_parameter, without_torch_function
 from aimdo.models.subclasses import tensors_of, weights_in, while_idle
 from aimdo.models.tensor import WeightTensor
 from aimdo.models.weight import replace

@@ -10,11 +10,9 @@ from aimdo.core.page_table import ALIGNMENT
 from aimdo.kernels.build import kernel
 from aimdo.kernels.codec import PER_THREAD, ROUNDINGS
 from aimdo.storage.copies import HostCopy
-from aimdo.storage.encoded import Encoded
+from aimdo.storage.encoded import VALUES_AT_ONCE, Encoded
 from aimdo.streaming.encoding import Encoding
 from aimdo.streaming.model import PagedModel
-
-_VALUES_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 24}  # for plain torch, whose temporary tensors are wide
 
 
 class _Address(int):
@@ -62,7 +60,7 @@ class Decoding(Encoding):
         codec, (working, *later) = self._codec, self._stored.dtypes
         stored = tensor_at(self._device, source, count * codec.nbytes, torch.uint8, [count, codec.nbytes])
         values = tensor_at(self._device, target, count * self.granule, self._stored.dtype, [count, codec.values])
-        step = max(_VALUES_AT_ONCE[self._device.type] // codec.values, 1)
+        step = max(VALUES_AT_ONCE[self._device.type] // codec.values, 1)
         for at in range(0, count, step):
             part = codec.decode(stored[at : at + step].flatten(), first + at, working)
             for dtype in later[:-1]:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from aimdo.backends.platforms.interrupts import Uninterrupted
-from aimdo.backends.tensors import outside_inference_mode, tensor_at
+from aimdo.backends.tensors import outside_inference_mode, tensor_at, version_of
 from aimdo.core.last_users import ANY_STREAM
 from aimdo.models import access, caches
 from aimdo.models.exchange import become
@@ -123,7 +123,7 @@ class _StandIns:
         return storage_users(self._storage) != self._at_rest[1] or bool(_assigned)
 
     def is_edited(self) -> bool:
-        return self._whole._version != self._at_rest[0]
+        return version_of(self._whole) != self._at_rest[0]
 
     def put_right(self, everything: Sequence[Tensor]) -> None:
         """Make views of the weight of all that is left of the stand-ins, and repeat assignments to `.data`."""

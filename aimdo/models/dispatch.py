@@ -15,11 +15,11 @@ import torch
 from torch import DispatchKey as Key
 from torch import Tensor
 
-from aimdo.backends.tensors import tensor_at
+from aimdo.backends.tensors import tensor_at, version_of
 from aimdo.models import access, caches, compile, kernel_state
 from aimdo.models.exchange import with_kind
 from aimdo.models.experts import PICKERS
-from aimdo.models.internals import backward_pass_id, has_storage, run_composite, storage_id, to_copy, version_of
+from aimdo.models.internals import backward_pass_id, has_storage, run_composite, storage_id, to_copy
 from aimdo.models.kinds import PLAIN_TYPES, kind_under_construction
 from aimdo.models.observation import observed
 from aimdo.models.spans import copy_flags

@@ -6,8 +6,6 @@ would be early enough, but torch's modules leave their fused paths when they see
 a dispatch key above all others. These operators have a kernel for that key, and the rest fall through.
 """
 
-# ruff: noqa: SLF001  (torch has no public way to list its operators, or to ask which modes are active)
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,11 +22,10 @@ from torch._C import (  # type: ignore[attr-defined]
     _is_any_autocast_enabled,
     _len_torch_dispatch_stack,
 )
-from torch.autograd import forward_ad
 
 from aimdo.backends.dynamo import never_compiled
 from aimdo.models.dispatch import MATMULS, Operation, map_arguments
-from aimdo.models.internals import can_assign_data, run_composite
+from aimdo.models.internals import can_assign_data, has_dual_level, run_composite
 from aimdo.models.kernel_state import AUTOCAST_KEYS, WEIGHT_KEY_NAME, WEIGHT_KEYS, under_autocast
 from aimdo.models.kinds import PLAIN_TYPES
 from aimdo.models.spans import copy_flags, extent
@@ -119,7 +116,7 @@ def _is_observed(tensors: list[Tensor]) -> bool:
         if not is_known or (with_grad and tensor.requires_grad):
             return True
     included = _dispatch_tls_local_include_set()
-    return forward_ad._current_level >= 0 or included | _USUAL_KEYS != _USUAL_KEYS
+    return has_dual_level() or included | _USUAL_KEYS != _USUAL_KEYS
 
 
 def _needing_plain(name: str, args: Any, operation: Operation) -> Sequence[Any]:
@@ -137,7 +134,7 @@ def _needing_plain(name: str, args: Any, operation: Operation) -> Sequence[Any]:
 
 def _plain_copy(tensor: Tensor) -> Tensor:
     """Return a copy that autograd may keep."""
-    if not ((tensor.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0):
+    if not ((tensor.requires_grad and torch.is_grad_enabled()) or has_dual_level()):
         return _Copy.forward(tensor)
     return tensor if _are_functorch_transforms_active() else _Copy.apply(tensor)  # type: ignore
 

@@ -60,6 +60,16 @@ def has_function_mode() -> bool:
     return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
+def has_dual_level() -> bool:
+    """Return whether forward-mode autograd is on."""
+    return forward_ad._current_level >= 0
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """Return a module's own dict of buffers. Unlike `register_buffer`, a change to it runs no hooks."""
+    return module._buffers
+
+
 def can_keep_tensors() -> bool:
     """Return whether autograd, a trace, a mode or a transform sees the tensors that operations are given."""
     return bool(
@@ -67,7 +77,7 @@ def can_keep_tensors() -> bool:
         or _is_tracing()
         or _len_torch_dispatch_stack()
         or (_len_torch_function_stack() and has_function_mode())
-        or forward_ad._current_level >= 0
+        or has_dual_level()
         or _are_functorch_transforms_active()
     )
 
@@ -122,11 +132,6 @@ def forbid_data_pointer(tensor: Tensor, name: str) -> None:
             f"{name!r} is offloaded, and code that bypasses torch's dispatcher cannot read it. Pass a clone of "
             "it, or register that code with torch.library.",
         )
-
-
-def version_of(tensor: Tensor) -> int:
-    """Return a tensor's count of edits in place. The public API can only increment it."""
-    return tensor._version
 
 
 def as_parameter(tensor: Tensor) -> Tensor:

@@ -56,11 +56,6 @@ def may_change_on_arrival(tensor: Tensor) -> bool:
     )
 
 
-def is_on_cpu(slots: Sequence[Slot]) -> bool:
-    """Return whether a model has yet to be moved to a GPU, as far as its parameters that are not paged show."""
-    return all(x.tensor.is_cpu or weights_in(x.tensor) for x in slots if x.role is Role.PARAMETER)
-
-
 def plain_groups(module: nn.Module) -> list[dict[str, Tensor]]:
     """Return the parameters that will be paged as they are, by name, with those that share bytes grouped."""
     with without_torch_function():
@@ -82,9 +77,8 @@ def distinct(slots: Sequence[Slot]) -> list[Slot]:
 class Choice:
     """What to page among some slots. Use it with `__torch_function__` switched off."""
 
-    def __init__(self, slots: Sequence[Slot], is_on_cpu: bool = True) -> None:
-        """`is_on_cpu` says that the model was there before it was offloaded."""
-        self._slots, self._is_on_cpu = slots, is_on_cpu
+    def __init__(self, slots: Sequence[Slot], runs_on_cpu: bool = True) -> None:
+        self._slots, self._runs_on_cpu = slots, runs_on_cpu
         self._adapters = _adapters(slots)
         self._with_kinds = {slot.module for slot in slots if kind_of(slot.tensor)}
         self._registered = {id(slot.tensor) for slot in slots if slot.role in (Role.PARAMETER, Role.BUFFER)}
@@ -107,11 +101,11 @@ class Choice:
         return None
 
     def is_on_host_by_choice(self, slot: Slot) -> bool:
-        """Return whether the program keeps an attribute on the CPU on purpose, as far as that can be told."""
+        """Return whether it is an attribute that `Module.to` would leave on the CPU, where it takes no room."""
         tensor = slot.tensor
         if id(tensor) in self._registered or not tensor.is_cpu or not _has_plain_bytes(tensor):
             return False
-        return slot.module not in self._with_kinds and (not self._is_on_cpu or tensor.is_pinned())
+        return slot.module not in self._with_kinds and not self._runs_on_cpu
 
     def _candidates(self) -> list[Slot]:
         slots = [slot for slot in self._slots if not (weights_in(slot.tensor) or slot.tensor.is_meta)]

@@ -21,6 +21,7 @@ from aimdo.models.slots import slots_of
 from aimdo.models.subclasses import map_leaves, offloaded_weights, weights_in, while_idle
 from aimdo.models.tensor import WeightTensor
 from aimdo.models.view import users_attributes
+from aimdo.models.weight import Locate
 from aimdo.streaming.model import PagedModel
 
 
@@ -136,8 +137,8 @@ class Repaging:
     Libraries replace such parameters to merge a LoRA or to decompress the model, and a whole model may not fit.
     """
 
-    def __init__(self, layer: nn.Module, model: PagedModel, prefix: str) -> None:
-        self._layer, self._model, self._prefix = layer, model, prefix
+    def __init__(self, layer: nn.Module, model: PagedModel, prefix: str, locate: Locate | None) -> None:
+        self._layer, self._model, self._prefix, self._locate = layer, model, prefix, locate
         self._set_in_calls: set[str] = set()
 
     def __call__(self, name: str, param: nn.Parameter | None) -> None:
@@ -154,20 +155,24 @@ class Repaging:
                     return
                 self._set_in_calls.add(name)
             model.forget_plan()
-            adoption.page_tensors(model, lambda: slots_of(layer, recurse=False, prefix=self._prefix))
+            adoption.page_tensors(model, lambda: slots_of(layer, recurse=False, prefix=self._prefix), self._locate)
 
 
-def patch(module: nn.Module, prefix: str = "") -> bool:
+def _state_dict_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._state_dict_hooks
+
+
+def patch(module: nn.Module, locate: Locate | None = None, prefix: str = "") -> bool:
     """Patch a module and those within it. Return whether it has offloaded weights."""
-    within = [patch(child, f"{prefix}{name}.") for name, child in module.named_children()]
+    within = [patch(child, locate, f"{prefix}{name}.") for name, child in module.named_children()]
     if own := offloaded_weights(module, recurse=False):
-        if _export_weights not in module._state_dict_hooks.values():
+        if _export_weights not in _state_dict_hooks(module).values():
             module.register_state_dict_post_hook(_export_weights)
         weight: object = module._parameters.get("weight")
         if type(weight) is WeightTensor:
             fast_path.speed_up(module)
         if "register_parameter" not in vars(module) and layers.has_packed_weights(module):
-            vars(module)["register_parameter"] = Repaging(module, own[0].aimdo_use.weight.model, prefix)
+            vars(module)["register_parameter"] = Repaging(module, own[0].aimdo_use.weight.model, prefix, locate)
     if not (own or any(within)):
         return False
     if layers.STATE not in vars(module) and layers.needs_forward(module):
@@ -198,6 +203,6 @@ def unpatch(module: nn.Module) -> None:
     for name in "_apply", "register_parameter":
         if isinstance(attributes.get(name), GuardedApply | Repaging):
             del attributes[name]
-    hooks = module._state_dict_hooks
+    hooks = _state_dict_hooks(module)
     for key in [key for key, hook in hooks.items() if hook is _export_weights]:
         del hooks[key]

@@ -91,22 +91,22 @@ def _prepare_to_load(
                     weight.before_edit()
 
 
-def _load_hooks(module: nn.Module) -> list[int]:
+def _remove_load_hook(module: nn.Module) -> None:
     hooks = module._load_state_dict_pre_hooks
-    return [key for key, hook in hooks.items() if getattr(hook, "hook", None) is _prepare_to_load]
+    for key in [key for key, hook in hooks.items() if getattr(hook, "hook", None) is _prepare_to_load]:
+        del hooks[key]
 
 
 def attach(module: nn.Module) -> None:
     """Put the hooks on a module that has offloaded weights within it."""
-    if not _load_hooks(module):
-        module.register_load_state_dict_pre_hook(_prepare_to_load)
+    _remove_load_hook(module)
+    module.register_load_state_dict_pre_hook(_prepare_to_load)
     save = getattr(type(module), "save_pretrained", None)
     if callable(save) and "save_pretrained" not in vars(module):
         vars(module)["save_pretrained"] = MethodType(_within_limit(save), module)  # which a deep copy binds anew
 
 
 def detach(module: nn.Module) -> None:
-    for key in _load_hooks(module):
-        del module._load_state_dict_pre_hooks[key]
+    _remove_load_hook(module)
     if hasattr(vars(module).get("save_pretrained"), "is_aimdos"):
         del vars(module)["save_pretrained"]

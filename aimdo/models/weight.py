@@ -105,7 +105,7 @@ class TensorWeight(Weight):
 
 TensorUse = Use[TensorWeight]
 Locate = Callable[[torch.Tensor], Stored | None]
-"""Finds where in files the values of a contiguous CPU tensor are, if they are in any."""
+"""Finds where in files the values of a contiguous tensor are, if they are in any."""
 
 
 def adopt_group(
@@ -113,7 +113,7 @@ def adopt_group(
 ) -> tuple[TensorWeight, list[torch.Tensor]]:
     """Make one weight of overlapping `tensors`. Return it, and a meta tensor for each of them."""
     first = tensors[0]
-    is_whole = first.is_cpu and first.is_contiguous() and all(span([x]) == span([first]) for x in tensors)
+    is_whole = first.is_contiguous() and all(span([x]) == span([first]) for x in tensors)
     if locate and is_whole and (stored := locate(first)):
         weight, meta = adopt(model, name, stored, skew=skew_of(tensors) if model.device.name == "cpu" else 0)
         with outside_inference_mode():

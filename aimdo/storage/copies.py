@@ -1,7 +1,5 @@
 """The host copy of each weight, and the `ModelCache` that lists the copies of one model."""
 
-# ruff: noqa: SLF001  (torch has no public way to read a version counter, or to step out of a transform)
-
 from __future__ import annotations
 
 import ctypes
@@ -18,7 +16,7 @@ import torch
 from aimdo.backends import platforms
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.base import address_of, bytes_at
-from aimdo.backends.tensors import outside_inference_mode
+from aimdo.backends.tensors import outside_inference_mode, outside_transforms, version_of
 from aimdo.storage import scratch
 from aimdo.storage.checksums import checksum
 from aimdo.storage.progress import Progress
@@ -103,7 +101,7 @@ class Spilled:
     """
 
     def __init__(self, host: torch.Tensor) -> None:
-        self.address, self.version = host.data_ptr(), host._version
+        self.address, self.version = host.data_ptr(), version_of(host)
         self._storage = host.untyped_storage()  # a thread may still be reading when the weight moves
         self._block = scratch.block_under(self._storage)
 
@@ -122,7 +120,7 @@ class Spilled:
 
 def bytes_in(storage: torch.UntypedStorage, start: int, nbytes: int) -> torch.Tensor:
     """Return a plain tensor of bytes, whatever mode or transform the model's caller is in."""
-    with outside_inference_mode(), torch._C._DisableFuncTorch():
+    with outside_inference_mode(), outside_transforms():
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, start, [nbytes], [1])  # type: ignore
 
 
@@ -158,7 +156,7 @@ class HostCopy:
 
     def point_at(self, host: torch.Tensor) -> None:
         """Give `self.host` the bytes of another tensor. It keeps its version counter."""
-        with outside_inference_mode(), torch._C._DisableFuncTorch():
+        with outside_inference_mode(), outside_transforms():
             self.host.data = host
 
     @property
@@ -179,7 +177,7 @@ class HostCopy:
     @property
     def is_outdated(self) -> bool:
         """Whether it is spilled, and was edited since it was last read."""
-        return self.spilled is not None and self.spilled.version != self.host._version
+        return self.spilled is not None and self.spilled.version != version_of(self.host)
 
     @property
     def is_mapped_file(self) -> bool:

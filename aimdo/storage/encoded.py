@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy
 import torch
 from torch import Tensor
 
-from aimdo.backends.tensors import outside_inference_mode
 from aimdo.kernels.codec import Codec
 from aimdo.storage.stored import Stored
 
-_VALUES_AT_ONCE = 1 << 18  # so that the temporary tensors stay small, and in the processor's cache
+VALUES_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 24}
+"""How many values plain torch decodes in one go. Its temporary tensors are wide."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,9 @@ class Encoded(Stored):
     def verbatim(self) -> None:
         return None
 
-    def to(self, dtype: torch.dtype) -> Stored:
-        if self.computes_as_wanted:
-            return replace(self, dtypes=(dtype,), computes_as_wanted=False)
-        return super().to(dtype)
+    def to(self, dtype: torch.dtype) -> Encoded:
+        dtypes = (dtype,) if self.computes_as_wanted else super().to(dtype).dtypes
+        return replace(self, dtypes=dtypes, computes_as_wanted=False)
 
     def part(self, start: int, shape: Sequence[int]) -> Stored:
         """Return the values from number `start` on, which must be whole granules, as a tensor of `shape`."""
@@ -61,16 +60,31 @@ class Encoded(Stored):
         side_keys = tuple(key for part in encoded for key in part.side_keys)
         return replace(encoded[0], extents=extents, shape=tuple(shape), codec=codec, side_keys=side_keys)
 
+    def has_values(self, flat: Tensor) -> bool:
+        """Return whether a tensor has its bits. They are decoded on that tensor's device."""
+        codec, count = self.codec.on(str(flat.device)), len(flat) // self.codec.values
+        for first, stored in self._granules(0, count, VALUES_AT_ONCE[flat.device.type]):
+            values = codec.decode(stored.to(flat.device), first, self.dtypes[0])
+            for dtype in self.dtypes[1:]:
+                values = values.to(dtype)
+            theirs = flat[first * codec.values :][: len(values)]
+            if not torch.equal(values.view(torch.uint8), theirs.view(torch.uint8)):
+                return False
+        return True
+
+    def _granules(self, first: int, last: int, values_at_once: int) -> Iterator[tuple[int, Tensor]]:
+        """Yield the stored bytes of a range of granules in pieces, each with the number of its first."""
+        nbytes, step = self.codec.nbytes, max(values_at_once // self.codec.values, 1)
+        for at in range(first, last, step):
+            stored = numpy.empty(min(step, last - at) * nbytes, numpy.uint8)
+            super()._read_raw(at * nbytes, stored.data)
+            yield at, torch.from_numpy(stored)
+
     def _read_raw(self, start: int, target: memoryview) -> None:
         """Fill `target` with values in the first of `dtypes`, which `read` converts further."""
-        codec, stop = self.codec, start + len(target)
-        size, step = codec.values * self.dtypes[0].itemsize, max(_VALUES_AT_ONCE // codec.values, 1)
-        last = -(-stop // size)
-        for first in range(start // size, last, step):
-            stored = numpy.empty(min(step, last - first) * codec.nbytes, numpy.uint8)
-            super()._read_raw(first * codec.nbytes, stored.data)
-            with outside_inference_mode():
-                values: Tensor = codec.decode(torch.from_numpy(stored), first, self.dtypes[0])
+        size, stop = self.codec.values * self.dtypes[0].itemsize, start + len(target)
+        for first, stored in self._granules(start // size, -(-stop // size), VALUES_AT_ONCE["cpu"]):
+            values = self.codec.decode(stored, first, self.dtypes[0])
             skip = max(0, start - first * size)
             wanted = values.view(torch.uint8).numpy()[skip : stop - first * size]
             at = first * size + skip - start

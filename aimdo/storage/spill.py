@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
+from torch._C import _storage_Use_Count  # type: ignore[attr-defined]
 
 from aimdo.backends import platforms
 from aimdo.backends.mappings import Mapping
@@ -221,8 +222,8 @@ class Spiller:
         """Return whether nothing else has a weight's bytes: no alias, no other weight and no other process."""
         storage = copy.host.untyped_storage()
         is_borrowed = not isinstance(getattr(storage, "aimdo_owner", None), scratch.Block | Mapping | None)
-        tensors = torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` itself is counted too
-        ours = len(self._sharers.get(storage._cdata, [copy]))
+        tensors = _storage_Use_Count(_storage_id(copy)) - 1  # `storage` itself is counted too
+        ours = len(self._sharers_of(copy))
         if is_borrowed or storage.is_shared() or tensors > ours + parameters:
             return False
         spans = sorted((each.host.data_ptr(), each.nbytes) for each in self._sharers_of(copy))

@@ -1,5 +1,6 @@
 """Quantized checkpoints, single files and pipelines, which `from_pretrained` leaves to the library too."""
 
+import copy
 import json
 
 import pytest
@@ -74,6 +75,9 @@ def test_a_checkpoint_of_compressed_tensors(device, tmp_path):
     model = aimdo.from_pretrained(CAUSAL, tmp_path, device=device)
     assert not in_ram(model)
     assert torch.equal(logits(model, device), logits(CAUSAL.from_pretrained(tmp_path, device_map=device), device))
+    weight = model.model.layers[0].mlp.up_proj.weight
+    assert not in_ram(model) and weight.aimdo_use.weight.encoding.stored_bytes == weight.numel() < weight.nbytes
+    assert torch.equal(logits(copy.deepcopy(model), device), logits(model, device))
 
 
 def test_a_checkpoint_in_the_fp8_of_transformers(device, tmp_path):
@@ -81,7 +85,8 @@ def test_a_checkpoint_in_the_fp8_of_transformers(device, tmp_path):
     in_fp8(tmp_path, "_scale_inv", lambda rows, columns: (rows // 128, columns // 128), quant_method="fp8")
     model = aimdo.from_pretrained(CAUSAL, tmp_path, device=device)
     assert_same(model, CAUSAL.from_pretrained(tmp_path, device_map=device))
-    assert bool(in_ram(model)) == (model.model.layers[0].mlp.up_proj.weight.dtype is torch.bfloat16)
+    weight = model.model.layers[0].mlp.up_proj.weight
+    assert not in_ram(model) and weight.aimdo_use.weight.encoding.stored_bytes == weight.numel()
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import aimdo
 from tests.kernels.files import FP8, assert_decodes, holder
+from tests.support import ROOT
 
 pytestmark = pytest.mark.parametrize("back_end", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -16,6 +17,13 @@ DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.safetensors"
+
+
+@pytest.fixture
+def kitchen(monkeypatch):
+    """ComfyUI's library of quantized formats. `.ci/run` installs it."""
+    monkeypatch.syspath_prepend(ROOT / "build/comfy-kitchen")
+    return pytest.importorskip("comfy_kitchen.backends.eager.quantization")
 
 
 def text(value):
@@ -27,8 +35,7 @@ def all_bytes(dtype, *shape):
 
 
 @DTYPES
-def test_comfyui(pager, path, dtype):
-    kitchen = pytest.importorskip("comfy_kitchen.backends.eager.quantization")
+def test_comfyui(pager, path, kitchen, dtype):
     stored, expected, layers = {}, {}, {}
     for name, kind in {"old": FP8, "new": FP8, "in_metadata": torch.float8_e5m2}.items():
         numbers, scale = all_bytes(kind, 72, 256), torch.rand(()) / 100
@@ -49,8 +56,7 @@ def test_comfyui(pager, path, dtype):
 
 
 @pytest.mark.parametrize("size, options", [(256, {"convrot": True}), (64, {"params": {"convrot": 1}})])
-def test_comfyui_rotated(pager, path, size, options):
-    kitchen = pytest.importorskip("comfy_kitchen.backends.eager.quantization")
+def test_comfyui_rotated(pager, path, kitchen, size, options):
     numbers, scale = kitchen.quantize_int8_convrot_weight(torch.randn(72, 512), size)
     description = {"format": "int8_tensorwise", **options} | ({} if size == 256 else {"convrot_groupsize": size})
     save_file({"weight": numbers, "weight_scale": scale, "comfy_quant": text(description)}, path)
@@ -90,6 +96,7 @@ def test_a_last_block_that_is_smaller(pager, path, shape):
 @DTYPES
 def test_compressed_tensors(pager, path, dtype):
     from compressed_tensors import quantization as library
+    from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
 
     stored, expected = {}, {}
@@ -105,6 +112,13 @@ def test_compressed_tensors(pager, path, dtype):
         stored |= {f"{name}.weight": numbers.contiguous(), f"{name}.weight_scale": scale}
         stored |= {} if zero is None else {f"{name}.weight_zero_point": zero}
         expected[f"{name}.weight"] = dequantize(numbers, scale, zero, scheme)
+    scheme = library.preset_name_to_scheme("W4A16", ["Linear"])
+    compressor = BaseCompressor.get_value_from_registry("pack-quantized")
+    packed = compressor.compress(
+        {"weight": torch.randn(128, 256), "weight_scale": torch.rand(128, 2).to(dtype)}, scheme
+    )
+    stored |= {f"packed.{key}": value for key, value in packed.items()}
+    expected["packed.weight"] = compressor.decompress(packed, scheme)["weight"]
     save_file(stored, path)
     assert_decodes(pager, path, expected, dtype)
     assert_decodes(pager, path, expected, torch.float32 if dtype == torch.float16 else torch.float16)

@@ -51,7 +51,7 @@ def x(pager):
 
 
 def test_they_are_paged_wherever_a_module_keeps_them(pager, x):
-    model, reference = aimdo.offload(Hoard(), device=pager.device), Hoard(pager.device)
+    model, reference = aimdo.offload(Hoard(pager.device), device=pager.device), Hoard(pager.device)
     keep_resident(pager, 0.5)
     assert pager.stats().host_bytes == 7 * MiB and all(torch.equal(model(x), reference(x)) for _ in range(2))
     twin = copy.deepcopy(model)
@@ -66,6 +66,13 @@ def test_they_are_paged_wherever_a_module_keeps_them(pager, x):
         type(each) in (torch.Tensor, nn.Parameter) and each.is_cpu for each in [*model.matrices(), model.bias]
     )
     assert all(torch.equal(a, b.cpu()) for a, b in zip(model.matrices(), reference.matrices(), strict=True))
+
+
+@pytest.mark.gpu
+def test_attributes_on_the_cpu_stay_there_as_they_do_without_aimdo(cuda):
+    model = aimdo.offload(Hoard(), device=cuda.device)
+    assert [each.is_cuda for each in model.matrices()] == [True] + 7 * [False]
+    assert cuda.stats().host_bytes == MiB and model.attribute.numpy().any()
 
 
 def test_a_buffer_that_another_model_has_too_stays_as_it_is_there(pager):
@@ -112,7 +119,7 @@ def test_a_buffer_of_zeros_is_taken_for_a_cache_at_once(host):
 
 
 def test_loading_a_state_dict_does_not_make_a_cache(pager):
-    model = aimdo.offload(Hoard(), device=pager.device)
+    model = aimdo.offload(Hoard(pager.device), device=pager.device)
     for _ in range(3):
         model.load_state_dict(Hoard().state_dict())
         model(torch.ones(1, WIDTH, device=pager.device))

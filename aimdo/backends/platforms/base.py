@@ -18,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+MAP_SHARED: int = getattr(mmap, "MAP_SHARED", 0)  # for `torch.load`, which takes no such flag on Windows
 MOST_AT_ONCE = 1 << 30
 """The most bytes in one read or write. macOS refuses 2 GiB, and Windows counts in 32 bits."""
 

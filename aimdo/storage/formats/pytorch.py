@@ -4,7 +4,6 @@ Only `torch.load(weights_only=True, mmap=True)` unpickles it. That runs no code 
 storages lie in the mapping says where they are in the file, and then the mapping is dropped.
 """
 
-import mmap
 import os
 import re
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from aimdo.backends.platforms.base import MAP_SHARED
 from aimdo.backends.platforms.interrupts import raise_if_from_handler
 from aimdo.storage.files import File
 from aimdo.storage.formats.archive import SAVE_AGAIN, SIGNATURE, Record, storage_records
@@ -68,7 +68,7 @@ def _load(file: File) -> tuple[object, list[torch.UntypedStorage]]:
             if "unable to mmap" not in str(error):
                 raise
             # Linux refuses a private mapping that is larger than RAM. Nothing is written to this one either.
-            with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+            with torch.serialization.set_default_mmap_options(MAP_SHARED):
                 contents = load()
     except Exception as error:  # a damaged pickle can raise anything
         raise_if_from_handler(error)
