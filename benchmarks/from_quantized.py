@@ -65,7 +65,7 @@ def ours(workload, leave_free, job):
             workload.model = workload.with_aimdo(False)
             report("resident", layers=layers, **(plain := resident(workload)))
         start_afresh(workload)
-        leave_free(job["nbytes"] // 2 + plain["working"] + SPARE)
+        squeeze(leave_free, job | {"resident": plain})
         workload.model = workload.with_aimdo(layers == "own", host_budget=None)
         step, before = steady(workload, 5, 7), aimdo.init().stats().uploaded_bytes
         workload.step()
@@ -122,7 +122,8 @@ def peak(cache, done):
 def squeeze(leave_free, job):
     """What stays on the card, such as the scales of bitsandbytes, is not counted against a peer."""
     empty_caches()
-    leave_free(job["nbytes"] // 2 + job["resident"]["working"] + SPARE)
+    idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()  # cuBLAS can keep a large segment alive
+    leave_free(job["nbytes"] // 2 + job["resident"]["working"] + SPARE - idle)
 
 
 def comfy(workload, leave_free, job):
@@ -151,6 +152,8 @@ def library(workload, leave_free, job):
     squeeze(leave_free, job)
     if workload.shape == "FLUX":
         how = {"offload_type": "block_level", "num_blocks_per_group": 1, "use_stream": True, "record_stream": True}
+        if workload.kind == "nf4":  # by blocks, it leaves the scales of the layers outside those on the CPU
+            how = {"offload_type": "leaf_level", "use_stream": True, "record_stream": True}
         apply_group_offloading(model, torch.device("cuda"), **how)
     else:
         sizes = {0: job["nbytes"] // 2, "cpu": 64 * GiB}
@@ -162,7 +165,8 @@ def library(workload, leave_free, job):
 if __name__ == "__main__":
     measure = {"plain": prepare, "aimdo": ours, "comfy-aimdo": comfy, "library": library}[NAME]
     with torch.no_grad(), hog() as leave_free:
-        torch.ones(1, device="cuda")
+        square = torch.ones(64, 64, dtype=torch.bfloat16, device="cuda")
+        torch.addmm(square[0], square, square @ square)  # so that cuBLAS takes its workspaces first
         if NAME == "comfy-aimdo":
             control.init_device(0)
         say_ready()

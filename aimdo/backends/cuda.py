@@ -164,7 +164,9 @@ class CudaBackend(gpu.GpuBackend):
             stream, shape = self.current_stream(), (-(-threads // _BLOCK_THREADS), 1, 1, _BLOCK_THREADS, 1, 1)
             with lock:  # the driver reads the arguments without the GIL
                 values[: len(arguments)] = list(arguments)
-                self._call(cu.cuLaunchKernel, function, *shape, 0, stream, ctypes.addressof(pointers), 0)
+                call = function, *shape, 0, stream, ctypes.addressof(pointers), 0
+                if cu.cuLaunchKernel(*call)[0]:  # as it does if the thread has another context, or none
+                    self._call(cu.cuLaunchKernel, *call)
 
         return launch
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from aimdo.backends.tensors import tensor_at
 from aimdo.models import addresses
-from aimdo.models.internals import MODULE_CALL, set_storage, without_torch_function
+from aimdo.models.internals import MODULE_CALL, forbid_data_pointer, set_storage, without_torch_function
 from aimdo.models.observation import Observation, observed
 from aimdo.models.spans import tensor_in
 from aimdo.models.view import WeightView
@@ -57,17 +57,14 @@ class Memory:
         self._observation.on_view = self._call = None
         while self._holders:
             if isinstance(view := self._holders[-1](), WeightView):
-                set_storage(view, view.view_of_weight(view.aimdo_meta))
+                _point_at(view, 0)
+                forbid_data_pointer(view, view.aimdo_use.weight.name)
             self._holders.pop()
 
     def _give_to(self, view: WeightView) -> None:
         if isinstance(view, WeightView) and (address := self._addresses.get(view.aimdo_use.weight)):
-            (_, start, stop), meta = view.aimdo_use, view.aimdo_meta
-            lead = int(meta.storage_offset()) * meta.itemsize
-            with without_torch_function():
-                whole = tensor_at(view.device, address + start - lead, lead + stop - start, meta.dtype, [0])
-                self._holders.append(weakref.ref(view))
-                set_storage(view, tensor_in(whole.untyped_storage(), lead, meta))
+            self._holders.append(weakref.ref(view))
+            _point_at(view, address + view.aimdo_use.start)
 
     def _watch(self, frame: FrameType, event: str, function: Any) -> None:
         if event != "c_call" or self.is_given or (function.__module__ or "").partition(".")[0] in _NO_EXTENSIONS:
@@ -78,6 +75,15 @@ class Memory:
         if caller is self._call:  # and neither a child nor an operator's kernel, which has device tensors
             sys.setprofile(self._enclosing)
             self.give()
+
+
+def _point_at(view: WeightView, address: int) -> None:
+    """Give a view a new storage, in which it begins at `address`. With 0 that has no memory."""
+    (_, start, stop), meta = view.aimdo_use, view.aimdo_meta
+    lead = int(meta.storage_offset()) * meta.itemsize
+    with without_torch_function():
+        whole = tensor_at(view.device, address and address - lead, lead + stop - start, meta.dtype, [0])
+        set_storage(view, tensor_in(whole.untyped_storage(), lead, meta))
 
 
 def _is_aimdos(frame: FrameType) -> bool:

@@ -46,12 +46,12 @@ def test_a_model_that_is_quantized_as_it_loads_and_then_its_checkpoint(device, t
     reference.save_pretrained(tmp_path / "quantized")
     settings = {"device": device, "host_budget": "512KiB"}  # so that some go to scratch files
     model = aimdo.from_pretrained(CAUSAL, tmp_path, quantization_config=scheme(), device_map="auto", **settings)
-    assert len(in_ram(model)) >= 7 and len(said(caplog)) == 1
+    assert len(in_ram(model)) >= 7 and caplog.text.count("the library's way") == 1
     assert torch.equal(logits(model, device), logits(reference, device))
 
     reference = CAUSAL.from_pretrained(tmp_path / "quantized", device_map=device)
     model = aimdo.from_pretrained(CAUSAL, tmp_path / "quantized", device=device)
-    assert not in_ram(model) and len(said(caplog)) == 1
+    assert not in_ram(model) and caplog.text.count("the library's way") == 1
     assert torch.equal(logits(model, device), logits(reference, device))
 
 

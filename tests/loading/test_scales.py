@@ -78,7 +78,7 @@ def test_transformers(pager, path, dtype):
         "experts.gate_up_proj": ((3, 256, 128), torch.rand(3, 2, 1).bfloat16()),
     }.items():
         stored |= {key: all_bytes(FP8, *shape), f"{key}_scale_inv": scales}
-        pair = {"weight": stored[key], "weight_scale_inv": scales}
+        pair = {"weight": stored[key], "weight$": stored[key], "weight_scale_inv": scales}  # as in two versions
         owner = holder({key: shape}, dtype)
         expected[key] = Fp8Dequantize(None).convert(pair, full_layer_name=key, model=owner)[key]
     save_file(stored, path)

@@ -34,7 +34,7 @@ class Tagged(torch.Tensor):
 class ScaledLinear(nn.Module):
     def __init__(self, values, device):
         super().__init__()
-        self.weight = Scaled((values * 900).round().char().to(device), torch.rand(WIDTH, 1).to(device) / 900)
+        self.weight = Scaled((values * 900).round().char().to(device), (torch.rand(WIDTH, 1) / 900).to(device))
 
     def forward(self, x):
         return x @ self.weight.dequantized().t()

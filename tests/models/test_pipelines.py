@@ -231,8 +231,7 @@ def test_a_pipeline_with_a_device_map(pager, pictured):
     pipeline = copy.deepcopy(original)
     pipeline.hf_device_map = {"unet": pager.device, "vae": "cpu"}
     for name, place in pipeline.hf_device_map.items():  # as `device_map="balanced"` does, which needs a GPU
-        accelerate.dispatch_model(
-            pipeline.components[name], {"": place}, main_device=pager.device, force_hooks=True
-        )
+        model = pipeline.components[name]
+        accelerate.dispatch_model(model, {"": place}, pager.device, model.state_dict(), force_hooks=True)
     aimdo.offload(pipeline, device=pager.device)
     assert torch.equal(picture(pipeline.to(pager.device), options), expected[0])

@@ -4,6 +4,7 @@ Both libraries hook a module by wrapping its `forward`, and unhook it by assigni
 drops any wrapper that came later, so their own functions for removal do not serve as they are.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +25,7 @@ class Snapshot:
 
     def add(self, thing: object) -> None:
         for container in vars(thing), *vars(thing).values():
-            if isinstance(container, dict | list):
+            if type(container) in (dict, OrderedDict, list):  # a subclass may be frozen, as a config is
                 copy = list(container.items() if isinstance(container, dict) else container)
                 self._contents.setdefault(id(container), (container, copy))
 
