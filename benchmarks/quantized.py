@@ -12,7 +12,6 @@ from processes import Contender
 PEERS = ("library", "comfy-aimdo")
 # For each file, whose layers decode it under aimdo: the library's "own", or "plain" ones for which aimdo does.
 CASES = {
-    "FLUX-fp8": ["plain"],
     "FLUX-Q4_K": ["plain", "own"],
     "FLUX-Q8_0": ["plain"],
     "FLUX-nf4": ["own"],
@@ -20,6 +19,7 @@ CASES = {
     "Llama-Q4_K": ["plain"],
     "Llama-Q8_0": ["plain"],
     "Llama-nf4": ["own"],
+    "FLUX-fp8": ["plain"],
 }
 SAVED = "FLUX-fp8", "Llama-nf4"
 

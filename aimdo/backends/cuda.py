@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.metadata
+import struct
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +19,7 @@ _NOT_INITIALIZED = 3
 _INVALID_CONTEXT = 201
 _LAST_DEFAULT_STREAM = 2  # handles up to this one mean a different stream in each context
 _HOST_REGISTER_READ_ONLY = 8
-_BLOCK_THREADS, _MOST_ARGUMENTS = 256, 16
+_BLOCK_THREADS = 256
 
 
 def load_driver() -> Any:
@@ -153,18 +154,18 @@ class CudaBackend(gpu.GpuBackend):
         self._call(self._cu.cuMemcpyDtoHAsync, target, address, nbytes, stream)
         self._call(self._cu.cuStreamSynchronize, stream)
 
-    def load_kernel(self, image: bytes, name: str) -> Launch:
-        """Load machine code for the life of the process, and return what queues its function `name`."""
+    def load_kernel(self, image: bytes, name: str, count: int) -> Launch:
+        """Load machine code for the life of the process. Its function `name` has `count` arguments."""
         cu, lock = self._cu, threading.Lock()
         function = self._call(cu.cuModuleGetFunction, self._call(cu.cuModuleLoadData, image), name.encode())
-        values = (ctypes.c_uint64 * _MOST_ARGUMENTS)()
-        pointers = (ctypes.c_void_p * len(values))(*range(at := ctypes.addressof(values), at + 8 * len(values), 8))
+        layout, values = struct.Struct(f"{count}Q"), (ctypes.c_uint64 * count)()
+        pointers = (ctypes.c_void_p * count)(*range(at := ctypes.addressof(values), at + layout.size, 8))
 
         def launch(threads: int, *arguments: int) -> None:
-            stream, shape = self.current_stream(), (-(-threads // _BLOCK_THREADS), 1, 1, _BLOCK_THREADS, 1, 1)
+            blocks, table = -(-threads // _BLOCK_THREADS), ctypes.addressof(pointers)
+            call = function, blocks, 1, 1, _BLOCK_THREADS, 1, 1, 0, self.current_stream(), table, 0
             with lock:  # the driver reads the arguments without the GIL
-                values[: len(arguments)] = list(arguments)
-                call = function, *shape, 0, stream, ctypes.addressof(pointers), 0
+                layout.pack_into(values, 0, *arguments)
                 if cu.cuLaunchKernel(*call)[0]:  # as it does if the thread has another context, or none
                     self._call(cu.cuLaunchKernel, *call)
 

@@ -14,14 +14,15 @@ log = logging.getLogger("aimdo")
 _loaded: weakref.WeakKeyDictionary[Backend, dict[str, Launch | None]] = weakref.WeakKeyDictionary()
 
 
-def kernel(backend: Backend, source: str) -> Launch | None:
-    """Return the function `kernel` of `source`, or `None` if this device has to use its twin in plain torch."""
+def kernel(backend: Backend, source: str, count: int) -> Launch | None:
+    """Return the function `kernel` of `source`, which has `count` arguments, or `None` if its twin must serve."""
     if not isinstance(backend, CudaBackend) or backend.name == "cpu":
         return None
     known = _loaded.setdefault(backend, {})
     if source not in known:
         try:
-            known[source] = backend.load_kernel(compile_source(source, backend.card.architecture), "kernel")
+            image = compile_source(source, backend.card.architecture)
+            known[source] = backend.load_kernel(image, "kernel", count)
         except (ImportError, RuntimeError) as error:
             raise_if_from_handler(error)
             if None not in known.values():

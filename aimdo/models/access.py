@@ -72,6 +72,20 @@ def run(
             raise
 
 
+def read(use: TensorUse, work: Callable[[list[int]], T]) -> T:
+    """Do as `run` for a layer that only reads one weight, in less time. Call this with the streamer's lock."""
+    model = use.weight.model
+    try:
+        if not (pins := model.pin(use, True)):
+            return stream([use], work)
+        result = work([model.streamer.address(use, pins.address)])
+        pins.unpin()
+        return result
+    except BaseException:
+        model.streamer.recover([use])
+        raise
+
+
 def stream(uses: Sequence[TensorUse], work: Callable[[list[int]], T]) -> T:
     """Call `work` with the addresses of refused `uses`. After an exception, call `Streamer.recover`."""
     model = uses[-1].weight.model

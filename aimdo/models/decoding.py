@@ -28,22 +28,22 @@ class Decoding(Encoding):
         super().__init__(stored.nbytes, stored.file_bytes)
         self.copy = HostCopy(model.cache, stored.file_bytes, stored.packed)
         self.granule = stored.codec.values * stored.dtype.itemsize
-        self._stored, self._backend = stored, model.device.backend
+        self._stored, self._granule_bytes = stored, stored.codec.nbytes
         self._device = torch.device(model.device.name)
         self._checked_edits: int | None = None
         with outside_inference_mode():
             self._codec = stored.codec.on(model.device.name)
         source = self._codec.source(stored.dtypes) if set(stored.dtypes) <= set(ROUNDINGS) else None
-        self._launch = kernel(self._backend, source) if source else None
         self._arguments = self._codec.arguments()
+        self._launch = kernel(model.device.backend, source, 4 + len(self._arguments)) if source else None
 
     def stored_span(self, start: int, stop: int) -> tuple[int, int]:
         first, last = start // self.granule, -(-stop // self.granule)
-        return first * self._codec.nbytes, (last - first) * self._codec.nbytes
+        return first * self._granule_bytes, (last - first) * self._granule_bytes
 
     def decode(self, base: int, start: int, stop: int) -> int:
         first, codec = start // self.granule, self._codec
-        count, stored = -(-stop // self.granule) - first, base + first * codec.nbytes
+        count, stored = -(-stop // self.granule) - first, base + first * self._granule_bytes
         lead = first * self.granule % ALIGNMENT  # a part is aligned as it would be in the whole
         memory = torch.empty(lead + count * self.granule, dtype=torch.uint8, device=self._device)
         values = memory.data_ptr() + lead

@@ -189,7 +189,8 @@ class DirectCall:
                 raise
 
         self.has_begun = False
-        return access.run(self._uses, work, as_layer=True)
+        uses = self._uses
+        return access.read(uses[0], work) if len(uses) == 1 else access.run(uses, work, as_layer=True)
 
     def _put_right(self, lent: list[_StandIns], addresses: list[int]) -> None:
         with Uninterrupted(), outside_inference_mode(), without_torch_function(), torch.no_grad():

@@ -130,9 +130,9 @@ class Choice:
             largest[slot.module] = max(largest[slot.module], slot.tensor.nbytes)
 
         def is_large(slot: Slot) -> bool:
-            """Scales count as a matrix if they are a good share of their layer, as with small blocks."""
+            """Scales are worth a fault of their own if they are a good share of their layer."""
             limit = max(_SMALL_MATRIX, largest[slot.module] / 16)
-            return worth_paging(slot.tensor) or (slot.role is Role.SIDE and slot.tensor.nbytes >= limit)
+            return slot.tensor.nbytes >= limit if slot.role is Role.SIDE else worth_paging(slot.tensor)
 
         return self._without_tables([group for group in groups.values() if any(map(is_large, group))])
 

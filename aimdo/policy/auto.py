@@ -7,7 +7,7 @@ It is "spread" with four changes.
 3. A model that only *visits*, as a text encoder does between runs of a denoiser, does not displace the model
    that will run for longer. A visit is a turn (`call_history.py`) of one or two calls, like the model's last.
    It ranks below models that have since had turns twice as long.
-4. A weight that is far larger than the others, as a vocabulary table is, is the last to go (`layout.py`).
+4. The few weights that are far larger than the rest, or small, are the last to go (`layout.py`).
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 from aimdo.policy.base import Victim
 from aimdo.policy.hot_pages import HotPages
 from aimdo.policy.indexed import evictable_models, top_model, unswept_models
-from aimdo.policy.layout import even_over_time, outsized_first
+from aimdo.policy.layout import costly_first, even_over_time
 from aimdo.policy.spread import SpreadPolicy
 from aimdo.policy.view import ModelView, RegionView, View, WeightInfo
 from aimdo.policy.watermark import sweep
@@ -46,7 +46,7 @@ class AutoPolicy(SpreadPolicy):
     def layout(self, weights: Sequence[WeightInfo]) -> list[WeightInfo]:
         used = even_over_time(weights)
         others = super().layout([weight for weight in weights if not used or weight.first_use is None])
-        return outsized_first(used + others)
+        return costly_first(used + others)
 
     def on_step(self, view: View, model: ModelView) -> None:
         usage = self._usage.get(model) or self._usage.setdefault(model, _Usage())

@@ -20,6 +20,7 @@ from aimdo.util.sizes import MiB
 _MEMORY_BOUND = 256  # with less reuse than this, a matmul takes as long as reading the weight does
 _WORTH_A_NEW_LAYOUT = 0.1  # the share of the bytes that must be unused, or outliers
 _OUTSIZED = 144 * MiB  # the usual ring cannot hold two weights of this size
+_UNDERSIZED = 12 * MiB  # the link copies this in about the time that the host spends on one streamed use
 
 
 def even_over_time(weights: Sequence[WeightInfo]) -> list[WeightInfo]:
@@ -29,19 +30,24 @@ def even_over_time(weights: Sequence[WeightInfo]) -> list[WeightInfo]:
     return _first_to_go(used)[::-1] if used and misplaced > _WORTH_A_NEW_LAYOUT * _bytes(weights) else []
 
 
-def outsized_first(order: list[WeightInfo]) -> list[WeightInfo]:
-    """Move to the front the few weights that are many times the usual size, unless a call has left them unused.
+def costly_first(order: list[WeightInfo]) -> list[WeightInfo]:
+    """Move to the front the few weights that cost more than their bytes to stream, unless they go unused.
 
-    To stream one takes a ring of its size, and that pushes as many bytes of other weights out.
+    One that is many times the usual size takes a ring of its size, which pushes as many bytes of others out. And
+    a small one takes the host longer to stream than the link, so a model that is bound by launches waits for it.
     """
     sizes = sorted(weight.nbytes for weight in order)
-    usual = sizes[bisect(list(accumulate(sizes)), sum(sizes) // 4)] if any(sizes) else 0
+    quartile = sizes[bisect(list(accumulate(sizes)), sum(sizes) // 4)] if any(sizes) else 0
+    has_few_small = quartile >= _UNDERSIZED
     has_run = any(weight.first_use is not None for weight in order)
 
-    def can_go(weight: WeightInfo) -> bool:
-        return weight.nbytes <= max(_OUTSIZED, 4 * usual) or (has_run and weight.first_use is None)
+    def rank(weight: WeightInfo) -> int:
+        if has_run and weight.first_use is None:
+            return 2
+        is_outsized = weight.nbytes > max(_OUTSIZED, 4 * quartile)
+        return 0 if is_outsized else 1 if has_few_small and weight.nbytes < _UNDERSIZED else 2
 
-    return sorted(order, key=can_go)
+    return sorted(order, key=rank)
 
 
 def _time(weight: WeightInfo) -> float:

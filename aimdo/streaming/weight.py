@@ -112,21 +112,22 @@ class Use(NamedTuple, Generic[W]):
         return self.weight.encoding.stored_span(self.start, self.stop)
 
     def lead(self) -> int:
-        """Return the gap to leave before a copy. It is aligned as if resident, for that decides the kernel."""
-        return self._offset() % ALIGNMENT
+        """Return how far past an aligned address an operation finds its bytes."""
+        return (self.weight.encoding.skew + self.start) % ALIGNMENT
 
     def copy_bytes(self) -> int:
-        return self.lead() + self.stored_span()[1]
+        """Return the room for a copy, after a gap that aligns it as if resident, for that decides the kernel."""
+        weight, start, stop = self
+        offset, nbytes = weight.encoding.stored_span(start, stop)
+        return (weight.encoding.skew + offset) % ALIGNMENT + nbytes
 
     def base_of_copy(self, address: int) -> int:
         """Return where the weight's region would begin, if the room for a copy is at an aligned `address`."""
-        return address + self.lead() - self._offset()
+        weight, start, stop = self
+        return address - weight.encoding.stored_at(0, start, stop) // ALIGNMENT * ALIGNMENT
 
     def will_be_streamed(self) -> bool:
         weight, region = self.weight, self.weight.region
         if weight.slices:  # which of them is next is up to a router
             return weight.streamed and self.stop - self.start == weight.stop
         return region is not None and not region.resident and (weight.streamed or region.is_above_watermark())
-
-    def _offset(self) -> int:
-        return self.weight.encoding.stored_at(0, self.start, self.stop)

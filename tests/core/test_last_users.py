@@ -185,9 +185,10 @@ def test_with_the_card_to_itself_evictions_overtake_another_stream(cuda, on_side
     with torch.cuda.stream(stream):
         model(x), model(x)
         cuda.budget = cuda.stats().used_bytes - cuda.stats().resident_bytes // 2
-        torch.equal(model(x), model(x))  # the first launch of a kernel loads it, which waits for the device
-        with torch.cuda.stream(elsewhere := torch.cuda.Stream()):
-            torch.cuda._sleep(4_000_000_000)
+        model(x), model(x)
         with counting(cuda._device.backend, "synchronize", "unmap") as calls:
             outputs = [torch.equal(model(x), expected) for _ in range(3)]
-    assert outputs == [True] * 3 and calls["unmap"] and not calls["synchronize"] and not elsewhere.query()
+            with torch.cuda.stream(elsewhere := torch.cuda.Stream()):
+                torch.cuda._sleep(2_000_000_000)
+            freed, is_overtaken = cuda.vbars[0].evict(1 << 30), not elsewhere.query()
+    assert outputs == [True] * 3 and calls["unmap"] and not calls["synchronize"] and freed and is_overtaken

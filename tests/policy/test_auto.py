@@ -37,6 +37,13 @@ def test_vocabulary_tables_are_the_last_to_go_if_they_are_used():
     assert AutoPolicy().layout(experts) == SpreadPolicy().layout(experts)
 
 
+def test_small_weights_stay_if_they_are_a_small_share():
+    large = [WeightInfo("large", 30 << 20) for _ in range(30)]
+    for count, stays in (40, True), (400, False):
+        layout = AutoPolicy().layout([*large, *(WeightInfo("small", 2 << 20) for _ in range(count))])
+        assert all(weight.name == "small" for weight in layout[:count]) == stays
+
+
 class Uneven(nn.Module):
     def __init__(self):
         super().__init__()
