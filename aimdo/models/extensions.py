@@ -12,9 +12,11 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
+
 from aimdo.backends.tensors import tensor_at
 from aimdo.models import addresses
-from aimdo.models.internals import MODULE_CALL, forbid_data_pointer, set_storage, without_torch_function
+from aimdo.models.internals import MODULE_CALL, set_storage, without_torch_dispatch, without_torch_function
 from aimdo.models.observation import Observation, observed
 from aimdo.models.spans import tensor_in
 from aimdo.models.view import WeightView
@@ -57,8 +59,7 @@ class Memory:
         self._observation.on_view = self._call = None
         while self._holders:
             if isinstance(view := self._holders[-1](), WeightView):
-                _point_at(view, 0)
-                forbid_data_pointer(view, view.aimdo_use.weight.name)
+                _take_storage(view, view.view_of_weight(view.aimdo_meta))
             self._holders.pop()
 
     def _give_to(self, view: WeightView) -> None:
@@ -78,12 +79,20 @@ class Memory:
 
 
 def _point_at(view: WeightView, address: int) -> None:
-    """Give a view a new storage, in which it begins at `address`. With 0 that has no memory."""
+    """Give a view a storage in which it begins at `address`."""
     (_, start, stop), meta = view.aimdo_use, view.aimdo_meta
     lead = int(meta.storage_offset()) * meta.itemsize
     with without_torch_function():
-        whole = tensor_at(view.device, address and address - lead, lead + stop - start, meta.dtype, [0])
-        set_storage(view, tensor_in(whole.untyped_storage(), lead, meta))
+        whole = tensor_at(view.device, address - lead, lead + stop - start, meta.dtype, [0])
+        holder = view.aimdo_class.aimdo_blank(meta, view.device)
+        set_storage(holder, tensor_in(whole.untyped_storage(), lead, meta))
+    _take_storage(view, holder)
+
+
+def _take_storage(view: WeightView, other: Tensor) -> None:
+    """`set_storage` would look at the view's old pointer, which raises."""
+    with without_torch_function(), without_torch_dispatch():
+        Tensor.data.__set__(view, other)  # type: ignore[attr-defined]
 
 
 def _is_aimdos(frame: FrameType) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -40,13 +40,7 @@ class WeightView(Tensor):
 
     @staticmethod
     def __new__(cls: type[WeightView], weight: TensorWeight, meta: Tensor) -> WeightView:
-        use, device = weight.use_by(meta), torch.device(weight.model.device.name)
-        geometry = meta.shape, meta.stride(), meta.storage_offset()
-        with outside_inference_mode():
-            view: WeightView = make_wrapper_subclass(
-                cls, *geometry, dtype=meta.dtype, device=device, _extra_dispatch_keys=WEIGHT_KEYS
-            )
-        copy_flags(meta, view)
+        use, view = weight.use_by(meta), cls.aimdo_blank(meta, torch.device(weight.model.device.name))
         forbid_data_pointer(view, weight.name)
         view.aimdo_use, view.aimdo_meta = use, meta
         view.drop_device_tensors()
@@ -55,6 +49,16 @@ class WeightView(Tensor):
         if observation := observed.get():
             observation.note_view(view)
         return view
+
+    @classmethod
+    def aimdo_blank(cls, meta: Tensor, device: torch.device) -> WeightView:
+        """Return a tensor that lies as `meta` does, and that is no view of a weight yet."""
+        geometry = meta.shape, meta.stride(), meta.storage_offset()
+        with outside_inference_mode():
+            view = make_wrapper_subclass(
+                cls, *geometry, dtype=meta.dtype, device=device, _extra_dispatch_keys=WEIGHT_KEYS
+            )
+        return cast(WeightView, copy_flags(meta, view))
 
     def view_of_weight(self, meta: Tensor) -> WeightView:
         """Return the view of the same weight that `meta` describes."""

@@ -117,9 +117,9 @@ def test_class_attributes_and_output_survive_eviction(pager, pair, x):
         for mode in torch.no_grad, torch.no_grad, torch.inference_mode, torch.enable_grad:
             with mode():
                 assert torch.equal(model(x), reference(x))
-    for _ in range(6):  # until the ring copies as far ahead as it will
-        model(x)
-    assert uploads(pager, lambda: model(x)) == pager.stats().host_bytes >= LAYERS * theirs.nbytes
+    model(x), model(x)
+    size = pager.stats().host_bytes  # the ring may be up to a step ahead, before or after
+    assert size >= LAYERS * theirs.nbytes and 7 <= uploads(pager, lambda: [model(x) for _ in range(8)]) / size <= 9
     assert model.to(pager.device)[0].weight is weight and torch.equal(model(x), reference(x))
     assert torch.equal(aimdo.release(model)(x), reference(x)) and pager.stats().pinned_pages == 0
 

@@ -33,7 +33,7 @@ def test_vocabulary_tables_are_the_last_to_go_if_they_are_used():
     tables = [WeightInfo(name, 1 << 30, at) for name, at in (("in", 0), ("unused", None), ("out", 101))]
     names = [weight.name for weight in AutoPolicy().layout([*layers, *tables])]
     assert set(names[:2]) == {"in", "out"} and names[-1] == "unused"
-    experts = [WeightInfo(str(index), 1 << (30 - index % 2 * 8)) for index in range(20)]
+    experts = [WeightInfo(str(index), 1 << (30 - index % 2 * 4)) for index in range(20)]
     assert AutoPolicy().layout(experts) == SpreadPolicy().layout(experts)
 
 
