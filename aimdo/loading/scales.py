@@ -144,19 +144,33 @@ class _Layer:
         return Encoded(weight.extents, weight.shape, (working,), codec, is_comfy and weight.dtype in _FP8)
 
     def _packed(self) -> Encoded | None:
-        """Read compressed-tensors' symmetric 4-bit integers, eight of which are in an int32."""
+        """Read compressed-tensors' integers of 4 or 8 bits, which are packed in int32."""
         weight, sizes = self._weight, self._tensors.get(f"{self._key}_shape")
         if weight.dtype != torch.int32 or not sizes or not (scales := self._tensors.get(f"{self._key}_scale")):
             return None
         self._take(f"{self._key}_shape"), self._take(f"{self._key}_scale", is_scale=True)
         shape = tuple(_read(sizes).tolist()) if sizes.shape == (2,) else ()
-        if len(weight.shape) != 2 or shape != (weight.shape[0], 8 * weight.shape[1]) or not weight.nbytes:
-            raise _Unknown("packed integers that are not of 4 bits, in whole words")
-        if scales.dtype not in _FLOATS or f"{self._key}_zero_point" in self._tensors:
-            raise _Unknown(f"packed integers with zero points, or with scales in {scales.dtype}")
-        codec = _scaled(replace(weight, shape=shape), _read(scales).float(), None, None)
-        codec = replace(codec, kind=tuple(range(-8, 8)), high_first=False)
+        widths = {(weight.shape[0], 32 // n * weight.shape[1]): n for n in (4, 8) if len(weight.shape) == 2}
+        if not (bits := widths.get(shape)) or not weight.nbytes:
+            raise _Unknown("packed integers that are not of 4 or 8 bits, in whole words")
+        if scales.dtype not in _FLOATS:
+            raise _Unknown(f"packed integers with scales in {scales.dtype}")
+        grid, zeros = _read(scales).float(), self._packed_zero_points(scales, bits)
+        if bits == 8:  # a byte has its number plus 128
+            zeros = torch.full_like(grid, 128) if zeros is None else zeros + 128
+        codec = _scaled(replace(weight, shape=shape), grid, zeros, None)
+        codec = replace(codec, kind=torch.uint8 if bits == 8 else tuple(range(-8, 8)), high_first=False)
         return Encoded(weight.extents, shape, (scales.dtype,), codec)
+
+    def _packed_zero_points(self, scales: Stored, bits: int) -> Tensor | None:
+        """Read zero points that may be packed as the weight is, but down the columns."""
+        zeros, count = self._take(f"{self._key}_zero_point"), 32 // bits
+        if not zeros or zeros.dtype != torch.int32 or len(scales.shape) != 2:
+            return self._zero_points(scales)
+        if zeros.shape != (-(-scales.shape[0] // count), scales.shape[1]):
+            raise _Unknown(f"packed zero points of shape {list(zeros.shape)}")
+        shifted = _read(zeros)[:, None] >> bits * torch.arange(count, device="cpu")[:, None]
+        return (shifted & (1 << bits) - 1).flatten(0, 1)[: scales.shape[0]].float() - (1 << bits - 1)
 
     def _zero_points(self, scales: Stored) -> Tensor | None:
         zeros = self._take(f"{self._key}_zero_point")

@@ -112,13 +112,15 @@ def test_compressed_tensors(pager, path, dtype):
         stored |= {f"{name}.weight": numbers.contiguous(), f"{name}.weight_scale": scale}
         stored |= {} if zero is None else {f"{name}.weight_zero_point": zero}
         expected[f"{name}.weight"] = dequantize(numbers, scale, zero, scheme)
-    scheme = library.preset_name_to_scheme("W4A16", ["Linear"])
     compressor = BaseCompressor.get_value_from_registry("pack-quantized")
-    packed = compressor.compress(
-        {"weight": torch.randn(128, 256), "weight_scale": torch.rand(128, 2).to(dtype)}, scheme
-    )
-    stored |= {f"packed.{key}": value for key, value in packed.items()}
-    expected["packed.weight"] = compressor.decompress(packed, scheme)["weight"]
+    for bits, symmetric in (4, True), (4, False), (8, True), (8, False):
+        weights = library.QuantizationArgs(num_bits=bits, symmetric=symmetric, group_size=128)
+        scheme, half = library.QuantizationScheme(targets=["Linear"], weights=weights), 1 << bits - 1
+        state = {"weight": torch.randn(126, 256), "weight_scale": (torch.rand(126, 2) * 4 / half).to(dtype)}
+        state |= {} if symmetric else {"weight_zero_point": torch.randint(-half, half, (126, 2), dtype=torch.int8)}
+        packed, name = compressor.compress(state, scheme), f"packed_{bits}_{symmetric}"
+        stored |= {f"{name}.{key}": value.contiguous() for key, value in packed.items()}
+        expected[f"{name}.weight"] = compressor.decompress(packed, scheme)["weight"]
     save_file(stored, path)
     assert_decodes(pager, path, expected, dtype)
     assert_decodes(pager, path, expected, torch.float32 if dtype == torch.float16 else torch.float16)
