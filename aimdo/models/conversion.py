@@ -29,6 +29,7 @@ from aimdo.models.internals import as_parameter, without_torch_function
 from aimdo.models.subclasses import tensors_of, weights_in, while_idle
 from aimdo.models.tensor import WeightTensor
 from aimdo.models.weight import replace
+from aimdo.storage.encoded import Encoded
 from aimdo.storage.stored import is_lossless
 
 Conversion = Callable[[Tensor], Tensor]
@@ -154,7 +155,9 @@ class GuardedApply:
                 effects[_form(parameter)] = _effect(fn, parameter, type(self._module).__name__)
             if (effect := effects[_form(parameter)]) and isinstance(parameter, WeightTensor):
                 device = parameter.aimdo_use.weight.model.device
-                largest[device] = max(largest.get(device, 0), parameter.numel() * effect.dtype.itemsize)
+                stays_small = isinstance(parameter.stored_in_files(), Encoded) and _is_only_a_cast(effect)
+                nbytes = 0 if stays_small else parameter.numel() * effect.dtype.itemsize
+                largest[device] = max(largest.get(device, 0), nbytes)
         for device, nbytes in largest.items():
             device.validate(device.settings, nbytes)
         return effects
@@ -197,6 +200,10 @@ class GuardedApply:
             if is_back:
                 become(parameter, original)
             return is_back
+
+
+def _is_only_a_cast(effect: _Effect) -> bool:
+    return effect.memory_format is torch.preserve_format and not effect.changes_values
 
 
 def _like(tensor: Tensor, other: Tensor) -> Tensor:

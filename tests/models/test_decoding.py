@@ -141,3 +141,9 @@ def test_verification_compares_the_stored_bytes(monkeypatch, files):
     (path, reference), x = files["fp8"], torch.randn(2, WIDTH)
     model = aimdo.offload(on_meta(Chain, LAYERS), weights=path, device="cpu", budget="4MiB")
     assert torch.equal(model(x), reference(x))
+
+
+def test_a_wider_dtype_needs_no_larger_budget(host, files):
+    path, reference = files["Q8_0"]
+    model, x = aimdo.offload(on_meta(Chain, LAYERS), weights=path, device="cpu", budget=LAYER), inputs(host)
+    assert torch.equal(model.double()(x.double()), copy.deepcopy(reference).double()(x.double()))
