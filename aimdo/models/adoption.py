@@ -1,6 +1,7 @@
 """Exchange the tensors in a module's slots: large ones for paged ones, and their companions for the device's."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -35,7 +36,7 @@ def page_tensors(model: PagedModel, find: Callable[[], list[Slot]], locate: Loca
             groups, wrappers = choice.groups()[::-1], choice.wrappers()
             del choice  # so that each tensor that is on the device is freed once it is paged
             while groups:
-                _page_group(model, groups.pop(), locate)
+                _page_last(model, groups, locate)
         for group in wrappers:
             _page_inner_tensors(model, group, locate)
         with without_torch_function():
@@ -52,6 +53,27 @@ def _bring_to_device(model: PagedModel, slot: Slot, locate: Locate | None) -> No
         for group in Choice(own, runs_on_cpu=False).groups() if not parameter.is_cpu else ():
             if any(f"{each.name}.".startswith(f"{slot.name}.") for each in group):
                 _page_group(model, group, locate)
+
+
+def _page_last(model: PagedModel, groups: list[Group], locate: Locate | None) -> None:
+    """Page the last group and drop it. Put back a tensor that `Module.to` would keep, if another holds it too.
+
+    Paging that one would free no memory, and the model would miss what the program writes to it.
+    """
+    places = [(slot.holder, slot.key) for slot in groups[-1]] if _may_be_shared(groups[-1]) else []
+    original = weakref.ref(groups[-1][0].tensor)
+    _page_group(model, groups.pop(), locate)
+    if places and (tensor := original()) is not None:
+        with Uninterrupted():
+            pageable.held_elsewhere[tensor] = True
+            for holder, key in places:
+                holder[key] = tensor
+
+
+def _may_be_shared(group: Group) -> bool:
+    tensor = group[0].tensor
+    roles = [Role.ATTRIBUTE] if tensor.is_cpu else [Role.ATTRIBUTE, Role.BUFFER]
+    return not _keeps_identity(tensor) and all(slot.tensor is tensor and slot.role in roles for slot in group)
 
 
 def _page_group(model: PagedModel, group: Group, locate: Locate | None) -> None:

@@ -123,7 +123,10 @@ def trace(func: Any, args: Sequence[Any], kwargs: dict[str, Any], weights: list[
     if (decomposed := func.decompose(*args, **kwargs)) is not NotImplemented:
         return decomposed
     if any(isinstance(value, WeightView) for value in tree_leaves(written_arguments(func, args, kwargs))):
-        raise RuntimeError(f"{func} edits an offloaded weight. Do that outside torch.compile.")
+        raise RuntimeError(
+            f"{func} edits an offloaded weight. Do that outside torch.compile. If it is a buffer that each call "
+            "writes, call the model twice before you compile it."
+        )
     if func in _OPAQUE and len(weights) == 1 and is_static:
         marks = [_WEIGHT if x is weights[0] else _TENSOR if isinstance(x, torch.Tensor) else x for x in args]
         tensors = [x for x in args if isinstance(x, torch.Tensor) and x is not weights[0]]

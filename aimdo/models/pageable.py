@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from aimdo.models.internals import without_torch_function
 from aimdo.models.kinds import PLAIN_TYPES, kind_of
@@ -19,6 +20,8 @@ Group = list[Slot]
 _SMALL_MATRIX, _SMALL_VECTOR = 16 * KiB, 256 * KiB
 _LARGEST_TABLE = MiB
 _NEGLIGIBLE = 256 * KiB  # no device is short of this, however large a share of a tiny model it is
+
+held_elsewhere = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]  # as a set of tensors
 
 
 def _has_plain_bytes(tensor: Tensor) -> bool:
@@ -90,7 +93,9 @@ class Choice:
             return "weights of recurrent layers, which cuDNN keeps in one buffer"
         if id(tensor) in self._adapters:
             return "small trainable parameters beside frozen ones, which an optimizer needs at once"
-        if not all(_has_plain_bytes(leaf) for leaf in leaves(tensor)):
+        if tensor in held_elsewhere:
+            return "tensors that the program also holds outside the model"
+        if tensor.is_nested or not all(_has_plain_bytes(leaf) for leaf in leaves(tensor)):
             return "sparse, nested or qint tensors, or of a class that aimdo cannot stand in for with this torch"
         if slot.role is Role.PARAMETER or isinstance(tensor, nn.Parameter):
             return None
@@ -150,7 +155,11 @@ class Choice:
         for slot in self._slots:
             tensor = slot.tensor
             is_new = inner_tensors(tensor) and not weights_in(tensor) and id(tensor) not in self._adapters
-            if is_new and any(worth_paging(leaf) and not leaf.is_meta for leaf in leaves(tensor)):
+            if (
+                is_new
+                and not tensor.is_nested
+                and any(worth_paging(leaf) and not leaf.is_meta for leaf in leaves(tensor))
+            ):
                 groups.setdefault(id(tensor), []).append(slot)
         return list(groups.values())
 

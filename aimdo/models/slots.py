@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
+import weakref
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from aimdo.models.view import WeightView, users_attributes
 _DEEPEST = 5  # containers and helper objects within each other
 _MODULES_OWN = frozenset(vars(nn.Module()))
 _LEAVES = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+_LEAVES |= set(weakref.ProxyTypes)  # what they refer to is another's, and may be gone
 _NOT_HELPERS = (
     nn.Module,
     type,
@@ -147,4 +150,5 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
         for base in kind.__mro__:
             for name, member in vars(base).items() if "__slots__" in vars(base) else ():
                 if isinstance(member, MemberDescriptorType):
-                    yield name, getattr(value, name, None)
+                    with suppress(AttributeError):  # it is unset
+                        yield name, member.__get__(value)

@@ -28,6 +28,19 @@ from aimdo.models.weight import adopt, replace
 __all__ = ["WeightTensor", "become"]
 
 
+def _reshaping(name: str) -> Any:
+    """Return a method that changes a shape in place. A buffer or an attribute stops being paged for that."""
+
+    @never_compiled
+    def method(self: WeightView, *args: Any, **kwargs: Any) -> Any:
+        if not self.aimdo_traced and self.aimdo_use.weight.is_inner:
+            caches.note_edit(self.aimdo_use.weight, is_cache=True)
+            caches.stop_paging()
+        return getattr(torch.Tensor, name)(self, *args, **kwargs)
+
+    return method
+
+
 class WeightTensor(WeightView):
     # With a `__torch_function__`, torch's own modules would leave their fused paths and give other bits.
     __torch_function__ = _disabled_torch_function_impl  # type: ignore[assignment]
@@ -69,11 +82,16 @@ class WeightTensor(WeightView):
         self.drop_device_tensors()
         return super().detach_()
 
+    resize_, resize_as_, set_ = map(_reshaping, ["resize_", "resize_as_", "set_"])
+    t_, transpose_, squeeze_, unsqueeze_ = map(_reshaping, ["t_", "transpose_", "squeeze_", "unsqueeze_"])
+
     @property
+    @never_compiled  # its graph would read `.data`, and so call itself
     def data(self) -> torch.Tensor:
         return torch.Tensor.data.__get__(self)  # type: ignore[attr-defined,no-any-return]
 
     @data.setter
+    @never_compiled
     def data(self, value: torch.Tensor) -> None:
         with self.aimdo_use.weight.model.streamer.lock:
             if isinstance(self, WeightTensor):

@@ -195,3 +195,17 @@ def test_inductors_first_question_to_a_pluggable_allocator_gets_a_refusal_with_a
             check_memory_pool(0, (0, 1), [])
     """)
     assert_clean(child)
+
+
+def test_a_layer_that_swaps_its_weights_data_between_two_graphs(host):
+    """compressed-tensors' layers do this."""
+
+    class Swapping(nn.Linear):
+        @torch.compiler.disable(recursive=False)
+        def forward(self, x):
+            self.weight.data = self.weight.data
+            return super().forward(x)
+
+    reference, x = nn.Sequential(Swapping(D, D)), torch.randn(2, D)
+    model = aimdo.offload(copy.deepcopy(reference), device="cpu")
+    assert torch.equal(torch.compile(model, backend="aot_eager")(x), reference(x))

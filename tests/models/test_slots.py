@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import weakref
 from collections import namedtuple
 from types import SimpleNamespace
 
@@ -140,3 +141,37 @@ def test_one_warning_says_what_is_not_paged_and_why(host, caplog):
 def test_less_than_a_tenth_or_a_tiny_model_gets_no_warning(host, caplog, widths):
     aimdo.offload(nn.Sequential(nn.Linear(widths[0], widths[0]), nn.RNN(widths[1], widths[1])), device="cpu")
     assert not caplog.records
+
+
+def test_an_attribute_that_the_program_holds_too_is_left_to_it(pager, x, caplog):
+    model, reference = Hoard(pager.device), Hoard(pager.device)
+    held = model.listed[0]
+    aimdo.offload(model, device=pager.device)(x)
+    assert model.listed[0] is held and pager.stats().host_bytes == 6 * MiB
+    assert "also holds outside the model ('listed.0')" in caplog.text
+    held.data.mul_(2), reference.listed[0].mul_(2)
+    assert torch.equal(model(x), reference(x))
+
+
+@pytest.mark.parametrize("reshape", [lambda cache: cache.t_(), lambda cache: cache.resize_(WIDTH, WIDTH // 2)])
+def test_a_buffer_can_change_its_shape_in_place(pager, x, reshape):
+    model, reference = (Cached(torch.randn, lambda layer, _: reshape(layer.cache)) for _ in range(2))
+    aimdo.offload(model, device=pager.device), reference.to(pager.device)
+    assert all(torch.equal(model(x), reference(x)) for _ in range(2))
+
+
+def test_attributes_that_cannot_be_searched_or_paged_are_left_alone(host):
+    class Strict:
+        __slots__ = ("unset",)
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    model, jagged = nn.Linear(WIDTH, WIDTH), [torch.randn(WIDTH, WIDTH)] * 2
+    model.others = [
+        weakref.proxy(nn.Identity()),
+        Strict(),
+        torch.nested.nested_tensor(jagged, layout=torch.jagged),
+    ]
+    aimdo.offload(model, device="cpu")
+    assert host.stats().host_bytes == MiB
