@@ -54,6 +54,7 @@ class _Origin:
 
     stored: Stored
     is_blank: bool = False
+    is_mapped: bool = False
     may_differ: bool = False  # it was written to, or its memory was handed out
 
 
@@ -76,7 +77,7 @@ class Deferred:
         Some CPUs' kernels round by a weight's address. So it is aligned as a new tensor is, or with `as_mapped`,
         as it is in its file.
         """
-        is_blank, place, is_unreadable = False, stored.verbatim, isinstance(stored, Unreadable)
+        origin, place, is_unreadable = _Origin(stored), stored.verbatim, isinstance(stored, Unreadable)
         skew = place.offset % _ALIGNMENT if place else 0
         if skew and not as_mapped and stored.dtype.itemsize > 1:
             place, skew = None, 0
@@ -86,12 +87,13 @@ class Deferred:
             if worth_paging(like) or (is_unreadable and like.nbytes):
                 if place and can_map_more_files():
                     memory = place.file.map(place.key, place.offset, place.nbytes, writable=True)
+                    origin.is_mapped = True
                 else:
-                    memory, is_blank = Mapping(like.nbytes), True
+                    memory, origin.is_blank = Mapping(like.nbytes), True
                 tensor = tensor_at("cpu", memory.address, like.nbytes, like.dtype, like.shape, owner=memory)
             else:
                 tensor = read(stored, skew)
-        self._origins[tensor.untyped_storage()] = _Origin(stored, is_blank)
+        self._origins[tensor.untyped_storage()] = origin
         return tensor
 
     def locate(self, tensor: Tensor) -> Stored | None:
@@ -127,6 +129,12 @@ class Deferred:
             with without_torch_dispatch():
                 origin.stored.read(0, bytes_at(storage.data_ptr(), origin.stored.nbytes))
             origin.is_blank = False
+
+    def unmap(self, tensor: Tensor) -> None:
+        """Give a tensor that maps its file memory of its own, so that no write to the file can change it."""
+        origin = self._origin(tensor)
+        if origin and origin.is_mapped and tensor.is_contiguous() and (stored := self.locate(tensor)):
+            tensor.data = read(stored, tensor.data_ptr() % _ALIGNMENT)
 
     def expose(self, tensor: Tensor) -> None:
         """Prepare a tensor for code that may read and write its memory."""

@@ -26,7 +26,7 @@ from aimdo.loading.huggingface import is_from
 from aimdo.loading.install import install
 from aimdo.loading.readers import Readers
 from aimdo.models import pageable
-from aimdo.models.subclasses import leaves, weights_in
+from aimdo.models.subclasses import leaves, tensors_of, weights_in
 from aimdo.registry import OpenDevice
 from aimdo.storage.store import Store
 from aimdo.storage.stored import Stored
@@ -58,6 +58,7 @@ def load(kind: type, call: Callable[[], Any], keywords: Mapping[str, Any], opene
     target = result[0] if isinstance(result, tuple) else result  # with `output_loading_info`
     parts = [target] if isinstance(target, nn.Module) else getattr(target, "components", {}).values()
     modules = [part for part in parts if isinstance(part, nn.Module)]
+    _check_indexes(modules, readers, deferred)
     for module in modules:
         if not any(module is given for given in keywords.values()):
             _check(module, readers, deferred)
@@ -70,6 +71,9 @@ def load(kind: type, call: Callable[[], Any], keywords: Mapping[str, Any], opene
         return stored and stored.to(stored.dtype)  # which settles the dtype that a quantized one computes in
 
     install(target, None, None, {"device": device}, locate)
+    with outside_inference_mode():
+        for tensor in (tensor for module in modules for tensor in tensors_of(module)):
+            deferred.unmap(tensor)  # those that are not paged, and stay on the CPU
     if keywords.get("use_kernels") and hasattr(target, "set_use_kernels"):  # they were chosen for the CPU
         target.set_use_kernels(True, keywords.get("kernel_config"))
     sizes = {name: nbytes for name, (parameter, nbytes) in computed.items() if not _is_in_files(parameter)}
@@ -129,6 +133,14 @@ def _modules(kind: type, table: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
         )
         if not is_other and (library in sys.modules or in_pipeline):
             yield importlib.import_module(name), entry
+
+
+def _check_indexes(modules: list[nn.Module], readers: Readers, deferred: Deferred) -> None:
+    """Raise if a key of an index is in no shard, unless its parameter is tied to one that is."""
+    for key, error in (each for checkpoint in readers.checkpoints.values() for each in checkpoint.lacking.items()):
+        named = [dict(module.named_parameters(remove_duplicate=False)) for module in modules]
+        if not any(key in each and deferred.locate(each[key]) for each in named):
+            raise error
 
 
 def _check(module: nn.Module, readers: Readers, deferred: Deferred) -> None:

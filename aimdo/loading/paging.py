@@ -104,7 +104,7 @@ def _make_ordinary(module: nn.Module, moving: Load | None) -> None:
         for each in module.modules():
             patches.unpatch(each)
         adoption.move_companions(slots, Tensor.cpu)
-        adoption.put(slots, values | {key: torch.empty(0, device="meta") for key in in_files})
+        adoption.put(slots, values | {key: torch.empty(0, device="cpu") for key in in_files})
         convert_tensors(module, lambda tensor: tensor if _stays(tensor) else tensor.cpu())
 
 

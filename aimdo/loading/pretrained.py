@@ -19,6 +19,7 @@ from aimdo.core.lock import setting_up
 from aimdo.loading import direct, library
 from aimdo.loading.huggingface import NeedsLibrary, is_from
 from aimdo.registry import init, on_trial
+from aimdo.storage.checkpoint import KeyNotInShards
 
 _SETTINGS = tuple(inspect.signature(init).parameters)
 # These say where the weights go and how they get there, which is aimdo's job.
@@ -33,10 +34,13 @@ def load(kind: Any, name: Any, arguments: tuple[Any, ...], given: dict[str, Any]
     name = _expanded(name)
     if _is_pipeline(kind) and "subfolder" in keywords and Path(name, keywords["subfolder"]).is_dir():
         name = str(Path(name, keywords.pop("subfolder")))  # diffusers would ignore it
+    if is_from(kind, "transformers") and str(name).endswith(".gguf") and Path(name).is_file():
+        keywords.setdefault("gguf_file", Path(name).name)
+        name = str(Path(name).parent)
     loader = _single_file_loader(kind, name, keywords)
     with setting_up, on_trial(settings) as opened:
         if not (loader or arguments) and isinstance(name, str):
-            with suppress(NeedsLibrary):
+            with suppress(NeedsLibrary, KeyNotInShards):
                 if not _is_pipeline(kind):
                     return direct.model(kind, name, keywords, opened.device.name)
                 keywords |= direct.components(kind, name, keywords, opened.device.name)

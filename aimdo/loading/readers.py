@@ -89,7 +89,7 @@ class Readers:
         """Return the tensors of one file. A shard is opened with all the others, which must be complete too."""
         source = _index_of(path) or path
         if source not in self.checkpoints:
-            self.checkpoints[source] = Checkpoint(source)
+            self.checkpoints[source] = Checkpoint(source, may_lack_keys=True)
         checkpoint, resolved = self.checkpoints[source], path.resolve()
         if source == path:
             return checkpoint.tensors

@@ -18,8 +18,14 @@ _TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_sta
 _SHARD = re.compile(r"(.*-)(\d{1,5})(-of-)(\d{1,5})(\..*)")
 
 
+class KeyNotInShards(ValueError):
+    """An index names a key that none of its shards has."""
+
+
 class Checkpoint:
-    def __init__(self, weights: Location | Sequence[Location], variant: str | None = None) -> None:
+    def __init__(
+        self, weights: Location | Sequence[Location], variant: str | None = None, *, may_lack_keys: bool = False
+    ) -> None:
         """In a folder, `variant` chooses files such as "model.fp16.safetensors"."""
         locations = [weights] if isinstance(weights, str | os.PathLike) else weights
         if not isinstance(locations, Sequence) or not all(isinstance(x, str | os.PathLike) for x in locations):
@@ -30,6 +36,7 @@ class Checkpoint:
         self._files = FileSet()
         self.tensors: dict[str, Stored] = {}
         self.unlisted: list[Stored] = []  # in a shard, but not in its index
+        self.lacking: dict[str, KeyNotInShards] = {}  # in an index, but in none of its shards
         self.metadata: dict[tuple[str, str], str] = {}  # each key and value, with the name of a file that has it
         self._roots: set[str] = set()
         paths = (Path(location).expanduser() for location in locations)
@@ -38,6 +45,8 @@ class Checkpoint:
                 raise FileNotFoundError(f"there is no file or folder {str(path)!r}.")
             for each in _choose(path, variant) if path.is_dir() else [path]:
                 self._add(self._read_index(each) if each.suffix.lower() == ".json" else self._read_file(each))
+        if self.lacking and not may_lack_keys:
+            raise next(iter(self.lacking.values()))
 
     def prefix_for(self, prefix: str) -> str:
         """Return a prefix as `tensors` has it. A user may begin one with "state_dict.", as the file does."""
@@ -70,9 +79,16 @@ class Checkpoint:
                         f"the shard {name!r} is missing. {index.name} says that it has {key!r}."
                     )
                 shards[name] = self._read_file(path.parent / name)
-            if key not in shards[name]:
-                raise ValueError(f"{key!r} is missing from the shard {name!r}, where {index.name} puts it.")
-            tensors[key] = shards[name].pop(key)
+        for key, name in places.items():  # as for transformers, any shard may have it
+            if (
+                shard := shards[name]
+                if key in shards[name]
+                else next((x for x in shards.values() if key in x), None)
+            ):
+                tensors[key] = shard.pop(key)
+            else:
+                message = f"{key!r} is missing from the shard {name!r}, where {index.name} puts it."
+                self.lacking[key] = KeyNotInShards(message)
         self.unlisted += [stored for shard in shards.values() for stored in shard.values()]
         return tensors
 

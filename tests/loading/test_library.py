@@ -158,6 +158,30 @@ def test_pefts_classes_and_an_adapters_own_folder(folder):
 
 
 @pytest.mark.parametrize("more", [{}, EAGER])
+def test_an_index_that_misplaces_a_key_and_lists_a_tied_one(tmp_path, more):
+    llama(tie_word_embeddings=True).save_pretrained(tmp_path, max_shard_size="300KB")
+    index = json.loads((file := tmp_path / "model.safetensors.index.json").read_text())
+    places = index["weight_map"]
+    first, last = (choose(places, key=places.get) for choose in (min, max))
+    places |= {first: places[last], last: places[first], "lm_head.weight": places[first]}
+    file.write_text(json.dumps(index))
+    model, reference = both(CAUSAL, tmp_path, **more)
+    assert_same(model, reference)
+    assert not in_ram(model)
+
+
+def test_a_large_tensor_that_is_not_paged_does_not_follow_its_file(tmp_path):
+    config = transformers.EncodecConfig(num_filters=32, upsampling_ratios=[2], codebook_size=8, hidden_size=8)
+    transformers.EncodecModel(config).save_pretrained(tmp_path)
+    model = aimdo.from_pretrained(transformers.EncodecModel, tmp_path, device="cpu", **EAGER)
+    weight = next(each for each in model.modules() if isinstance(each, torch.nn.LSTM)).weight_hh_l0
+    before, file = weight.clone(), tmp_path / "model.safetensors"
+    with file.open("r+b") as stream:
+        stream.write(bytes(file.stat().st_size))
+    assert torch.equal(weight, before)
+
+
+@pytest.mark.parametrize("more", [{}, EAGER])
 def test_a_damaged_checkpoint_is_an_error_with_file_key_and_cause(folder, more):
     key = "model.layers.0.mlp.up_proj.weight"
     shard = folder / json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"][key]

@@ -78,6 +78,10 @@ def test_a_checkpoint_of_compressed_tensors(device, tmp_path):
     weight = model.model.layers[0].mlp.up_proj.weight
     assert not in_ram(model) and weight.aimdo_use.weight.encoding.stored_bytes == weight.numel() < weight.nbytes
     assert torch.equal(logits(copy.deepcopy(model), device), logits(model, device))
+    if device == "cpu":
+        expected = logits(model)
+        aimdo.init(device=device).close()  # the library has replaced each layer's dict of parameters by now
+        assert torch.equal(logits(aimdo.offload(model, device=device)), expected)
 
 
 def test_a_checkpoint_in_the_fp8_of_transformers(device, tmp_path):
@@ -93,7 +97,10 @@ def test_a_checkpoint_in_the_fp8_of_transformers(device, tmp_path):
 def test_a_file_from_llama_cpp_stays_quantized(device, dtype, caplog):
     pytest.importorskip("gguf")
     folder, keywords = ROOT / "tests/data", {"gguf_file": "llama-quantize.gguf", "dtype": dtype}
-    model = aimdo.from_pretrained(CAUSAL, folder, device=device, **keywords)
+    if dtype:
+        model = aimdo.from_pretrained(CAUSAL, folder, device=device, **keywords)
+    else:
+        model = aimdo.from_pretrained(CAUSAL, folder / keywords["gguf_file"], device=device)
     reference = CAUSAL.from_pretrained(folder, **keywords).to(device)
     assert not in_ram(model) and not said(caplog)
     assert_same(model, reference)
