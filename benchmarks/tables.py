@@ -159,6 +159,26 @@ def two_commits(figures):
     return listing(figures["quartiles"], columns)
 
 
+@table("quantized")
+def quantized(figures):
+    columns = {"Model": "{case}, {stored_gb:.1f} GB", "Layers": "{layers}", "Floor": "{floor_ms:.0f} ms"}
+    columns |= {"aimdo": "{ms:.0f} ms ({ratio:.2f})", "The library": "{library:,.0f} ms"}
+    columns |= {"comfy-aimdo": "{comfy-aimdo:.0f} ms", "Resident in torch": "{torch_ms:.0f} ms"}
+    columns |= {"Streamed": "{streamed_gb:.1f} GB at {link_gbs:.0f} GB/s"}
+    return listing(sorted(figures["rows"], key=lambda row: row["case"]), columns)
+
+
+@table("quantized")
+def quantized_ram(figures):
+    columns = {
+        "Model": "{case}",
+        "Layers": "{layers}",
+        "To the first output": "{load_gib:.2f} GiB, {load_s:.1f} s",
+    }
+    rows = sorted(figures["rows"], key=lambda row: row["case"])
+    return listing(rows, columns | {"Through a save": "{save_gib:.2f} GiB, {save_s:.0f} s"})
+
+
 @table("files")
 def loads(figures):
     labels = {

@@ -11,6 +11,7 @@ import transformers
 
 import aimdo
 from aimdo.policy.classic import LRU
+from tests.kernels.files import quantized_chain
 from tests.support import ROOT, Chain, saved
 
 PAGES = {
@@ -27,7 +28,7 @@ def names(tmp_path, monkeypatch):
         monkeypatch.setattr(torch.Tensor, "cuda", lambda self: self)
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
     diffusers.DDPMPipeline(diffusers.UNet2DModel(**blocks), diffusers.DDPMScheduler()).save_pretrained("pipeline")
-    saved(Chain(2), "model.safetensors")
+    saved(Chain(2), "model.safetensors"), quantized_chain("model-Q4_K_M.gguf", Chain(2), "Q4_0")
     with ThreadPoolExecutor(1) as pool:
         yield {
             **{"aimdo": aimdo, "torch": torch, "transformers": transformers, "pool": pool, "MyPolicy": LRU},
