@@ -15,7 +15,7 @@ from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.loading import huggingface, llama_cpp, quantized, scales
 from aimdo.models.internals import as_parameter, buffers_of
-from aimdo.models.pageable import is_pageable, recurrent_parameters
+from aimdo.models.pageable import LARGEST_TABLE, is_pageable, recurrent_parameters
 from aimdo.models.subclasses import offloaded_weights
 from aimdo.models.tensor import WeightTensor, become
 from aimdo.models.weight import adopt
@@ -45,7 +45,7 @@ class Load:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self.stored: dict[str, tuple[Tensor, Stored]] = {}  # parameters that will stay in their files
+        self.stored: dict[str, tuple[Tensor, Stored]] = {}  # what will stay in its files
         self.values: dict[int, Tensor] = {}  # by the id of the parameter or buffer that gets each
         self.bytes_read = 0
         self._old_parameters: list[tuple[Tensor, Tensor]] = []
@@ -61,8 +61,12 @@ class Load:
             self._old_parameters.append((parameter, other))
 
         with Uninterrupted():
-            for name, (parameter, stored) in self.stored.items():
-                swap(parameter, as_parameter(WeightTensor(*adopt(model, name, stored))))
+            for name, (tensor, stored) in self.stored.items():
+                paged = WeightTensor(*adopt(model, name, stored))
+                if isinstance(tensor, nn.Parameter):
+                    swap(tensor, as_parameter(paged))
+                else:
+                    paged.aimdo_use.weight.is_inner, self.values[id(tensor)] = True, paged
             for parameter in self._module.parameters():
                 if id(parameter) in self.values:
                     swap(parameter, as_parameter(self.values[id(parameter)]))
@@ -107,7 +111,7 @@ def prepare(module: nn.Module, checkpoint: Checkpoint, prefix: str | None) -> Lo
         if not found:
             if tensor.is_meta:
                 unset[names[0]] = tensor
-        elif is_pageable(tensor, recurrent) and tensor.is_contiguous():
+        elif tensor.is_contiguous() and (is_pageable(tensor, recurrent) or _is_large_buffer(tensor, found[0])):
             load.stored[names[0]] = tensor, found[0]
         else:
             small.append((tensor, found[0]))
@@ -127,6 +131,14 @@ def prepare(module: nn.Module, checkpoint: Checkpoint, prefix: str | None) -> Lo
         log.warning("%s lacks %r%s. The model's own values stay.", checkpoint.name, kept[0], _and_more(kept))
     huggingface.fill_attributes(module)
     return load
+
+
+def _is_large_buffer(tensor: Tensor, stored: Stored) -> bool:
+    """Return whether a buffer is sure to be paged. One that begins with zeros may be a cache."""
+    if type(tensor) is not Tensor or tensor.requires_grad or stored.nbytes < LARGEST_TABLE:
+        return False
+    stored.read(0, memoryview(start := bytearray(256)))
+    return any(start)
 
 
 def _and_more(names: Collection[str]) -> str:

@@ -18,7 +18,8 @@ from aimdo.util.sizes import KiB, MiB, format_size
 Group = list[Slot]
 
 _SMALL_MATRIX, _SMALL_VECTOR = 16 * KiB, 256 * KiB
-_LARGEST_TABLE = MiB
+LARGEST_TABLE = MiB
+_HIGHEST_RANK = 256
 _NEGLIGIBLE = 256 * KiB  # no device is short of this, however large a share of a tiny model it is
 
 held_elsewhere = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]  # as a set of tensors
@@ -145,7 +146,7 @@ class Choice:
         """Leave out lesser buffers and attributes, such as tables of positions, if together they free no room."""
         loose = [group for group in groups if all(x.role in (Role.BUFFER, Role.ATTRIBUTE) for x in group)]
         sizes = {id(group): len(span(slot.tensor for slot in group)) for group in loose}
-        tables = {key: size for key, size in sizes.items() if size < _LARGEST_TABLE}
+        tables = {key: size for key, size in sizes.items() if size < LARGEST_TABLE}
         total = sum(_nbytes(leaf) for slot in distinct(self._slots) for leaf in leaves(slot.tensor))
         return groups if 50 * sum(tables.values()) > total else [x for x in groups if id(x) not in tables]
 
@@ -218,7 +219,10 @@ def _adapters(slots: Sequence[Slot]) -> set[int]:
     sizes = {key: sum(map(_nbytes, leaves(tensor))) for key, tensor in parameters.items()}
     frozen = [size for key, size in sizes.items() if not parameters[key].requires_grad]
     limit = max(frozen, default=0) / 2
-    small = {key for key, size in sizes.items() if parameters[key].requires_grad and size <= limit}
+    # A quantized model has trainable weights of its own too, but those are tables, or are not of low rank.
+    tables = {id(slot.tensor) for slot in slots if isinstance(slot.module, nn.Embedding)}
+    thin = {key for key, tensor in parameters.items() if tensor.ndim < 2 or min(tensor.shape[:2]) <= _HIGHEST_RANK}
+    small = {key for key in thin - tables if parameters[key].requires_grad and sizes[key] <= limit}
     is_mostly_frozen = 2 * sum(frozen) > sum(sizes.values())
     return small if is_mostly_frozen and 4 * sum(sizes[key] for key in small) <= sum(frozen) else set()
 

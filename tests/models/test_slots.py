@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import aimdo
-from tests.support import MiB, keep_resident, uploads
+from tests.support import MiB, keep_resident, on_meta, saved, uploads
 
 WIDTH = 512
 Pair = namedtuple("Pair", "name matrix")
@@ -175,3 +175,19 @@ def test_attributes_that_cannot_be_searched_or_paged_are_left_alone(host):
     ]
     aimdo.offload(model, device="cpu")
     assert host.stats().host_bytes == MiB
+
+
+def test_a_large_buffer_stays_in_its_file(pager, x, tmp_path):
+    reference = Cached(torch.randn, lambda layer, row: None)
+    path = saved(reference, tmp_path / "model.safetensors")
+    model = aimdo.offload(on_meta(Cached, torch.randn, reference.write), weights=path, device=pager.device)
+    assert (pager.stats().read_bytes, pager.stats().host_bytes) == (0, 0)
+    assert torch.equal(model(x), reference.to(pager.device)(x)) and not list(model.parameters())
+    assert torch.equal(aimdo.restore(model).cache, reference.cache.cpu()) and type(model.cache) is torch.Tensor
+
+
+def test_trainable_weights_of_a_quantized_model_are_not_taken_for_adapters(host):
+    model = nn.ModuleDict({"table": nn.Embedding(1024, 64), "attention": nn.Linear(512, 512)})
+    model["lora"], model["experts"] = nn.Linear(512, 16), nn.Linear(2048, 2048).requires_grad_(False)
+    aimdo.offload(model, device="cpu")
+    assert [name for name, layer in model.items() if type(layer.weight) is nn.Parameter] == ["lora"]
