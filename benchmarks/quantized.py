@@ -21,7 +21,7 @@ CASES = {
     "Llama-nf4": ["own"],
     "FLUX-fp8": ["plain"],
 }
-SAVED = "FLUX-fp8", "Llama-nf4"
+SAVED = ("FLUX-fp8",)
 
 
 def measure(case, contenders, folder):
