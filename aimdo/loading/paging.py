@@ -34,7 +34,8 @@ def weight_sizes(module: nn.Module) -> list[int]:
         choice = pageable.Choice(slots_of(module), runs_on_cpu=False)
         for group in choice.groups():
             tensors = [slot.tensor for slot in group]
-            if not any(map(pageable.may_change_on_arrival, tensors)):
+            is_optional = all(slot.role in (Role.BUFFER, Role.ATTRIBUTE) for slot in group)
+            if not (is_optional or any(map(pageable.may_change_on_arrival, tensors))):
                 sizes.append(skew_of(tensors) + len(span(tensors)))
         return sizes + [sum(map(extent, leaves(group[0].tensor))) for group in choice.wrappers()]
 
@@ -62,7 +63,8 @@ def page(module: nn.Module, name: str, opened: OpenDevice, load: Load | None, lo
     with outside_inference_mode():
         convert_tensors(module, Placement(device))  # the small parameters and buffers
     with models.streamer.lock, without_torch_function():
-        complaint = not step.has_warned and pageable.Choice(slots_of(module)).complaint(device.name)
+        choice = None if step.has_warned else pageable.Choice(slots_of(module), budget=device.settings.budget)
+        complaint = choice and choice.complaint(device.name)
     if complaint:
         step.has_warned = True
         log.warning("%s is partly not paged. %s.", name, complaint)

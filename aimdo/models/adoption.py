@@ -32,7 +32,7 @@ def page_tensors(model: PagedModel, find: Callable[[], list[Slot]], locate: Loca
         for slot in pageable.distinct(arriving):
             _bring_to_device(model, slot, locate)
         with without_torch_function():
-            choice = Choice(find(), runs_on_cpu)
+            choice = Choice(find(), runs_on_cpu, model.device.settings.budget)
             groups, wrappers = choice.groups()[::-1], choice.wrappers()
             del choice  # so that each tensor that is on the device is freed once it is paged
             while groups:

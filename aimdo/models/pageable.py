@@ -81,8 +81,8 @@ def distinct(slots: Sequence[Slot]) -> list[Slot]:
 class Choice:
     """What to page among some slots. Use it with `__torch_function__` switched off."""
 
-    def __init__(self, slots: Sequence[Slot], runs_on_cpu: bool = True) -> None:
-        self._slots, self._runs_on_cpu = slots, runs_on_cpu
+    def __init__(self, slots: Sequence[Slot], runs_on_cpu: bool = True, budget: int | None = None) -> None:
+        self._slots, self._runs_on_cpu, self._budget = slots, runs_on_cpu, budget
         self._adapters = _adapters(slots)
         self._with_kinds = {slot.module for slot in slots if kind_of(slot.tensor)}
         self._registered = {id(slot.tensor) for slot in slots if slot.role in (Role.PARAMETER, Role.BUFFER)}
@@ -100,6 +100,8 @@ class Choice:
             return "sparse, nested or qint tensors, or of a class that aimdo cannot stand in for with this torch"
         if slot.role is Role.PARAMETER or isinstance(tensor, nn.Parameter):
             return None
+        if self._budget and slot.role is not Role.SIDE and _nbytes(tensor) > self._budget:
+            return "buffers and attributes that are larger than the budget"
         if tensor.requires_grad:
             return "tensors that autograd tracks"
         if hasattr(tensor, "_dynamo_static_input_type") or _is_blank(slot):

@@ -191,3 +191,10 @@ def test_trainable_weights_of_a_quantized_model_are_not_taken_for_adapters(host)
     model["lora"], model["experts"] = nn.Linear(512, 16), nn.Linear(2048, 2048).requires_grad_(False)
     aimdo.offload(model, device="cpu")
     assert [name for name, layer in model.items() if type(layer.weight) is nn.Parameter] == ["lora"]
+
+
+def test_a_buffer_that_is_larger_than_the_budget_stays(caplog):
+    model = Cached(torch.randn, lambda layer, row: None)
+    expected = model(x := torch.randn(3, WIDTH))
+    aimdo.offload(model, device="cpu", budget="512KiB", page_size="64KiB")
+    assert torch.equal(model(x), expected) and "larger than the budget" in caplog.text

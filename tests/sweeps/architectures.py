@@ -40,6 +40,7 @@ from tests.sweeps.architecture_checks import Skipped, Subject, Wrong
 OUTCOMES = ("identical", "wrong", "crashed", "refused", "skipped")
 REFUSALS = {  # a part of the message, and the reason
     "is missing the key": "the library computes a parameter instead of saving it, which `weights=` does not do",
+    "must be rearranged": "`weights=` does not split weights, join them by columns or permute them",
 }
 SECONDS, MEMORY = 120, 4 << 30  # for one check
 SMALLEST_PAGED = 256  # bytes, so that the matrices of a small model are paged

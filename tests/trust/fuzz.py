@@ -22,6 +22,7 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
+import gguf  # noqa: F401  (before memory is capped)
 import psutil
 import torch
 
@@ -29,7 +30,7 @@ from aimdo.backends.platforms.binaries import elf_slots, pe_slots
 from aimdo.errors import DriverError
 from aimdo.lab.trace import Trace
 from aimdo.storage import files
-from aimdo.storage.checkpoint import Checkpoint
+from aimdo.storage.checkpoint import Checkpoint, KeyNotInShards
 from aimdo.storage.formats.base import Unreadable
 from aimdo.util.sizes import MiB, parse_size
 
@@ -166,6 +167,12 @@ PE = laid_out(
     (616, "<QQ", 632, 0),
     (634, "10s380s", b"malloc", b"crt.dll"),
 )
+GGUF = laid_out(
+    (0, "<4sIQQ", b"GGUF", 3, 1, 1),
+    (24, "<Q1sIIQ70x", 1, b"a", 9, 0, 70),  # an array of 70 bytes
+    (119, "<Q1sIQQIQ", 1, b"w", 2, 32, 4, 8, 0),  # four rows of Q8_0
+    (192, "136x"),
+)
 
 
 def read_checkpoint(path):
@@ -198,6 +205,11 @@ def torch_file(chance, path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         read_checkpoint(path)
+
+
+def gguf_file(chance, path):
+    path.write_bytes(damaged(chance, GGUF, SNIPPETS[3:]))
+    read_checkpoint(path)
 
 
 def index(chance, path):
@@ -247,7 +259,8 @@ def pe_file(chance, path):
 PARSERS = {
     header: ({ValueError}, "input"),
     torch_file: ({ValueError}, "input"),
-    index: ({ValueError, FileNotFoundError}, ""),
+    gguf_file: ({ValueError}, "input"),
+    index: ({ValueError, KeyNotInShards, FileNotFoundError}, ""),
     trace: ({ValueError}, ", line "),
     size: ({ValueError}, "size"),
     elf_file: ({DriverError}, "input"),
