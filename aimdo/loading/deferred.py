@@ -28,7 +28,7 @@ from aimdo.backends.tensors import tensor_at
 from aimdo.loading.modes import LocalDispatchMode
 from aimdo.models.internals import can_assign_data, schema_of, to_copy, without_torch_dispatch
 from aimdo.models.pageable import worth_paging
-from aimdo.models.spans import copy_flags, extent, tensor_in
+from aimdo.models.spans import CPU_ALIGNMENT, copy_flags, extent, tensor_in
 from aimdo.models.writes import written_arguments
 from aimdo.storage import scratch
 from aimdo.storage.formats.base import Unreadable
@@ -38,7 +38,6 @@ from aimdo.util.sizes import KiB, MiB
 aten = torch.ops.aten
 
 _FEW_PIECES, _SMALLEST_PIECE = 64, 64 * KiB  # a weight in many short pieces would be slow to read
-_ALIGNMENT = 64  # of torch's own memory on the CPU
 _SMALLEST_SPILLED = 64 * KiB
 _COMPARED_AT_ONCE = 1 * MiB
 _ON_SHAPES_ONLY = {can_assign_data, aten.empty_like.default, aten.new_empty.default, aten.is_pinned.default}
@@ -78,7 +77,7 @@ class Deferred:
         as it is in its file.
         """
         origin, place, is_unreadable = _Origin(stored), stored.verbatim, isinstance(stored, Unreadable)
-        skew = place.offset % _ALIGNMENT if place else 0
+        skew = place.offset % CPU_ALIGNMENT if place else 0
         if skew and not as_mapped and stored.dtype.itemsize > 1:
             place, skew = None, 0
         # An unreadable tensor gets a dtype that no model has, so that it is cast, which raises, if it is needed.
@@ -134,7 +133,7 @@ class Deferred:
         """Give a tensor that maps its file memory of its own, so that no write to the file can change it."""
         origin = self._origin(tensor)
         if origin and origin.is_mapped and tensor.is_contiguous() and (stored := self.locate(tensor)):
-            tensor.data = read(stored, tensor.data_ptr() % _ALIGNMENT)
+            tensor.data = read(stored, tensor.data_ptr() % CPU_ALIGNMENT)
 
     def expose(self, tensor: Tensor) -> None:
         """Prepare a tensor for code that may read and write its memory."""
@@ -171,12 +170,13 @@ class Deferred:
 
 def read(stored: Stored, skew: int = 0) -> Tensor:
     """Return the values of `stored` in new memory, which begins `skew` bytes past an aligned address."""
-    values = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
     if skew and stored.nbytes:
         memory = torch.empty(skew + stored.nbytes, dtype=torch.uint8, device="cpu")
         values = tensor_at(
             "cpu", memory.data_ptr() + skew, stored.nbytes, stored.dtype, stored.shape, owner=memory
         )
+    else:
+        values = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
     if stored.nbytes:
         stored.read(0, bytes_at(values.data_ptr(), stored.nbytes))
     return values

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.kernels.scaled import Scaled
+from aimdo.loading.deferred import read
 from aimdo.storage.encoded import Encoded
 from aimdo.storage.formats.base import Unreadable
 from aimdo.storage.stored import Stored
@@ -227,11 +228,9 @@ class _Layer:
 
 
 def _read(stored: Stored) -> Tensor:
-    memory = torch.empty(stored.nbytes, dtype=torch.uint8, device="cpu")
     if type(stored) is not Stored or not stored.nbytes:
         raise _Unknown(f"the key {stored.extents[0].key!r} in an unknown form")
-    stored.read(0, memory.numpy().data)
-    return memory.view(stored.dtype).view(stored.shape)
+    return read(stored)
 
 
 def _read_json(stored: Stored) -> dict[str, Any]:

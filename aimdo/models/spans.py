@@ -11,7 +11,7 @@ from aimdo.backends.tensors import outside_inference_mode
 from aimdo.core.page_table import ALIGNMENT
 from aimdo.models.internals import set_flags
 
-_CPU_ALIGNMENT = 64
+CPU_ALIGNMENT = 64  # of torch's own memory
 
 
 class Geometry(NamedTuple):
@@ -52,7 +52,7 @@ def span(tensors: Iterable[torch.Tensor]) -> range:
 
 def skew_of(tensors: Sequence[torch.Tensor]) -> int:
     """Return how far tensors begin past the boundary that torch allocates on. Kernels are chosen by that."""
-    return span(tensors).start % (_CPU_ALIGNMENT if tensors[0].is_cpu else ALIGNMENT)
+    return span(tensors).start % (CPU_ALIGNMENT if tensors[0].is_cpu else ALIGNMENT)
 
 
 def copy_flags(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

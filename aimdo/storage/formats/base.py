@@ -11,6 +11,7 @@ import torch
 from aimdo.storage.files import File
 from aimdo.storage.stored import Extent, Stored
 
+MAX_DIMENSIONS = 64
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit, which is applied to an index of shards too
 
 

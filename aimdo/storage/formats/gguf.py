@@ -12,10 +12,9 @@ from aimdo.backends.platforms.interrupts import raise_if_from_handler
 from aimdo.kernels.blocks import FORMULAS, Blocks
 from aimdo.storage.encoded import Encoded
 from aimdo.storage.files import File
-from aimdo.storage.formats.base import MAX_HEADER_BYTES, Header, Unreadable
+from aimdo.storage.formats.base import MAX_DIMENSIONS, MAX_HEADER_BYTES, Header, Unreadable
 from aimdo.storage.stored import Extent, Stored
 
-_MOST_DIMENSIONS = 64
 _MOST_ENTRIES = 100_000  # tensors and keys of metadata, together
 _KEPT = "general.architecture", "comfy.gguf.orig_shape."  # of the metadata
 _DTYPES = {
@@ -62,8 +61,8 @@ def _read_entry(file: File, data_start: int, entry: Any, metadata: dict[str, Any
     import gguf
 
     key, (*_, dimensions, (number,), (offset,)) = entry.name, entry.parts
-    shape, offset = tuple(reversed(dimensions[: _MOST_DIMENSIONS + 1].tolist())), data_start + int(offset)
-    if len(shape) > _MOST_DIMENSIONS or max(shape, default=0) >= 1 << 63:
+    shape, offset = tuple(reversed(dimensions[: MAX_DIMENSIONS + 1].tolist())), data_start + int(offset)
+    if len(shape) > MAX_DIMENSIONS or max(shape, default=0) >= 1 << 63:
         raise ValueError(f"{key!r} in {file.name} is malformed: its shape is too large.")
     kind = next((kind for kind in gguf.GGML_QUANT_SIZES if kind == number), None)
     if kind is None:
@@ -108,7 +107,7 @@ def _parser() -> Any:
                 return super()._get_field_parts(offset, raw_type)
             kind, count = int(self._get(offset, "<u4")[0]), int(self._get(offset + 4, "<u8")[0])
             end, limit = offset + 12, min(len(self.data), MAX_HEADER_BYTES)
-            if count <= _MOST_DIMENSIONS or kind == gguf.GGUFValueType.ARRAY:
+            if count <= MAX_DIMENSIONS or kind == gguf.GGUFValueType.ARRAY:
                 return super()._get_field_parts(offset, raw_type)
             if kind != gguf.GGUFValueType.STRING:
                 end += self._get(end, self.gguf_scalar_to_np[kind], count).nbytes

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 from aimdo.storage.files import File
-from aimdo.storage.formats.base import MAX_HEADER_BYTES, Header, Unreadable, read_json
+from aimdo.storage.formats.base import MAX_DIMENSIONS, MAX_HEADER_BYTES, Header, Unreadable, read_json
 from aimdo.storage.stored import Extent, Stored
 
-_MOST_DIMENSIONS = 64
 _DTYPES = {
     "BOOL": torch.bool,
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -69,7 +68,7 @@ def _read_entry(file: File, data_start: int, key: str, entry: Any) -> Stored:
     name, shape, offsets = (entry.get(field, "") for field in ("dtype", "shape", "data_offsets"))
     if not name or not isinstance(name, str):
         raise malformed(f"it has the dtype {reprlib.repr(name)}")
-    if not _are_counts(shape) or len(shape) > _MOST_DIMENSIONS:
+    if not _are_counts(shape) or len(shape) > MAX_DIMENSIONS:
         raise malformed(f"its shape is {reprlib.repr(shape)}")
     if not _are_counts(offsets) or len(offsets) != 2:
         raise malformed(f"its data_offsets are {reprlib.repr(offsets)}")
