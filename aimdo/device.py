@@ -39,6 +39,7 @@ class Device(Services):
         self.policy = CheckedPolicy(self.ranking, settings.policy)
         self.evictor = Evictor(self.ranking, self.staging, lambda *need: self.policy.evict_or_log(*need))
         self.is_observed = False  # the listener or the policy hears of every fault
+        self.has_silent_hits = False  # a hit only has to be counted and pinned
         self.streamed_sizes = Largest()  # of all that may go through the ring, which the budget must allow
         self.buffers: weakref.WeakSet[Closable] = weakref.WeakSet()
         self.close_first: Closable | None = None  # whatever streams through this device
@@ -47,6 +48,7 @@ class Device(Services):
 
     def listen(self, listener: Listener[Any, Any] | None) -> None:
         self.listener, self.is_observed = listener, bool(listener) or self.policy.observes
+        self.has_silent_hits = not (self.is_observed or self.policy.prefetches or self.settings.verify)
 
     # Page tables. The caller of the first two is within a change.
 

@@ -24,7 +24,7 @@ class Region:
 
     def __init__(self, device: Device, state: RegionState, fault: Fault, owner: object) -> None:
         self.name, self.nbytes, self.address = state.name, state.nbytes, state.address
-        self._device, self._state, self._fault = device, state, fault
+        self._device, self._users, self._state, self._fault = device, device.users, state, fault
         self._owner = owner  # the pages go when the VBAR is collected
 
     def fault(self) -> int | None:
@@ -53,6 +53,7 @@ class Region:
         state = self._state
         with self._device.mutex:
             if state.is_fast_hit and state.pins:
+                state.unpinned_at = self._users.marks
                 state.pins -= 1
             else:
                 state.unpin()

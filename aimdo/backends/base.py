@@ -42,6 +42,9 @@ class Backend(ABC):
     shares_ram = False
     """Whether it is a GPU whose memory comes out of the host's."""
 
+    records_device = False
+    """Whether it has `record_device`."""
+
     @abstractmethod
     def memory(self) -> Memory:
         """Read the device's memory, with every process counted. `free` is negative if it is overcommitted."""
@@ -130,6 +133,10 @@ class Backend(ABC):
     @abstractmethod
     def record(self, event: int, stream: int) -> None:
         """Make `event` stand for the work queued on `stream` so far."""
+
+    def record_device(self, event: int) -> None:
+        """Make `event` stand for the work queued on all streams so far. Like a wait, this spoils a capture."""
+        raise NotImplementedError
 
     @abstractmethod
     def wait(self, stream: int, event: int) -> None:

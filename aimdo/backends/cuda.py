@@ -44,6 +44,7 @@ class CudaBackend(gpu.GpuBackend):
         # The primary context is the one that torch uses. Like torch, keep it for the life of the process.
         self._context = self._check(cu.cuDevicePrimaryCtxRetain, cu.cuDevicePrimaryCtxRetain(device))
         self._adapt_to(self._card())
+        self.records_device = self.card.version >= (12, 5) and hasattr(cu, "cuCtxRecordEvent")
 
         self._kind = cu.CUmemAllocationProp()
         self._kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -196,6 +197,9 @@ class CudaBackend(gpu.GpuBackend):
 
     def record(self, event: int, stream: int) -> None:
         self._check(self._cu.cuEventRecord, self._on_event(self._cu.cuEventRecord, event, stream, stream=stream))
+
+    def record_device(self, event: int) -> None:
+        self._call(self._cu.cuCtxRecordEvent, self._context, event)
 
     def wait(self, stream: int, event: int) -> None:
         wait = self._cu.cuStreamWaitEvent

@@ -18,6 +18,8 @@ class SavedPages(PageTable):
             except BaseException:
                 self.raise_watermark(page + 1)
                 raise
+        elif self.addresses.mapped[page]:  # its clients may count on that, and use a page after its unpin
+            self.services.users.wait_for_device()
         super().unmap(page, cause)
 
     def abandon(self) -> None:

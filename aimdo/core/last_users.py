@@ -3,9 +3,11 @@
 An event after each use would slow every hit. So the first eviction waits for the streams that have used its
 victim, and switches events on. From then on each use ends with one, until some steps pass without an eviction.
 
-Where the streams are not known, as in a VBAR that a program manages by hand, it waits for the whole device.
+Where the streams are not known, as in a VBAR that a program manages by hand, an eviction sets a *mark*: an event
+for all streams. It waits for the first mark since its victim was unpinned, which is usually an old one.
 """
 
+from collections import deque
 from contextlib import suppress
 from typing import Protocol
 
@@ -17,10 +19,12 @@ from aimdo.errors import DriverError
 ANY_STREAM = -1
 _DEFAULT_STREAM = 0
 _QUIET_STEPS = 3
+_MOST_MARKS = 256
 
 
 class Used(Protocol):
     streams: set[int] | None
+    unpinned_at: int
 
 
 class LastUsers:
@@ -35,12 +39,17 @@ class LastUsers:
         self._quiet_steps = 0
         self._closed = False
         self._drained: dict[int, int] = {}  # for each stream, the change in which it was last waited for
+        self.marks = 0  # how many have been set
+        self._marks: deque[tuple[int, int]] = deque()  # the number and event of those not yet waited for
+        self._passed = self._useless = 0  # up to these numbers, marks are done, and say nothing of a victim
+        self._marked_in = -1  # a change
 
     def add(self, region: Used, stream: int) -> None:
         """Note that work on `stream` is about to use a region."""
         self._drop_event(region, stream)
         if region.streams is not None:
             region.streams.add(stream)
+        region.unpinned_at = self.marks
 
     def remove(self, region: Used, stream: int) -> None:
         """Note that the work on `stream` is done, or that another stream of the region waits for it."""
@@ -65,23 +74,34 @@ class LastUsers:
         if region.streams and not self._closed:
             self.is_recording, self._quiet_steps = True, 0
         for stream in [ANY_STREAM] if region.streams is None else list(region.streams):
-            if not self._is_drained(stream):
+            if self._is_drained(stream):
+                continue
+            if stream == ANY_STREAM:
+                self._wait_for_mark(after=max(region.unpinned_at, self._useless))
+            else:
                 self._wait_on(stream, self._events.get((region, stream)))
+
+    def distrust_marks(self) -> None:
+        """Note that regions may have been used without pins, as those below a watermark limit can be."""
+        self._useless = self.marks
 
     def wait_for_device(self, *, again: bool = False) -> None:
         """Wait for the whole device. Once in each change is enough, because no use can end during one."""
         if not self._backend.pauses and (again or not self._is_drained(ANY_STREAM)):
             self._backend.synchronize()
             self._drained = {ANY_STREAM: self._lock.changes}
+            self._passed = self.marks = self.marks + 1
 
     def next_step(self) -> None:
         self._quiet_steps += 1
         if self.is_recording and self._quiet_steps > _QUIET_STEPS:
             self._events, self._spare_events, self.is_recording = {}, list(self._all_events), False
+            self._marks.clear()
 
     def close(self) -> None:
         self._events, self._spare_events, self.is_recording = {}, [], False
         self._closed = True
+        self._marks.clear()
         while self._all_events:
             self._backend.destroy_event(self._all_events.pop())
 
@@ -95,17 +115,35 @@ class LastUsers:
         else:
             self.wait_for_device()
 
+    def _wait_for_mark(self, after: int) -> None:
+        marks = self._marks
+        while marks and (marks[0][0] <= self._passed or len(marks) > _MOST_MARKS):
+            self._spare_events.append(marks.popleft()[1])
+        if self._backend.records_device and self._marked_in != self._lock.changes and not self._closed:
+            self._backend.record_device(event := self._spare_event())
+            self.marks, self._marked_in = self.marks + 1, self._lock.changes
+            marks.append((self.marks, event))
+        if self._passed <= after:
+            if first := next((mark for mark in marks if mark[0] > after), None):
+                self._backend.finish(first[1])
+                self._passed = first[0]
+            else:
+                self.wait_for_device()
+
     def _is_drained(self, stream: int) -> bool:
         drained_in = self._drained.get(stream), self._drained.get(ANY_STREAM)
         return self._lock.changes in drained_in or bool(self._backend.pauses)
 
     def _new_event_on(self, stream: int) -> int:
+        self._backend.record(event := self._spare_event(), stream)
+        return event
+
+    def _spare_event(self) -> int:
         if not self._spare_events:
             with Uninterrupted():
                 self._all_events.append(self._backend.create_event())
                 self._spare_events.append(self._all_events[-1])
-        self._backend.record(event := self._spare_events.pop(), stream)
-        return event
+        return self._spare_events.pop()
 
     def _drop_event(self, region: Used, stream: int) -> None:
         if (event := self._events.pop((region, stream), None)) is not None:

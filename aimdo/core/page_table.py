@@ -30,7 +30,7 @@ class RegionState:
     __slots__ = (  # these make a hit quicker
         *("table", "offset", "nbytes", "name", "address", "pages", "resident", "is_fast_hit", "signature"),
         *("pins", "uses", "last_used", "streams", "refused_in", "evicted_because", "is_request", "is_split"),
-        *("owner", "view", "_mutex", "_users", "__weakref__"),
+        *("unpinned_at", "owner", "view", "_mutex", "_users", "__weakref__"),
     )
 
     def __init__(self, table: PageTable, offset: int, nbytes: int, name: str, *, is_request: bool = False) -> None:
@@ -42,6 +42,7 @@ class RegionState:
         self.signature: int | None = None  # `None` once any of its pages has been unmapped
         self.pins = self.uses = self.last_used = 0
         self.streams: set[int] | None = None  # those with work that may use it. `None` means any
+        self.unpinned_at = 0  # the count of the marks of `last_users.py` then
         self.refused_in = -1, 0  # the step of its latest refusal, and its table's `promotions` then
         self.evicted_because = ""
         self.is_request = is_request  # it is not in the table, and only spans several regions for `fault_all`
@@ -79,6 +80,7 @@ class RegionState:
                     f"region {self.name!r} is not pinned. Call unpin() once for each fault() that did not "
                     "return None."
                 )
+            self.unpinned_at = self._users.marks
             if self._users.is_recording and self.streams:
                 self._users.record(self)
             if self.is_fast_hit:
@@ -154,6 +156,7 @@ class PageTable:
         ]
         for part in parts:
             part.signature, part.streams = region.signature, copy(region.streams)
+            part.unpinned_at = region.unpinned_at
             part.set_resident(region.resident)
         index = bisect_left(self.regions, region.offset, key=_OFFSET)
         self.regions[index : index + 1] = parts
@@ -260,6 +263,7 @@ class PageTable:
     def set_limit(self, to: int) -> None:
         passed = range(min(self.limit, to), min(max(self.limit, to), self.extent))
         self.limit = to
+        self.services.users.distrust_marks()
         self._mark_stale(passed)
         for region in self.regions_over(passed):
             region.mark_stale()

@@ -25,6 +25,7 @@ class VirtualBackend(Backend):
 
     name = "the simulated device"
     poll_seconds = math.inf
+    records_device = True
 
     def __init__(self, hardware: Hardware, page_sizes: list[int]) -> None:
         self.hardware, self.granularity = hardware, granularity(*page_sizes)
@@ -71,6 +72,9 @@ class VirtualBackend(Backend):
 
     def record(self, event: int, stream: int) -> None:
         self._events[event] = self.streams[stream]
+
+    def record_device(self, event: int) -> None:
+        self._events[event] = max(self.streams)
 
     def wait(self, stream: int, event: int) -> None:
         if (done := self._events.get(event, 0.0)) > self.streams[stream]:

@@ -64,6 +64,7 @@ class Deferred:
         """`allowance` is how much RAM the tensors that the library computes may take."""
         self._origins: weakref.WeakKeyDictionary[torch.UntypedStorage, _Origin] = weakref.WeakKeyDictionary()
         self._room = allowance
+        self.candidates: list[Stored] | None = None  # while this is set, `adopt` gets the tensors of numpy arrays
 
     @contextmanager
     def tracking(self) -> Iterator[None]:
@@ -161,6 +162,16 @@ class Deferred:
         weakref.finalize(result.untyped_storage(), self._count, -result.nbytes).atexit = False
         return result
 
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """Return a tensor in place of one that the library has computed with numpy. It may be a candidate."""
+        is_whole = tensor.is_contiguous() and not tensor.storage_offset()
+        for number, stored in enumerate(self.candidates or () if is_whole else ()):
+            is_alike = (stored.shape, stored.dtype) == (tensor.shape, tensor.dtype)
+            if is_alike and _still_equal(tensor.untyped_storage(), stored):
+                del self.candidates[number]  # type: ignore[union-attr]
+                return self.tensor(stored)
+        return self.keep(tensor)
+
     def _count(self, nbytes: int) -> None:
         self._room -= nbytes
 
@@ -237,6 +248,8 @@ class _Operations(LocalDispatchMode):
         if any(map(_dispatches, types)):
             return NotImplemented  # the subclass goes first, and its operations on inner tensors come back here
         deferred, kwargs = self._deferred, kwargs or {}
+        if func is aten.lift_fresh.default and deferred.candidates is not None:
+            return deferred.adopt(args[0])
         is_view = (
             func.is_view or torch.Tag.inplace_view in func.tags or func.overloadpacket.__name__ in _HIDDEN_VIEWS
         )

@@ -109,6 +109,7 @@ def _replaced(kind: type, readers: Readers, device: str) -> Iterator[None]:
                 in_this_thread(module, name, getattr(readers, method))
         for module, name in _modules(kind, _DEQUANTIZERS):
             in_this_thread(module, name, partial(readers.from_llama_cpp, getattr(module, name)))
+        in_this_thread(torch, "load", partial(readers.torch_load, torch.load))
         for module, name in _modules(kind, _QUANTIZERS):
             maker = getattr(module, name)
             in_this_thread(maker, "from_config", adapting(maker.from_config))

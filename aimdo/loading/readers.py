@@ -5,7 +5,9 @@ are not read yet.
 """
 
 import json
+import os
 import threading
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -74,16 +76,27 @@ class Readers:
         return state
 
     def from_llama_cpp(self, theirs: Any, path: Location, *args: Any, **options: Any) -> Any:
-        """Stand in for `theirs`, which dequantizes a whole GGUF file for transformers, if aimdo can decode it."""
+        """Stand in for `theirs`, which dequantizes a whole GGUF file for transformers."""
         if (model := options.get("model_to_load")) is None:
             return theirs(path, *args, **options)
         stored, metadata = self._stored(Path(path)), self.checkpoints[Path(path)].metadata
         kinds = llama_cpp.ARCHITECTURES.get(dict(list(metadata)).get("general.architecture", ""), ())
         if model.config.model_type not in kinds or any(isinstance(each, Unreadable) for each in stored.values()):
-            return theirs(path, *args, **options)
+            readable = (each for each in stored.values() if not isinstance(each, Unreadable))
+            try:
+                self._deferred.candidates = [each.to(torch.float32) for each in readable]
+                return theirs(path, *args, **options)
+            finally:
+                self._deferred.candidates = None
         named, dtype = llama_cpp.translate(model, stored, metadata), options.get("torch_dtype") or torch.float32
         wanted = [name for name in model.state_dict() if name in named]
         return {"tensors": {name: self.tensor(named[name].to(torch.float32).to(dtype)) for name in wanted}}
+
+    def torch_load(self, theirs: Any, f: Any, *args: Any, **options: Any) -> Any:
+        """Stand in for `torch.load`, for a class that reads its files itself. A mapped file takes no RAM."""
+        if "mmap" not in options and isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f):
+            return theirs(os.fspath(f), *args, **options, mmap=True)
+        return theirs(f, *args, **options)
 
     def _stored(self, path: Path) -> dict[str, Stored]:
         """Return the tensors of one file. A shard is opened with all the others, which must be complete too."""

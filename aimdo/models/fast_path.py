@@ -24,6 +24,7 @@ from torch.nn import functional
 
 from aimdo.backends.dynamo import never_compiled
 from aimdo.models import access
+from aimdo.models.hits import hit_for
 from aimdo.models.internals import has_function_mode
 from aimdo.models.kernel_state import without_cast_cache
 from aimdo.models.tensor import WeightTensor
@@ -89,7 +90,25 @@ def forward(layer: Any, input: Tensor) -> Any:
     ):
         return kind.forward(layer, input)
 
-    function, channels = _KNOWN[kind]
+    state = tensor.__dict__
+    if hit := state.get("aimdo_hit"):
+        with hit.lock:
+            try:
+                if tensor.__dict__ is state and state["aimdo_hit"] is hit and hit.pin():  # no thread came between
+                    if kind is nn.Linear and "bias" in parameters:  # the commonest case, without a call
+                        output = functional.linear(input, hit.plain, parameters["bias"])
+                    else:
+                        output = _KNOWN[kind][0](layer, input, hit.plain)
+                    hit.region.unpin()
+                    return output
+            except BaseException:
+                hit.model.streamer.recover([hit.use])
+                raise
+    return _fault_and_run(layer, input, tensor)
+
+
+def _fault_and_run(layer: Any, input: Tensor, tensor: WeightTensor) -> Any:
+    function, channels = _KNOWN[type(layer)]
     try:
         use = tensor.aimdo_use
     except AttributeError:  # another thread has just restored the model
@@ -102,24 +121,16 @@ def forward(layer: Any, input: Tensor) -> Any:
             return forward(layer, input)
         try:
             if pins := model.pin(use, True):
-                address = streamer.address(use, pins.address)
-                if (plain := tensor._device_tensors.get(address)) is None:
-                    plain = tensor.device_tensor_at(address)
-                if function is _linear and "bias" in parameters:  # the commonest case, without a call
-                    output = functional.linear(input, plain, parameters["bias"])
-                else:
-                    output = function(layer, input, plain)
+                address = streamer.address(use, pins.address)  # which may own the memory
+                plain = tensor.device_tensor_at(address)
+                tensor.aimdo_hit = hit_for(use, plain)
+                output = function(layer, input, plain)
                 pins.unpin()
             else:
-                output = _streamed(function, layer, input, tensor)
+                output = access.stream([use], lambda at: function(layer, input, tensor.device_tensor_at(at[0])))
         except BaseException:
             streamer.recover([use])
             raise
     if model.is_learning and channels is not None:
         weight.note_matmul(output, channels)
     return output
-
-
-def _streamed(function: _Function, layer: nn.Module, input: Tensor, tensor: WeightTensor) -> Tensor:
-    """Run a layer whose weight was refused. Within `forward`, this closure would slow down every hit."""
-    return access.stream([tensor.aimdo_use], lambda at: function(layer, input, tensor.device_tensor_at(at[0])))

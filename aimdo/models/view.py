@@ -10,6 +10,7 @@ from torch import Tensor
 
 from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
+from aimdo.models.hits import Hit
 from aimdo.models.internals import forbid_data_pointer, make_wrapper_subclass, without_torch_dispatch
 from aimdo.models.kernel_state import WEIGHT_KEYS
 from aimdo.models.observation import observed
@@ -18,7 +19,7 @@ from aimdo.models.weight import TensorUse, TensorWeight, replace
 from aimdo.storage.stored import Stored
 
 _MOST_DEVICE_TENSORS = 6  # in a steady loop, a streamed weight comes back to the same few places in the ring
-_OWN_ATTRIBUTES = ("aimdo_use", "aimdo_meta", "aimdo_key", "_device_tensors", "_is_param")
+_OWN_ATTRIBUTES = ("aimdo_use", "aimdo_meta", "aimdo_key", "aimdo_hit", "_device_tensors", "_is_param")
 # The views of each weight that is no parameter, by id. See caches.py.
 _views: weakref.WeakKeyDictionary[TensorWeight, weakref.WeakValueDictionary[int, WeightView]]
 _views = weakref.WeakKeyDictionary()
@@ -36,6 +37,7 @@ class WeightView(Tensor):
     aimdo_meta: Tensor  # a meta tensor with the same shape, strides and offset, on which views are worked out
     aimdo_key: Tensor  # see compile.py
     aimdo_traced: Geometry | None = None  # while the compiler traces it, it has only this and the key
+    aimdo_hit: Hit | None
     _device_tensors: dict[int, Tensor]  # the recent results of `device_tensor_at`
 
     @staticmethod
@@ -79,7 +81,8 @@ class WeightView(Tensor):
     def rebind_to(self, other: WeightView) -> None:
         """View the bytes that `other` views. The two must have the same geometry."""
         vars(self).pop("aimdo_key", None)
-        self.aimdo_use, self.aimdo_meta, self._device_tensors = other.aimdo_use, other.aimdo_meta, {}
+        self.drop_device_tensors()
+        self.aimdo_use, self.aimdo_meta = other.aimdo_use, other.aimdo_meta
         note_view(self)
 
     def replace_weight(self, value: Tensor) -> None:
@@ -107,7 +110,7 @@ class WeightView(Tensor):
         return copy_flags(self, plain).requires_grad_(self.requires_grad)
 
     def drop_device_tensors(self) -> None:
-        self._device_tensors = {}
+        self._device_tensors, self.aimdo_hit = {}, None
 
     def host_values(self) -> Tensor:
         """Return the values on the CPU. They may be the host copy itself, or a copy of it."""

@@ -61,6 +61,7 @@ class PagedModel:
         # Weights whose address has been given out, until the last call ends: that address, and what keeps it.
         self.held: dict[Weight, tuple[int, object]] = {}
         self._models, self._plan = models, Plan()
+        self.note_use = self._plan.seen.append
         self._holdings = Holdings(self, self.streamer, self.cache)
         # Each weight, in order, with weak references to its tokens. See `add`.
         self._weights: weakref.WeakKeyDictionary[Weight, list[object]] = weakref.WeakKeyDictionary()
@@ -97,7 +98,7 @@ class PagedModel:
             self._make_plain(weight)
         if device.listener and (listener := listener_of(device)):
             listener.used(use, as_layer)
-        self._plan.seen.append(use)
+        self.note_use(use)
         region = weight.region
         if region and (signature := fault(device, region)):  # as in `pin_places`, but this is the hot path
             if signature != weight.signature or stream != weight.stream or weight.edits() != weight.version:
@@ -159,6 +160,7 @@ class PagedModel:
         """Start a new plan, because the old one keeps the weights in it alive."""
         self._uses_since_tidying += len(self._plan.seen) + 1
         self._plan = Plan()
+        self.note_use = self._plan.seen.append
 
     def hand_over(self, old: Weight, new: Weight) -> None:
         """Put `new` in the place of `old`. If it is the same size, it gets the region too."""

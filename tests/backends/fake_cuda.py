@@ -255,7 +255,7 @@ class FakeDriver:
 
     def _cuEventCreate(self, flags):
         event = next(self._ids)
-        self.events[event] = 0, 0
+        self.events[event] = []
         if not flags:
             self._times[event] = None
         return (event,)
@@ -267,7 +267,11 @@ class FakeDriver:
         assert event in self.events
         if event in self._times:
             self.launch(stream, lambda: self._times.update({event: time.perf_counter()}))
-        self.events[event] = stream, self._done[stream] + len(self._queues[stream])
+        self.events[event] = [(stream, self._done[stream] + len(self._queues[stream]))]
+
+    def _cuCtxRecordEvent(self, context, event):
+        assert event in self.events and not self.capturing
+        self.events[event] = [(stream, self._done[stream] + len(queue)) for stream, queue in self._queues.items()]
 
     def _cuEventElapsedTime(self, first, second):
         if None in (self._times[first], self._times[second]):
@@ -278,16 +282,19 @@ class FakeDriver:
         return (b"Fake GPU".ljust(length, b"\0"),)
 
     def _cuEventQuery(self, event):
-        stream, position = self.events[event]
-        if self._done[stream] < position:
+        if any(self._done[stream] < position for stream, position in self.events[event]):
             raise Refused(Status.CUDA_ERROR_NOT_READY)
 
     def _cuEventSynchronize(self, event):
-        self._run(*self.events[event])
+        self._run_to(self.events[event])
+
+    def _run_to(self, positions):
+        for stream, position in positions:
+            self._run(stream, position)
 
     def _cuStreamWaitEvent(self, stream, event, flags):
-        other, position = self.events[event]
-        self.launch(stream, lambda: self._run(other, position))
+        positions = self.events[event]
+        self.launch(stream, lambda: self._run_to(positions))
 
 
 class FakeBackend(CudaBackend):

@@ -7,6 +7,7 @@ import torch
 
 import aimdo
 from aimdo.models import access
+from tests.support import PAGE as PAGE_ON_GPU
 from tests.support import ROOT, Chain, counting
 from tests.trust.rig import LATE, OTHER_LATE, PAGE, rigged
 
@@ -156,7 +157,7 @@ class ReadsElsewhere(torch.Tensor):
 
 
 @pytest.mark.parametrize("way", ["data_ptr", "record_stream", "custom operator", "subclass"])
-def test_a_weight_that_other_code_may_read_on_any_stream_waits_for_the_device(rig, way):
+def test_a_weight_that_other_code_may_read_on_any_stream_waits_for_all_streams(rig, way):
     model, reference = rig.model(1)
     weight, data = model.layers[0].weight, reference.layers[0].weight.detach().numpy().tobytes()
     read_elsewhere.launch = launch = lambda address: rig.driver.expect(OTHER_LATE, address, data)
@@ -173,6 +174,67 @@ def test_a_weight_that_other_code_may_read_on_any_stream_waits_for_the_device(ri
     else:
         read_elsewhere(weight)
     assert rig.pager.vbars[0].evict(PAGE) == PAGE and not rig.driver.breaches
+
+
+def use_by_hand(rig, regions, stream):
+    for region in regions:
+        with region.pinned():
+            rig.driver.write(stream, region.address, bytes(PAGE))
+
+
+def test_a_vbar_made_by_hand_does_not_wait_for_the_work_after_its_victim(rig):
+    aimdo.init("cpu", policy="lru", budget=4 * PAGE)
+    vbar = rig.pager.vbar(16 * PAGE)
+    regions = [vbar.alloc(PAGE) for _ in range(16)]
+    use_by_hand(rig, regions, LATE)
+    with counting(rig.backend, "synchronize", "unmap") as calls:
+        for region in regions:
+            elsewhere, own = unrelated_kernel(rig, OTHER_LATE), unrelated_kernel(rig, LATE)
+            use_by_hand(rig, [region], LATE)
+            assert not (elsewhere or own)
+    assert calls == {"unmap": 16}
+
+
+def test_a_mark_does_not_count_for_a_region_that_was_pinned_or_protected_then(rig):
+    vbars = [rig.pager.vbar(PAGE) for _ in range(4)]
+    pinned, first, protected, second = (vbar.alloc(PAGE) for vbar in vbars)
+    use_by_hand(rig, [first, protected, second], LATE)
+    with pinned.pinned():
+        vbars[1].evict(PAGE)
+        rig.driver.write(LATE, pinned.address, bytes(PAGE))
+    assert vbars[0].evict(PAGE) == PAGE and not rig.driver.breaches
+    vbars[2].set_watermark_limit(PAGE)
+    vbars[3].evict(PAGE)
+    rig.driver.write(LATE, protected.address, bytes(PAGE))
+    rig.pager.reset_watermark_limits()
+    assert vbars[2].evict(PAGE) == PAGE and not rig.driver.breaches
+
+
+def test_weights_that_other_code_reads_on_any_stream_do_not_wait_for_later_work(rig):
+    aimdo.init("cpu", policy="lru", budget=4 * PAGE)
+    model, reference = rig.model(16)
+    for index in [*range(16)] * 2:
+        elsewhere = unrelated_kernel(rig, LATE)
+        weight, data = model.layers[index].weight, reference.layers[index].weight.detach().numpy().tobytes()
+        read_elsewhere.launch = lambda address, data=data: rig.driver.expect(OTHER_LATE, address, data)
+        read_elsewhere(weight)
+        assert not elsewhere or index in (0, 4)  # the first eviction has no earlier mark
+
+
+@pytest.mark.gpu
+def test_with_the_card_to_itself_a_vbar_made_by_hand_waits_for_its_last_user_alone(cuda):
+    vbars = [cuda.vbar(PAGE_ON_GPU) for _ in range(2)]
+    side, sums = torch.cuda.Stream(), []
+    for region in [vbar.alloc(PAGE_ON_GPU) for vbar in vbars]:
+        with region.pinned(), torch.cuda.stream(side):
+            torch.cuda._sleep(200_000_000)
+            sums.append(region.tensor(torch.uint8, [PAGE_ON_GPU]).fill_(1).sum())
+    assert vbars[0].evict(PAGE_ON_GPU) and side.query()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(2_000_000_000)
+    assert vbars[1].evict(PAGE_ON_GPU) and not side.query()
+    side.synchronize()
+    assert [int(each) for each in sums] == [PAGE_ON_GPU] * 2
 
 
 @pytest.mark.gpu

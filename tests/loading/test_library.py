@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 import threading
 
 import pytest
@@ -286,3 +287,33 @@ def test_the_oldest_transformers(tmp_path):
         pytest.skip(".ci/run installs transformers 4.57")
     child = run_child(OLDEST, packages, tmp_path)
     assert child.returncode == 0 and child.stdout.startswith("4.57."), child.stdout + child.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks Linux")
+def test_a_class_that_reads_its_own_file_keeps_to_the_host_budget(tmp_path):
+    child = run_child(
+        """
+        import re, sys, torch._dynamo, aimdo
+        from tests.support import Chain, MiB
+
+        def anonymous():
+            return 1024 * int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+        class Own(Chain):
+            @classmethod
+            def from_pretrained(cls, path):
+                before = anonymous()
+                model, state = cls(30), torch.load(path + "/m.pt", weights_only=True)
+                model.load_state_dict(state)
+                print(anonymous() - before < 32 * MiB)
+                return model
+
+        reference, x = Chain(30), torch.ones(1, 1024)
+        torch.save(reference.state_dict(), sys.argv[1] + "/m.pt")
+        model = aimdo.from_pretrained(Own, sys.argv[1], device="cpu", host_budget="32MiB")
+        print(torch.equal(model(x), reference(x)), torch.load is torch.serialization.load)
+        """,
+        tmp_path,
+        MALLOC_MMAP_THRESHOLD_="65536",
+    )
+    assert child.stdout.split() == ["True"] * 3, child.stderr

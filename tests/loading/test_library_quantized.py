@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import save_file
 
 import aimdo
+from tests.kernels.files import write_gguf
 from tests.loading.support import assert_same, configure, in_ram, llama, logits, said
 from tests.models.test_pipelines import sdxl
 from tests.support import ROOT
@@ -255,3 +256,40 @@ def test_an_automatic_pipeline_with_dtypes_and_a_ready_component(tmp_path):
         for each in (pipeline, reference)
     ]
     assert torch.equal(outputs[0][0], outputs[1][0])
+
+
+def phi3_in_gguf(path, layers):
+    import gguf
+
+    def describe(writer):
+        writer.add_block_count(layers), writer.add_embedding_length(256), writer.add_feed_forward_length(512)
+        writer.add_head_count(4), writer.add_head_count_kv(4), writer.add_vocab_size(64)
+        writer.add_pad_token_id(0)
+
+    def blocks(*shape):
+        values = (torch.randn(shape) / 16).numpy()
+        return gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0), gguf.GGMLQuantizationType.Q8_0
+
+    ones = torch.ones(256).numpy()
+    tensors = {"token_embd": blocks(64, 256), "output": blocks(64, 256), "output_norm": ones}
+    for at in range(layers):
+        shapes = {"attn_qkv": (768, 256), "attn_output": (256, 256), "ffn_up": (1024, 256), "ffn_down": (256, 512)}
+        tensors |= {f"blk.{at}.{name}": blocks(*shape) for name, shape in shapes.items()}
+        tensors |= {f"blk.{at}.attn_norm": ones, f"blk.{at}.ffn_norm": ones}
+    return write_gguf(path, {f"{name}.weight": each for name, each in tensors.items()}, describe, "phi3")
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_another_architecture_from_llama_cpp_stays_quantized_too(device, dtype, tmp_path, caplog):
+    pytest.importorskip("gguf")
+    phi3_in_gguf(tmp_path / "m.gguf", layers=2)
+    keywords = {"gguf_file": "m.gguf", "dtype": dtype}
+    model = aimdo.from_pretrained(CAUSAL, tmp_path, device=device, **keywords)
+    reference = CAUSAL.from_pretrained(tmp_path, **keywords).to(device)
+    weight = model.model.layers[1].mlp.down_proj.weight
+    assert (
+        not (in_ram(model) or said(caplog))
+        and weight.aimdo_use.weight.encoding.stored_bytes < 1.1 * weight.numel()
+    )
+    assert_same(model, reference)
+    assert torch.equal(logits(model, device), logits(reference, device))

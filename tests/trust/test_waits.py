@@ -60,10 +60,16 @@ def written_late(rig):
 # Device memory
 
 
-@needs("page_table.PageTable.unmap: wait", "last_users.LastUsers.wait_for_device: synchronize")
+@needs("page_table.PageTable.unmap: wait", "last_users.LastUsers._wait_for_mark: finish")
 def a_page_is_evicted_under_a_kernel(rig):
     vbar, _ = written_late(rig)
     vbar.evict(PAGE)
+
+
+@needs("last_users.LastUsers.wait_for_device: synchronize", "last_users.LastUsers._wait_for_mark: wait_for_device")
+def a_page_is_evicted_under_a_kernel_on_an_old_driver(rig):
+    rig.backend.records_device = False
+    a_page_is_evicted_under_a_kernel(rig)
 
 
 def evict_under_a_layer(rig, current_stream, is_first):
@@ -114,6 +120,14 @@ def a_client_saves_a_page_that_a_kernel_writes(rig):
 @needs("pages.SavedPages.unmap: wait_for_device 2")
 def a_client_saves_a_page_with_a_late_copy(rig):
     vbar, address = with_page_out(rig, lambda page: rig.driver.expect(LATE, address, DATA))
+    rig.driver.write(LATE, address, DATA)
+    vbar.evict(PAGE)
+
+
+@needs("pages.SavedPages.unmap: wait_for_device 3")
+def a_client_uses_a_page_long_after_its_unpin(rig):
+    vbar, address = with_page_out(rig, None)
+    a_page_is_evicted_under_a_kernel(rig)
     rig.driver.write(LATE, address, DATA)
     vbar.evict(PAGE)
 

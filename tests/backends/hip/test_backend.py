@@ -111,6 +111,7 @@ def test_any_call_of_mapping_and_unmapping_may_fail(bound, rocm, monkeypatch, la
     monkeypatch.setitem(vars(binding), "call", call)
     monkeypatch.setitem(vars(system), "decommit", overlay)
     rocm.set(leftover=1)
+    others = set(binding.handles)  # they are the process's
     for position in itertools.count():
         for carries_on in True, False:
             vbar = bound.vbar(2 * PAGE)
@@ -126,7 +127,7 @@ def test_any_call_of_mapping_and_unmapping_may_fail(bound, rocm, monkeypatch, la
                     assert signature and bound._device.backend.memory().free == free - 2 * PAGE, outage.struck
             vbar.close()
             assert (rocm.state.live, bound._device.backend.memory().free) == (live, free), outage.struck
-            assert not (binding.handles or rocm.state.breaches), outage.struck
+            assert set(binding.handles) <= others and not rocm.state.breaches, outage.struck
         if not outage.struck:
             break
         failed.add(outage.struck[0])

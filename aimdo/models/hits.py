@@ -1,0 +1,61 @@
+"""A `Hit` remembers all that the last use of a resident weight looked up, so that the next can skip the lookups.
+
+Models that generate text are bound by the host, and there each call and each object on the way shows.
+"""
+
+# ruff: noqa: SLF001  (every hit reads torch's version counter, which has no public getter)
+
+from time import monotonic
+
+from torch import Tensor
+
+from aimdo.models.weight import TensorUse
+
+
+class Hit:
+    """One tensor on a plain weight, whose region has just been granted and filled."""
+
+    __slots__ = (
+        *("plain", "region", "model", "lock", "use"),
+        *("_weight", "_device", "_budget", "_current_stream", "_stream", "_signature", "_host", "_version"),
+    )
+
+    def __init__(self, use: TensorUse, plain: Tensor) -> None:
+        weight = self._weight = use.weight
+        assert weight.region is not None
+        self.use, self.plain, self.region, self.model = use, plain, weight.region, weight.model
+        self._device = device = weight.model.device
+        self.lock, self._budget = device.lock.operations, device.budget
+        self._current_stream, self._stream = device.backend.current_stream, weight.stream
+        self._signature, self._host, self._version = weight.signature, weight.copy.host, weight.version
+
+    def pin(self) -> bool:
+        """Do as `PagedModel.pin` if nothing has changed, and return whether that is so. Call it with `lock`."""
+        device, region = self._device, self.region
+        with device.mutex:
+            if not (
+                region.is_fast_hit
+                and region.signature == self._signature == self._weight.signature
+                and device.has_silent_hits
+                and self._host._version == self._version
+                and self._current_stream() == self._stream
+                and (not self._stream or self.model.callers)
+                and monotonic() < self._budget.trusted_until
+            ):
+                return False
+            region.last_used = device.faults = device.faults + 1
+            region.uses += 1
+            region.pins += 1
+        self.model.note_use(self.use)
+        return True
+
+
+def hit_for(use: TensorUse, plain: Tensor) -> Hit | None:
+    """Return a `Hit` for a use that is pinned and has that device tensor, if it can have one."""
+    weight = use.weight
+    is_plain = weight.region and not weight.encoding.copy
+    return (
+        Hit(use, plain)
+        if is_plain and weight.model.device.has_silent_hits and not weight.model.is_learning
+        else None
+    )
