@@ -86,6 +86,25 @@ class Device(Services):
             self.budget.measure()
             self.budget.trim()
 
+    def clear_the_way(self, table: PageTable) -> None:
+        """Give a table all the room there is: the top rank, the ring's memory, and all that is kept for torch."""
+        with self.lock.changing():
+            self.prioritize(table)
+            self.staging.release_if_idle()
+            self.budget.measure()
+            self.budget.trim()
+            self.budget.forget_steps()
+
+    def capacity(self, table: PageTable) -> int:
+        """Return how many bytes of a table could be resident, if the others made way."""
+        with self.mutex:
+            room = table.addresses.mapped_bytes + self.budget.room_for_weights + self.staging.size
+            most = table.max_watermark * table.page_size
+            if room < most and len(self.ranking) > 1:
+                others = (each.evictable_bytes() for each in self.ranking.evictable() if each.table is not table)
+                room += add_up(others, enough=most - room)
+            return min(room, most)
+
     def reset_watermark_limits(self) -> None:
         with self.lock.changing():
             self.check_open()

@@ -154,7 +154,7 @@ def fault_all(
                 pin = fault
             else:
                 for region in regions:
-                    _count(device, region)
+                    count_use(device, region)
                 if not _miss(device, request, _poll_memory(device)):
                     return None
                 pin = _pin
@@ -170,7 +170,7 @@ def fault_all(
                         region.unpin()
 
 
-def _count(device: Device, region: RegionState) -> None:
+def count_use(device: Device, region: RegionState) -> None:
     """Count a use and announce it. `fault` has this inline, because a call would slow a hit."""
     region.last_used = device.faults = device.faults + 1
     region.uses += 1
@@ -186,12 +186,12 @@ def _pin(device: Device, region: RegionState) -> int | None:
     return signature
 
 
-def prefetch(device: Device, region: RegionState) -> int | None:
+def prefetch(device: Device, region: RegionState, *, admitted: bool = False) -> int | None:
     """Make a region resident ahead of its use, and pin it for its upload. This does not count as a use."""
     with device.lock.changing():
         region.last_used = device.faults
         region.mark_stale()
-        signature = _grant(device, region, admitted=False)
+        signature = _grant(device, region, admitted)
         region.pins += signature is not None
         region.mark_stale()
         return signature

@@ -21,7 +21,7 @@ CASES = {
     "Llama-nf4": ["own"],
     "FLUX-fp8": ["plain"],
 }
-SAVED = ("FLUX-fp8",)
+SAVED = ("FLUX-fp8", "Llama-Q4_K")
 
 
 def measure(case, contenders, folder):
@@ -66,8 +66,11 @@ def summarize(case, results):
 def main():
     parser = result_files.parser(__doc__)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    options, rows, failures = parser.parse_args(), [], []
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), help="the other rows are kept")
+    options, failures = parser.parse_args(), []
+    earlier = json.loads((result_files.FOLDER / "quantized.json").read_text("utf-8"))
+    rows = [{"commit": earlier["versions"]["commit"]} | row for row in earlier["figures"]["rows"]]
+    rows = [row for row in rows if row["case"] not in options.only]
     with tempfile.TemporaryDirectory() as folder:
         contenders = [Contender("from_quantized.py", name, folder) for name in ("plain", "aimdo", *options.peers)]
         for contender in contenders:
@@ -76,6 +79,7 @@ def main():
             results = measure(case, contenders, Path(folder))
             new_rows, new_failures = summarize(case, results)
             rows, failures = rows + new_rows, failures + new_failures
+            rows.sort(key=lambda row: list(CASES).index(row["case"]))
             gpu = results[0].get("gpu") if results else None
             result_files.save(options.out, "quantized", "quantized.py", {"rows": rows}, gpu=gpu, failures=failures)
         for contender in contenders:

@@ -57,7 +57,8 @@ def installed_versions():
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "aimdo": aimdo.__version__,
-        "commit": first_line("git", "-C", Path(aimdo.__file__).parent, "rev-parse", "--short", "HEAD"),
+        "commit": os.environ.get("BENCHMARK_COMMIT")
+        or first_line("git", "-C", Path(aimdo.__file__).parent, "rev-parse", "--short", "HEAD"),
         **installed,
     }
 

@@ -10,7 +10,7 @@ import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 from aimdo.backends.platforms.base import Memory as Memory
 from aimdo.backends.platforms.interrupts import Uninterrupted
@@ -96,6 +96,20 @@ class Backend(ABC):
     @abstractmethod
     def upload(self, address: int, source: int, nbytes: int, stream: int) -> None:
         """Queue a copy from the host."""
+
+    # A back end that can load kernels has these three.
+
+    def write(self, address: int, data: bytes, stream: int) -> None:
+        """Queue a copy of a few bytes, which are read at once."""
+        raise NotImplementedError
+
+    def device_address(self, address: int) -> int:
+        """Return where kernels find the host memory at which a `lock_host` began."""
+        raise NotImplementedError
+
+    def beside_capture(self) -> AbstractContextManager[object]:
+        """Return a context in which this thread may allocate and page-lock memory while it captures a graph."""
+        raise NotImplementedError
 
     @abstractmethod
     def download(self, target: int, address: int, nbytes: int, stream: int) -> None:

@@ -4,7 +4,8 @@ import ctypes
 import importlib.metadata
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from aimdo.errors import DriverError, NoRoom
 _NOT_INITIALIZED = 3
 _INVALID_CONTEXT = 201
 _LAST_DEFAULT_STREAM = 2  # handles up to this one mean a different stream in each context
-_HOST_REGISTER_READ_ONLY = 8
+_HOST_REGISTER_DEVICE_MAP, _HOST_REGISTER_READ_ONLY = 2, 8
 _BLOCK_THREADS = 256
 
 
@@ -142,7 +143,9 @@ class CudaBackend(gpu.GpuBackend):
         self._call(self._cu.cuMemFree, address)
 
     def lock_host(self, address: int, nbytes: int, *, read_only: bool = False) -> None:
-        flags = gpu.HOST_REGISTER_PORTABLE | (_HOST_REGISTER_READ_ONLY if read_only else 0)
+        flags = (
+            gpu.HOST_REGISTER_PORTABLE | _HOST_REGISTER_DEVICE_MAP | (_HOST_REGISTER_READ_ONLY if read_only else 0)
+        )
         self._call(self._cu.cuMemHostRegister, address, nbytes, flags)
 
     def unlock_host(self, address: int) -> None:
@@ -150,6 +153,21 @@ class CudaBackend(gpu.GpuBackend):
 
     def upload(self, address: int, source: int, nbytes: int, stream: int) -> None:
         self._call(self._cu.cuMemcpyHtoDAsync, address, source, nbytes, stream)
+
+    def write(self, address: int, data: bytes, stream: int) -> None:
+        self._call(self._cu.cuMemcpyHtoDAsync, address, data, len(data), stream)
+
+    def device_address(self, address: int) -> int:
+        return int(self._call(self._cu.cuMemHostGetDevicePointer, address, 0))
+
+    @contextmanager
+    def beside_capture(self) -> Iterator[None]:
+        exchange = self._cu.cuThreadExchangeStreamCaptureMode
+        before = self._call(exchange, self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            yield
+        finally:
+            self._undo(partial(self._call, exchange, before))
 
     def download(self, target: int, address: int, nbytes: int, stream: int) -> None:
         self._call(self._cu.cuMemcpyDtoHAsync, target, address, nbytes, stream)

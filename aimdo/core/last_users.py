@@ -27,6 +27,14 @@ class Used(Protocol):
     unpinned_at: int
 
 
+class Readers:
+    """The kernels that may read any of several regions without a pin on each. It is used as a region is."""
+
+    def __init__(self) -> None:
+        self.streams: set[int] | None = set()
+        self.unpinned_at = 0
+
+
 class LastUsers:
     """Its callers hold the pager's lock."""
 
@@ -69,8 +77,12 @@ class LastUsers:
             if stream == _DEFAULT_STREAM or not self._backend.is_capturing(stream):
                 self._events[region, stream] = self._new_event_on(stream)
 
-    def wait(self, region: Used) -> None:
-        """Wait for all queued work that uses an unpinned region."""
+    def wait(self, *regions: Used) -> None:
+        """Wait for all queued work that uses unpinned regions."""
+        for region in regions:
+            self._drain(region)
+
+    def _drain(self, region: Used) -> None:
         if region.streams and not self._closed:
             self.is_recording, self._quiet_steps = True, 0
         for stream in [ANY_STREAM] if region.streams is None else list(region.streams):

@@ -5,11 +5,10 @@ that is stale already has nothing more to mark, so hits and their unpins do no b
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.core.page_table import PageTable, RegionState
-from aimdo.core.sorted_queue import SortedQueue
 
 T = TypeVar("T")
 
@@ -46,8 +45,6 @@ class Occupancy:
         self._regions: set[RegionState] = set()  # the evictable ones
         self._pages: set[int] = set()  # the same
         self._orphans: set[int] = set()  # the evictable pages that are under no held region
-        self._queue: SortedQueue[int] = SortedQueue()
-        self._queue_key: Callable[[int], Any] | None = None
 
     def evictable_regions(self) -> set[RegionState]:
         self.refresh()
@@ -69,13 +66,6 @@ class Occupancy:
             self.refresh()
             if page in self._pages:
                 yield page
-
-    def pages_by(self, key: Callable[[int], Any]) -> SortedQueue[int]:
-        """Return the evictable pages, sorted. A `key` must always give a page the same value."""
-        self.refresh()
-        if key is not self._queue_key:
-            self._queue, self._queue_key = SortedQueue(self._pages), key
-        return self._queue.refresh(lambda page: (key(page), -page) if page in self._pages else None)
 
     def count_pinned_pages(self) -> int:
         self.refresh()
@@ -103,8 +93,7 @@ class Occupancy:
             pages.update(self._held.put(region, region.resident or region.pins > 0))
         for page in pages:
             is_free = table.addresses.mapped[page] == 1 and page >= table.limit and page not in self._pinned.pages
-            if _put(self._pages, page, is_free) and self._queue_key:
-                self._queue.mark_stale([page])
+            _put(self._pages, page, is_free)
             if _put(orphans, page, is_free and page not in self._held.pages):
                 regions.update(table.regions_on(page))
         for region in regions:

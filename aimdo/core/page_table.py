@@ -16,6 +16,7 @@ from operator import attrgetter
 from typing import Any, Protocol
 
 from aimdo.core.addresses import Allocations
+from aimdo.core.last_users import Readers
 from aimdo.core.services import Services
 from aimdo.util.sizes import format_size, round_up
 
@@ -30,7 +31,7 @@ class RegionState:
     __slots__ = (  # these make a hit quicker
         *("table", "offset", "nbytes", "name", "address", "pages", "resident", "is_fast_hit", "signature"),
         *("pins", "uses", "last_used", "streams", "refused_in", "evicted_because", "is_request", "is_split"),
-        *("unpinned_at", "owner", "view", "_mutex", "_users", "__weakref__"),
+        *("unpinned_at", "readers", "owner", "view", "_mutex", "_users", "__weakref__"),
     )
 
     def __init__(self, table: PageTable, offset: int, nbytes: int, name: str, *, is_request: bool = False) -> None:
@@ -43,6 +44,7 @@ class RegionState:
         self.pins = self.uses = self.last_used = 0
         self.streams: set[int] | None = None  # those with work that may use it. `None` means any
         self.unpinned_at = 0  # the count of the marks of `last_users.py` then
+        self.readers: tuple[Readers, ...] = ()
         self.refused_in = -1, 0  # the step of its latest refusal, and its table's `promotions` then
         self.evicted_because = ""
         self.is_request = is_request  # it is not in the table, and only spans several regions for `fault_all`
@@ -116,6 +118,7 @@ class PageTable:
         self.promotions = 0  # calls of `prioritize`. A refusal from before one no longer counts
         self.closed = False
         self.is_managed = False  # by aimdo, not by hand: its owner reports uses, and its regions may move
+        self.is_routed = False  # a router chooses which of its regions a step uses
         self.owner: Callable[[], Any] = lambda: None
         self.step_key: object = self  # the key under which the budget records its steps
         self.view: Any = None  # what policies see of it
@@ -156,7 +159,7 @@ class PageTable:
         ]
         for part in parts:
             part.signature, part.streams = region.signature, copy(region.streams)
-            part.unpinned_at = region.unpinned_at
+            part.unpinned_at, part.readers = region.unpinned_at, region.readers
             part.set_resident(region.resident)
         index = bisect_left(self.regions, region.offset, key=_OFFSET)
         self.regions[index : index + 1] = parts
@@ -213,7 +216,7 @@ class PageTable:
         if self.addresses.mapped[page]:
             evicted = [region for region in self.regions_on(page) if region.signature]
             for region in evicted:
-                self.services.users.wait(region)
+                self.services.users.wait(region, *region.readers)
                 self.addresses.withdraw(region.offset)
                 region.signature, region.evicted_because = None, cause
                 region.set_resident(False)

@@ -100,6 +100,8 @@ def _device(name: str, index: int | None, settings: Settings) -> Steps:
             yield "allocating with torch"
             yield _attachment(pager, index)
         if has_kernels:
+            yield "building a kernel"
+            yield _kernels(backend)
             yield "running a model"
             yield _model(pager, name)
 
@@ -162,6 +164,18 @@ def _attachment(pager: aimdo.Pager, index: int) -> Finding:
         remedy = "Unset PYTORCH_ALLOC_CONF, or pass allocator='off' and a `headroom` that covers the activations."
         return Finding("allocator", PROBLEM, "it is attached, but an allocation evicted nothing", remedy)
     return Finding("allocator", OK, "native: an allocation by torch evicted weights")
+
+
+def _kernels(backend: Backend) -> Finding:
+    from aimdo.kernels import build, gather
+
+    twins = "plain torch gathers experts and rows, and decodes quantized weights"
+    if not build.can_build(backend):
+        return Finding("kernels", OK, f"{twins}. aimdo's own kernels are for NVIDIA GPUs")
+    if gather.has_kernel(backend):
+        return Finding("kernels", OK, "NVRTC builds aimdo's own, to gather experts and rows and to decode weights")
+    remedy = "Install the NVRTC for torch's version of CUDA. Until then only speed and CUDA graphs are affected."
+    return Finding("kernels", WARNING, f"NVRTC does not work, so {twins}", remedy)
 
 
 def _model(pager: aimdo.Pager, name: str) -> Finding:

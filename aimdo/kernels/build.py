@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from typing import Any
+from typing import Any, TypeGuard
 
 from aimdo.backends.base import Backend, Launch
 from aimdo.backends.cuda import CudaBackend
@@ -14,9 +14,13 @@ log = logging.getLogger("aimdo")
 _loaded: weakref.WeakKeyDictionary[Backend, dict[str, Launch | None]] = weakref.WeakKeyDictionary()
 
 
+def can_build(backend: Backend) -> TypeGuard[CudaBackend]:
+    return isinstance(backend, CudaBackend) and backend.name != "cpu"
+
+
 def kernel(backend: Backend, source: str, count: int) -> Launch | None:
     """Return the function `kernel` of `source`, which has `count` arguments, or `None` if its twin must serve."""
-    if not isinstance(backend, CudaBackend) or backend.name == "cpu":
+    if not can_build(backend):
         return None
     known = _loaded.setdefault(backend, {})
     if source not in known:
@@ -26,7 +30,7 @@ def kernel(backend: Backend, source: str, count: int) -> Launch | None:
         except (ImportError, RuntimeError) as error:
             raise_if_from_handler(error)
             if None not in known.values():
-                log.warning("quantized weights are decoded by plain torch, which is slower: %s", error)
+                log.warning("plain torch takes the place of aimdo's kernels, and is slower: %s", error)
             known[source] = None
     return known[source]
 

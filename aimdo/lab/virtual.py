@@ -106,7 +106,7 @@ class VirtualStore:
     def _nothing(self, *arguments: Any, **keywords: Any) -> Any:
         """Stand in for the calls that take no time."""
 
-    new_cache = add = expect = first_difference = _nothing
+    new_cache = add = expect = first_difference = make_locked = locked_address = can_lock = _nothing
     begin_call = end_call = release = apply_host_budget = close = _nothing
 
 

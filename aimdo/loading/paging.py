@@ -11,7 +11,7 @@ from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.core.lock import setting_up
 from aimdo.loading.weights import Load
-from aimdo.models import adoption, pageable, patches
+from aimdo.models import adoption, capture, pageable, patches
 from aimdo.models.conversion import Placement
 from aimdo.models.internals import convert_tensors, without_torch_function
 from aimdo.models.slots import Role, slots_of
@@ -28,14 +28,21 @@ log = logging.getLogger("aimdo")
 
 
 def weight_sizes(module: nn.Module) -> list[int]:
-    """Return the size of each weight that a module has, or will have on any device."""
-    sizes = [weight.aimdo_use.weight.encoding.region_bytes for weight in offloaded_weights(module)]
+    """Return the size of each weight that a module has, or will have on any device. Tables need not fit."""
+    tables = pageable.embedding_tables(module)
+    sizes = [
+        each.aimdo_use.weight.encoding.region_bytes for each in offloaded_weights(module) if id(each) not in tables
+    ]
     with without_torch_function():
         choice = pageable.Choice(slots_of(module), runs_on_cpu=False)
         for group in choice.groups():
             tensors = [slot.tensor for slot in group]
             is_optional = all(slot.role in (Role.BUFFER, Role.ATTRIBUTE) for slot in group)
-            if not (is_optional or any(map(pageable.may_change_on_arrival, tensors))):
+            if not (
+                is_optional
+                or all(id(each) in tables for each in tensors)
+                or any(map(pageable.may_change_on_arrival, tensors))
+            ):
                 sizes.append(skew_of(tensors) + len(span(tensors)))
         return sizes + [sum(map(extent, leaves(group[0].tensor))) for group in choice.wrappers()]
 
@@ -58,7 +65,11 @@ def page(module: nn.Module, name: str, opened: OpenDevice, load: Load | None, lo
         if load:
             load.apply(model)
         adoption.page_tensors(model, lambda: slots_of(module), locate)
+        for table in pageable.embedding_tables(module).values():
+            if isinstance(table, WeightTensor) and table.aimdo_use.weight.model is model:
+                model.note_table(table.aimdo_use.weight)
         model.lay_out()
+        capture.watch(models)
     patches.patch(module, locate)
     with outside_inference_mode():
         convert_tensors(module, Placement(device))  # the small parameters and buffers

@@ -15,7 +15,7 @@ from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.loading import huggingface, llama_cpp, quantized, scales
 from aimdo.models.internals import as_parameter, buffers_of
-from aimdo.models.pageable import LARGEST_TABLE, is_pageable, recurrent_parameters
+from aimdo.models.pageable import LARGEST_TABLE, embedding_tables, is_pageable, recurrent_parameters
 from aimdo.models.subclasses import offloaded_weights
 from aimdo.models.tensor import WeightTensor, become
 from aimdo.models.weight import adopt
@@ -52,8 +52,10 @@ class Load:
         self._old_buffers: list[tuple[dict[str, Any], str, Tensor]] = []
 
     def sizes(self) -> list[int]:
-        """Return how many bytes each weight that stays in files takes on the device."""
-        return [each.file_bytes if isinstance(each, Encoded) else each.nbytes for _, each in self.stored.values()]
+        """Return how many bytes each weight that stays in files takes on the device. Tables need not fit."""
+        tables = embedding_tables(self._module)
+        needed = [each for tensor, each in self.stored.values() if id(tensor) not in tables]
+        return [each.file_bytes if isinstance(each, Encoded) else each.nbytes for each in needed]
 
     def apply(self, model: PagedModel) -> None:
         def swap(parameter: Tensor, other: Tensor) -> None:

@@ -10,6 +10,7 @@ import torch
 from aimdo.backends.tensors import outside_inference_mode, tensor_at
 from aimdo.core.last_users import ANY_STREAM
 from aimdo.errors import NoRoom
+from aimdo.models import capture
 from aimdo.models.weight import TensorUse, TensorWeight
 from aimdo.streaming.events import listener_of
 from aimdo.streaming.source import upload
@@ -29,6 +30,11 @@ def run(
     No weight may be in `uses` twice. `work` may add to `written`, after a `before_edit`.
     """
     streamer, has_begun = uses[0].weight.model.streamer, False
+    if graph := capture.active and capture.current(uses[0].weight.model):
+        for weight in written:
+            raise RuntimeError(f"{weight.name!r} is offloaded, and a CUDA graph cannot edit it. Do that outside.")
+        with streamer.lock:
+            return graph.run(uses, work)
 
     def work_and_write_back(streamed: list[int]) -> T:
         nonlocal has_begun
@@ -75,6 +81,8 @@ def run(
 def read(use: TensorUse, work: Callable[[list[int]], T]) -> T:
     """Do as `run` for a layer that only reads one weight, in less time. Call this with the streamer's lock."""
     model = use.weight.model
+    if capture.active:
+        return run([use], work, as_layer=True)
     try:
         if not (pins := model.pin(use, True)):
             return stream([use], work)
@@ -116,16 +124,6 @@ def hold(weight: TensorWeight) -> int:
                 model.streamer.recover([use])
                 raise
         return model.held[weight][0]
-
-
-def let_go(weight: TensorWeight) -> None:
-    """End a `hold` before the call does."""
-    model = weight.model
-    with model.streamer.lock:
-        if weight.kept_pins:
-            weight.kept_pins.unpin()
-        weight.kept_pins = None
-        model.held.pop(weight, None)
 
 
 def copy_of(weight: TensorWeight) -> torch.Tensor:

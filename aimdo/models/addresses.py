@@ -163,7 +163,7 @@ def _drop(thread: int, is_over: Callable[[_Claim], bool]) -> None:
             if all(other.address != claim.address for other in others):
                 _keep_writes(claim)
                 if claim.copy is None:
-                    access.let_go(weight)
+                    weight.model.let_go(weight)
 
 
 def _keep_writes(claim: _Claim) -> None:

@@ -1,63 +1,61 @@
 """Weights under `torch.compile`.
 
-To the compiler a `WeightTensor` is a wrapper around its *key*: a tiny CPU tensor that says which weight it
-is. The key is an input of the graph, so one graph serves every block, and no eviction can outdate it.
+To the compiler a `WeightTensor` is a wrapper around its *key* (keys.py). The key is an input of the graph, so one
+graph serves every block, and no eviction can outdate it.
 
 While the graph is traced, a weight has only its key and a geometry. Views change the geometry. A matmul or a
 lookup becomes the opaque operator `aimdo::apply`, which faults the weight when the graph runs. Anything else
-works on a copy, from `aimdo::fetch`. Autograd is traced above all this, so what it saves is the key.
+works on a copy, from `aimdo::fetch`. Autograd is traced above all this, so what it saves is the key. For
+inductor, matmuls become opaque only at the end (inductor.py).
+
+For a model that CUDA graphs cannot hold, each operator has a twin that runs *eagerly*, between the graphs.
 """
 
 import ast
 import functools
-import weakref
 from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from aimdo.models.internals import make_wrapper_subclass, run_composite, set_flags
+from aimdo.models import inductor
+from aimdo.models.internals import grouped_mm, make_wrapper_subclass, run_composite, set_flags
+from aimdo.models.keys import Signature, weight_of
 from aimdo.models.spans import Geometry
 from aimdo.models.view import WeightView
-from aimdo.models.weight import TensorWeight
 from aimdo.models.writes import written_arguments
 
+FORMAT = 2
+"""Raise this with any change to what a graph looks like, or the compiler's cache would bring back old ones."""
+
 aten = torch.ops.aten
-_OPAQUE = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.embedding.default)
+_OPAQUE = {aten.mm.default, aten.addmm.default, aten.bmm.default, grouped_mm.default}
+_OPAQUE |= {aten.embedding.default, aten.index.Tensor, aten.index_select.default}
 _TENSOR, _WEIGHT = "tensor", "weight"
-_by_key: weakref.WeakValueDictionary[int, TensorWeight] = weakref.WeakValueDictionary()
 _parse = functools.lru_cache(maxsize=4096)(ast.literal_eval)
 _library = torch.library.Library("aimdo", "DEF")
 
 
-def make_key(tensor: WeightView) -> torch.Tensor:
-    weight = tensor.aimdo_use.weight
-    _by_key[id(weight)] = weight
-    with _disable_current_modes(), torch.inference_mode(False):
-        return torch.tensor([id(weight)], device="cpu")
-
-
 def _find(kind: type[WeightView], key: torch.Tensor, geometry: Geometry) -> WeightView:
-    (number,) = key.tolist()
-    if (weight := _by_key.get(number)) is None:
-        raise RuntimeError("a compiled graph uses a weight that is no longer offloaded. Call the model again.")
+    weight = weight_of(key)
     if geometry not in weight.compiled_views:
         weight.compiled_views[geometry] = kind(weight, geometry.meta())
     return cast(WeightView, weight.compiled_views[geometry])
 
 
-def unflatten(kind: type[WeightView], key: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+def unflatten(kind: type[WeightView], key: torch.Tensor, signature: Signature) -> torch.Tensor:
     if type(key) is torch.Tensor and not (key.is_meta or is_fake(key)):  # a graph returns a view of a weight
-        found = _find(kind, key, geometry)
+        found = _find(kind, key, signature.geometry)
         return found.view_of_weight(found.aimdo_meta)
-    return _traced(kind, key, geometry)
+    return _traced(kind, key, signature)
 
 
 def register(kind: type[WeightView]) -> None:
-    """Define the two operators, for weights of the class `kind`. Their `text` is a `repr` of Python values."""
+    """Define the operators, for weights of the class `kind`. Their `text` is a `repr` of Python values."""
 
     def apply(key: torch.Tensor, tensors: Sequence[torch.Tensor], text: str) -> torch.Tensor:
         return _call(text, tensors, _find(kind, key, Geometry(*_parse(text)[1])))
@@ -65,20 +63,57 @@ def register(kind: type[WeightView]) -> None:
     def fetch(key: torch.Tensor, text: str) -> torch.Tensor:
         return _fetch_fake(key, text).copy_(_find(kind, key, Geometry(*_parse(text))))
 
-    for schema, kernel, fake in (
-        ("apply(Tensor key, Tensor[] tensors, str text) -> Tensor", apply, _apply_fake),
-        ("fetch(Tensor key, str text) -> Tensor", fetch, _fetch_fake),
+    def positions(ids: torch.Tensor) -> torch.Tensor:
+        return torch.arange(ids.numel(), dtype=ids.dtype, device=ids.device).view(ids.shape)
+
+    exact, unsafe = [torch.Tag.needs_exact_strides], [torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe]
+    for schema, kernel, fake, tags in (
+        ("apply(Tensor key, Tensor[] tensors, str text) -> Tensor", apply, _apply_fake, exact),
+        ("apply_eagerly(Tensor key, Tensor[] tensors, str text) -> Tensor", apply, _apply_fake, unsafe),
+        ("fetch(Tensor key, str text) -> Tensor", fetch, _fetch_fake, exact),
+        ("fetch_eagerly(Tensor key, str text) -> Tensor", fetch, _fetch_fake, unsafe),
+        ("positions(Tensor ids) -> Tensor", positions, lambda ids: ids.new_empty(ids.shape), exact),
     ):
-        name = _library.define(schema, tags=[torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides])
+        name = _library.define(schema, tags=tags)
         _library.impl(name, kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(f"aimdo::{name}", fake, lib=_library)
+
+
+def _describe(func: Any, args: Any, kwargs: Any, weight: object, geometry: object) -> tuple[list[Any], str] | None:
+    """Return the other tensors of a call, and the text for `aimdo::apply`, if the rest of it is constant."""
+    tensors: list[Any] = []
+
+    def mark(value: Any) -> Any:
+        if value is not weight and isinstance(value, torch.Tensor | Node):
+            tensors.append(value)
+            return _TENSOR
+        return _WEIGHT if value is weight else [*map(mark, value)] if isinstance(value, list | tuple) else value
+
+    marks = mark(args), {name: mark(value) for name, value in kwargs.items()}
+    is_constant = all(
+        x is None or type(x) in (bool, int, float) or x in (_TENSOR, _WEIGHT) for x in tree_leaves(marks)
+    )
+    values = [each.meta.get("val") if isinstance(each, Node) else each for each in tensors]
+    has_no_mask = all(isinstance(x, torch.Tensor) and x.dtype not in (torch.bool, torch.uint8) for x in values)
+    return (tensors, repr((func.name(), geometry, *marks))) if is_constant and has_no_mask else None
+
+
+@functools.cache
+def _operator(name: str) -> Any:
+    namespace, packet, *overload = name.replace("::", ".").split(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload[0] if overload else "default")
 
 
 def _call(text: str, tensors: Sequence[torch.Tensor], weight: torch.Tensor) -> torch.Tensor:
     name, _, args, kwargs = _parse(text)
     rest = iter(tensors)
-    args = [weight if arg == _WEIGHT else next(rest) if arg == _TENSOR else arg for arg in args]
-    return cast(torch.Tensor, getattr(aten, name).default(*args, **kwargs).contiguous())
+
+    def fill(mark: Any) -> Any:
+        if type(mark) is list:
+            return [*map(fill, mark)]
+        return weight if mark == _WEIGHT else next(rest) if mark == _TENSOR else mark
+
+    return cast(torch.Tensor, _operator(name)(*fill(args), **{k: fill(v) for k, v in kwargs.items()}).contiguous())
 
 
 def _apply_fake(key: torch.Tensor, tensors: Sequence[torch.Tensor], text: str) -> torch.Tensor:
@@ -92,24 +127,44 @@ def _fetch_fake(key: torch.Tensor, text: str) -> torch.Tensor:
     return torch.empty_like(geometry.meta(), device=geometry.device)
 
 
-def _traced(kind: type[WeightView], key: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+def _traced(kind: type[WeightView], key: torch.Tensor, signature: Signature) -> torch.Tensor:
     """Return a weight for the compiler to trace, which insists on the class that the graph's input will have."""
-    device, dtype, shape, strides, offset, is_conj, is_neg = geometry
+    device, dtype, shape, strides, offset, is_conj, is_neg = signature.geometry
     tensor: Any = make_wrapper_subclass(kind, shape, strides, offset, dtype=getattr(torch, dtype), device=device)
-    tensor.aimdo_key, tensor.aimdo_traced = key, geometry
+    tensor.aimdo_key, tensor.aimdo_traced = key, signature
     return set_flags(tensor, is_conj, is_neg)
 
 
 def _trace_view(tensor: Any, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    kind, key, (geometry, can_capture) = tensor.aimdo_class, tensor.aimdo_key, tensor.aimdo_traced
     with _disable_current_modes():
-        metas = func(tensor.aimdo_traced.meta(), *args, **kwargs)
-    kind, key = tensor.aimdo_class, tensor.aimdo_key
+        metas = func(geometry.meta(), *args, **kwargs)
     alias = aten.alias if _get_current_dispatch_mode() else lambda key: key  # `_make_subclass` puts modes aside
-    return tree_map(lambda meta: _traced(kind, alias(key), Geometry.of(meta, tensor.device)), metas)
+    return tree_map(
+        lambda x: _traced(kind, alias(key), Signature(Geometry.of(x, tensor.device), can_capture)), metas
+    )
+
+
+def _ours(name: str, can_capture: bool) -> Any:
+    return getattr(torch.ops.aimdo, name if can_capture else f"{name}_eagerly").default
 
 
 def _trace_fetch(tensor: Any) -> Any:
-    return torch.ops.aimdo.fetch(tensor.aimdo_key, repr(tuple(tensor.aimdo_traced)))
+    geometry, can_capture = tensor.aimdo_traced
+    return _ours("fetch", can_capture)(tensor.aimdo_key, repr(tuple(geometry)))
+
+
+def _is_fetch(target: object) -> bool:
+    return target in (_ours("fetch", True), _ours("fetch", False))
+
+
+def _fold(graph: Graph, node: Node, fetch: Node) -> Node | None:
+    key, text = fetch.args
+    call = _describe(node.target, node.args, node.kwargs, fetch, _parse(str(text)))
+    if call is None or not node.meta["val"].is_contiguous():
+        return None
+    apply = _ours("apply", fetch.target is _ours("fetch", True))
+    return graph.call_function(apply, (key, *call))
 
 
 def trace(func: Any, args: Sequence[Any], kwargs: dict[str, Any], weights: list[Any]) -> Any:
@@ -127,10 +182,11 @@ def trace(func: Any, args: Sequence[Any], kwargs: dict[str, Any], weights: list[
             f"{func} edits an offloaded weight. Do that outside torch.compile. If it is a buffer that each call "
             "writes, call the model twice before you compile it."
         )
-    if func in _OPAQUE and len(weights) == 1 and is_static:
-        marks = [_WEIGHT if x is weights[0] else _TENSOR if isinstance(x, torch.Tensor) else x for x in args]
-        tensors = [x for x in args if isinstance(x, torch.Tensor) and x is not weights[0]]
-        text = repr((func.overloadpacket.__name__, tuple(weights[0].aimdo_traced), marks, kwargs))
-        return torch.ops.aimdo.apply(weights[0].aimdo_key, tensors, text)
+    if inductor.is_compiling_for_inference():
+        inductor.install(_is_fetch, _fold)
+    elif func in _OPAQUE and len(weights) == 1 and is_static:
+        geometry, can_capture = weights[0].aimdo_traced
+        if call := _describe(func, args, kwargs, weights[0], tuple(geometry)):
+            return _ours("apply", can_capture)(weights[0].aimdo_key, *call)
     args, kwargs = tree_map_only(WeightView, _trace_fetch, (args, kwargs))
     return func(*args, **kwargs)

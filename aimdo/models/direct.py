@@ -10,6 +10,7 @@ right before the weights are unpinned.
 
 import functools
 import gc
+import weakref
 from collections.abc import Callable, Sequence
 from sys import getrefcount
 from typing import Any, cast
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.backends.tensors import outside_inference_mode, tensor_at, version_of
 from aimdo.core.last_users import ANY_STREAM
-from aimdo.models import access, caches
+from aimdo.models import access, caches, capture
 from aimdo.models.exchange import become
 from aimdo.models.internals import has_storage, make_subclass, storage_id, storage_users, without_torch_function
 from aimdo.models.kinds import derive, kind_of
@@ -46,16 +47,21 @@ def _stand_in_class(kind: type[Tensor]) -> type[Tensor]:
 
 
 class _Entry:
-    """A slot, and what it had when the layer was observed."""
+    """A slot, and what it had when the layer was observed. `on_change` is called once that has gone."""
 
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: Slot, on_change: Callable[[object], None]) -> None:
         holder = slot.holder
         is_in_dict = isinstance(holder, Attributes) and slot.key in getattr(holder.owner, "__dict__", ())
         self.holder, self.key = vars(holder.owner) if is_in_dict else holder, slot.key
-        self.tensor = cast(WeightView, slot.tensor)
-        self.meta, self.weight = self.tensor.aimdo_meta, self.tensor.aimdo_use.weight
-        self.start = self.tensor.aimdo_use.start
-        self.mark = self.tensor._device_tensors  # a new one says that device tensors made earlier are outdated
+        tensor = cast(WeightView, slot.tensor)
+        self.meta, self.weight, self.start = tensor.aimdo_meta, tensor.aimdo_use.weight, tensor.aimdo_use.start
+        self.reference = weakref.ref(tensor, on_change)
+        self.mark = weakref.ref(tensor._device_tensors, on_change)  # it goes when device tensors are outdated
+
+    @property
+    def tensor(self) -> WeightView:
+        """Return the paged tensor, which whoever runs the layer keeps alive."""
+        return self.reference()  # type: ignore[return-value]
 
 
 class _StandIns:
@@ -94,7 +100,7 @@ class _StandIns:
         for entry, stand_in in self._pairs:
             try:
                 if entry.holder[entry.key] is stand_in:
-                    entry.holder[entry.key] = entry.tensor
+                    entry.holder[entry.key] = entry.reference()
                 else:
                     is_as_before = False
             except (LookupError, AttributeError):
@@ -141,8 +147,13 @@ class _StandIns:
 class DirectCall:
     """The slots of one layer. Its callers hold the streamer's lock."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self._entries = [_Entry(slot) for slot in slots]
+    def __init__(self, slots: Sequence[Slot], on_change: Callable[[object], None], *, is_shortcut: bool) -> None:
+        """It keeps the weights alive, so drop it when `on_change` says that a slot's tensor is no longer on one.
+
+        If it `is_shortcut`, dispatch serves the layer as well, and this is for speed while all is resident.
+        """
+        self._is_shortcut = is_shortcut
+        self._entries = [_Entry(slot, on_change) for slot in slots]
         by_weight: dict[TensorWeight, list[_Entry]] = {}
         for entry in self._entries:
             by_weight.setdefault(entry.weight, []).append(entry)
@@ -152,16 +163,23 @@ class DirectCall:
         self.has_begun = False  # the latest call got as far as the layer
         self.was_surprised = False
 
-    def is_current(self) -> bool:
-        """Return whether the slots have the same tensors, on the same weights."""
+    def is_of_use(self) -> bool:
+        if not self._is_shortcut:
+            return True
+        is_resident = all([(region := use.weight.region) and region.resident for use in self._uses])  # noqa: C419
+        return is_resident and self.model.device.has_silent_hits and not capture.active
+
+    def current_tensors(self) -> list[Tensor]:
+        """Return the slots' tensors if they are the same, on the same weights. Keep them alive through `run`."""
+        tensors = []
         try:
             for entry in self._entries:
-                tensor = entry.tensor
-                if entry.holder[entry.key] is not tensor or tensor._device_tensors is not entry.mark:
-                    return False
+                tensors.append(tensor := entry.holder[entry.key])
+                if tensor is not entry.reference() or tensor._device_tensors is not entry.mark():
+                    return []
         except (LookupError, AttributeError):
-            return False
-        return not self.was_surprised
+            return []
+        return [] if self.was_surprised else tensors
 
     def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def work(addresses: list[int]) -> Any:

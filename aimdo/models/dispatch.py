@@ -16,9 +16,8 @@ from torch import DispatchKey as Key
 from torch import Tensor
 
 from aimdo.backends.tensors import tensor_at, version_of
-from aimdo.models import access, caches, compile, kernel_state
+from aimdo.models import access, caches, compile, experts, kernel_state
 from aimdo.models.exchange import with_kind
-from aimdo.models.experts import PICKERS
 from aimdo.models.internals import backward_pass_id, has_storage, run_composite, storage_id, to_copy
 from aimdo.models.kinds import PLAIN_TYPES, kind_under_construction
 from aimdo.models.observation import observed
@@ -31,7 +30,7 @@ from aimdo.streaming.weight import Use
 aten = torch.ops.aten
 _OWN_KERNELS = Key.CPU, Key.CUDA, Key.CompositeExplicitAutograd, Key.ADInplaceOrView
 _SPECIAL = {
-    *(*PICKERS, aten.record_stream.default, aten.is_set_to.default, aten.copy_.default, to_copy.default),
+    *(aten.record_stream.default, aten.is_set_to.default, aten.copy_.default, to_copy.default),
     *(aten.as_strided_copy.default, aten.as_strided_copy.out, aten.as_strided_scatter.default),
 }
 _FOR_EACH = "_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"  # an optimizer's, on lists of tensors
@@ -53,7 +52,9 @@ class _Traits:
         self.is_only_composite = self.is_composite and not (self.is_custom or any(map(has_kernel, _OWN_KERNELS)))
         self.reshapes_in_place = torch.Tag.inplace_view in func.tags
         self.is_collective = func.namespace == "c10d"
-        self.is_special = func.is_view or self.reshapes_in_place or self.is_collective or func in _SPECIAL
+        self.picker = experts.PICKERS.get(func.name())
+        is_unusual = func.is_view or self.reshapes_in_place or self.is_collective
+        self.is_special = is_unusual or func in _SPECIAL or self.picker is not None
         self.is_for_each = func.__name__.startswith(_FOR_EACH) and func.overloadpacket.__name__.endswith("_")
         self.channels = MATMULS.get(func.overloadpacket)
 
@@ -151,6 +152,12 @@ class Operation:
         """Run an operator that may need no device memory, as a view does, or that needs care of its own."""
         func, args, kwargs, traits = self._func, self._args, self._kwargs, self._traits
         first = args[0] if args and isinstance(args[0], WeightView) else None
+        if (
+            traits.picker
+            and len(self.weights) == 1
+            and (picked := traits.picker(func, *args, **kwargs)) is not None
+        ):
+            return picked
         if traits.is_view:
             if traits.is_composite:  # such as `reshape` or `to`, which may view or copy: let torch decide
                 return run_composite(func, *args, **kwargs)
@@ -175,8 +182,6 @@ class Operation:
             return aten.alias_copy(aten.as_strided(*args).clone(memory_format=torch.contiguous_format), **kwargs)
         if func is aten.as_strided_scatter.default and first is not None and len(args) > 4:
             self._args = (*args[:4], args[4] - args[0].storage_offset())
-        if func in PICKERS and (picked := PICKERS[func](*args, **kwargs)) is not None:
-            return picked
         # A send or a receive cannot be waited for, because the peer may first need what the program does next.
         if traits.is_collective and func.__name__.startswith("send."):
             return func([tensor.clone() for tensor in args[0]], *args[1:], **kwargs)
@@ -265,7 +270,7 @@ class Operation:
             weight, start, stop = use
             may_be_slice = stop - start < weight.stop and (channels is not None or weight.model.callers)
             if may_be_slice and any(tensor.aimdo_use.weight is weight and tensor.ndim > 1 for tensor in tensors):
-                weight.model.cut_if_sliced(use)
+                experts.cut_unless_all_fits(use)
 
         # Another library's operator, or its tensor subclass, may read a weight on a stream of its own.
         is_foreign = self._traits.is_custom or not self._are_plain()

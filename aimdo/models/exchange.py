@@ -29,6 +29,8 @@ def become(parameter: torch.Tensor, other: torch.Tensor) -> None:
     for tensor in parameter, other:
         if isinstance(tensor, WeightView):
             note_view(tensor)
+    if isinstance(other, WeightView):
+        other.drop_device_tensors()
 
 
 def _exchange(parameter: torch.Tensor, other: torch.Tensor) -> None:

@@ -1,77 +1,131 @@
-"""Run the operations that pick experts from a stack of them, so that only the picked ones are uploaded."""
+"""Run the operations that pick experts from a stack of them, so that only the picked ones cross the link.
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+Where it can, a kernel gathers them, and the policy hears of them when the model's call ends. Otherwise the host
+waits for the picks, and faults each. Either way the bits are torch's own, because the same values go into the same
+matmul.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from aimdo.models.internals import grouped_mm
+from aimdo.backends.tensors import tensor_at
+from aimdo.kernels.gather import Gather, How, has_kernel
+from aimdo.models import access, capture, gathering, lookups
 from aimdo.models.view import WeightView
+from aimdo.models.weight import TensorUse, TensorWeight
+from aimdo.streaming.model import PagedModel
+from aimdo.streaming.slices import is_new_slice
 from aimdo.streaming.weight import Use
 
-aten = torch.ops.aten
 
-
-def _is_partly_absent(stack: WeightView) -> bool:
-    """Return whether `stack` is a whole weight of equal slices, not all resident. If so, each gets a region."""
-    weight, start, stop = stack.aimdo_use
-    if stack.ndim != 3 or stop - start != weight.stop or stack.stride(0) * len(stack) != stack.numel():
+def _is_stack(stack: Any) -> bool:
+    """Return whether a tensor is a whole weight of equal slices, each of which can have a region."""
+    if not isinstance(stack, WeightView) or stack.ndim != 3 or stack.is_conj() or stack.is_neg():
         return False
-    if all(each.region and each.region.resident and each.signature for each in weight.places):
+    (weight, start, stop), count = stack.aimdo_use, stack.size(0)
+    if stop - start != weight.stop or stop - start != stack.nbytes or stack.stride(0) * count != stack.numel():
         return False
-    weight.model.cut_if_sliced(Use(weight, 0, weight.stop // len(stack)))
-    return len(weight.slices) == len(stack)
+    return len(weight.slices) == count or is_new_slice(Use(weight, 0, weight.stop // count))
 
 
-def _consecutive(numbers: Sequence[int]) -> Iterator[slice]:
-    for _, run in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
-        members = [number for _, number in run]
-        yield slice(members[0], members[-1] + 1)
+def _is_resident(weight: TensorWeight) -> bool:
+    return all([(region := each.region) and region.resident and each.signature for each in weight.places])  # noqa: C419
 
 
-def _gather(stack: WeightView, picks: Any) -> torch.Tensor | None:
-    if type(picks) is not torch.Tensor or picks.dtype not in (torch.int32, torch.int64):
+def _stays_whole(model: PagedModel) -> bool:
+    """Return whether stacks are better kept whole. One region is quicker than many, if a GPU has room for all."""
+    device = model.device
+    is_gpu = device.name != "cpu" or has_kernel(device.backend)
+    return is_gpu and not device.is_observed and model.fits()
+
+
+def cut_unless_all_fits(use: TensorUse) -> None:
+    """Give each slice of a weight a region, if `use` is one of them."""
+    model = use.weight.model
+    if is_new_slice(use) and not (_stays_whole(model) or (capture.active and capture.current(model))):
+        model.cut_if_sliced(use)
+
+
+def _gathered(stack: WeightView, gather: Gather, make: Callable[[], Tensor]) -> Tensor | None:
+    """Return a tensor from `make` with the picked experts in it, or `None` if the whole stack serves better."""
+    weight, size = stack.aimdo_use.weight, gather.size
+    model, device = weight.model, weight.model.device
+    model.note_routing()
+    if graph := capture.active and capture.current(model):
+        is_needed = gather.how is How.PICKS or not model.fits()
+        if not (is_needed and gathering.is_plain(weight) and graph.can_gather(weight)):
+            return None
+        graph.gather(weight, gather, (out := make()).data_ptr())
+        return out
+
+    is_late = gathering.can_launch(weight) and not (device.listener or device.policy.prefetches)
+    is_quicker = is_late and weight.slices and gather.how is How.PICKS  # than a pin on each slice
+    if not (is_quicker or device.is_observed) and (_is_resident(weight) or _stays_whole(model)):
         return None
-    if not (stack.is_contiguous() and picks.is_contiguous() and _is_partly_absent(stack)):
+    model.cut_if_sliced(Use(weight, 0, size))
+    if len(weight.slices) != gather.parts:
         return None
-    rows: dict[int, list[int]] = {}
-    for row, pick in enumerate(picks.flatten().tolist()):
-        rows.setdefault(pick, []).append(row)
-    output = torch.empty((picks.numel(), *stack.shape[1:]), dtype=stack.dtype, device=stack.device)
-    for pick, (first, *others) in rows.items():
-        output[first].copy_(stack[pick])
-        if others:
-            output[others] = output[first].clone()
-    return output.view(*picks.shape, *stack.shape[1:])
+    out = make()
+    if not (is_late and gathering.launch(weight, gather, out)):
+        rows = out.as_strided([gather.slots, size // out.itemsize], [size // out.itemsize, 1]).view(torch.uint8)
+        gather.in_torch(functools.partial(_read, weight, size), rows)
+    return out
 
 
-def _index(stack: WeightView, indices: Sequence[Any]) -> torch.Tensor | None:
-    return _gather(stack, indices[0]) if len(indices) == 1 else None
+def _read(weight: TensorWeight, size: int, number: int, target: Tensor) -> None:
+    use = Use(weight, number * size, (number + 1) * size)
+    access.run([use], lambda at: target.copy_(tensor_at(target.device, at[0], size, torch.uint8, [size])))
 
 
-def _index_select(stack: WeightView, dim: int, picks: torch.Tensor) -> torch.Tensor | None:
-    return _gather(stack, picks) if dim == 0 and picks.ndim == 1 else None
+def _pick(stack: Any, picks: Any, *, wraps: bool) -> Tensor | None:
+    if not (isinstance(stack, WeightView) and stack.is_contiguous() and gathering.are_indices(picks, stack)):
+        return None
+    if stack.ndim == 2:
+        return lookups.look_up(stack, picks, wraps=wraps)
+    if not (picks.numel() and picks.is_contiguous() and _is_stack(stack)):
+        return None
+    count, *shape = stack.shape
+    make = functools.partial(torch.empty, [*picks.shape, *shape], dtype=stack.dtype, device=stack.device)
+    return _gathered(stack, Gather(How.PICKS, picks, count, stack.nbytes // count, wraps), make)
 
 
-def _grouped_matmul(rows: torch.Tensor, stack: Any, offs: Any = None, *more: Any, **named: Any) -> Any:
+def _index(func: Any, stack: Any, indices: Sequence[Any]) -> Tensor | None:
+    if len(indices) != 1 or type(picks := indices[0]) is not Tensor or not picks.is_contiguous():
+        return None
+    return _pick(stack, picks.to(stack.device) if picks.is_cpu else picks, wraps=True)
+
+
+def _index_select(func: Any, stack: Any, dim: int, picks: Tensor) -> Tensor | None:
+    return _pick(stack, picks, wraps=False) if dim == 0 and picks.ndim == 1 else None
+
+
+def _embedding(func: Any, table: Any, ids: Tensor, *for_gradients: object) -> Tensor | None:
+    return _pick(table, ids, wraps=False) if table.ndim == 2 else None
+
+
+def _grouped_matmul(func: Any, rows: Tensor, stack: Any, offs: Any = None, *more: Any, **named: Any) -> Any:
     """Multiply by a stack in which only the busy experts are set. Its usual shape gives the usual bits."""
-    is_routed = isinstance(stack, WeightView) and rows.ndim == 2 and type(offs) is torch.Tensor
-    if not (is_routed and _is_partly_absent(stack)):
+    if not (_is_stack(stack) and rows.ndim == 2 and gathering.are_indices(offs, stack)):
         return None
-    ends = offs.tolist()
-    busy = [number for number, (start, stop) in enumerate(zip([0, *ends], ends, strict=False)) if stop > start]
-    if len(ends) != len(stack) or len(busy) == len(stack):
+    if offs.shape != stack.shape[:1] or not offs.is_contiguous() or offs.device != stack.device:
         return None
-    sparse = torch.empty_strided(stack.shape, stack.stride(), dtype=stack.dtype, device=stack.device)
-    for run in _consecutive(busy):
-        sparse[run].copy_(stack[run])
-    return grouped_mm(rows, sparse, offs, *more, **named)
+    make = functools.partial(
+        torch.empty_strided, stack.shape, stack.stride(), dtype=stack.dtype, device=stack.device
+    )
+    sparse = _gathered(stack, Gather(How.ENDS, offs, len(offs), stack.nbytes // len(offs)), make)
+    return None if sparse is None else func(rows, sparse, offs, *more, **named)
 
 
-# Each takes the operation's arguments and returns its result, or `None` to have it run on the whole weight.
-PICKERS: dict[Any, Callable[..., torch.Tensor | None]] = {
-    aten.index.Tensor: _index,
-    aten.index_select.default: _index_select,
-    grouped_mm.default: _grouped_matmul,
+# By the name of an operator. Each takes it and its arguments, and returns its result, or `None` to have it run on
+# the whole weight.
+PICKERS: dict[str, Callable[..., Tensor | None]] = {
+    "aten::index.Tensor": _index,
+    "aten::index_select": _index_select,
+    "aten::embedding": _embedding,
+    "aten::_grouped_mm": _grouped_matmul,
+    "transformers::grouped_mm_fallback": _grouped_matmul,
 }

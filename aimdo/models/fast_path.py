@@ -23,7 +23,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from aimdo.backends.dynamo import never_compiled
-from aimdo.models import access
+from aimdo.models import access, capture, gathering, lookups
 from aimdo.models.hits import hit_for
 from aimdo.models.internals import has_function_mode
 from aimdo.models.kernel_state import without_cast_cache
@@ -85,6 +85,7 @@ def forward(layer: Any, input: Tensor) -> Any:
         or _len_torch_dispatch_stack()
         or (_len_torch_function_stack() and has_function_mode())
         or forward_ad._current_level >= 0
+        or capture.active
         # This one edits the weight.
         or (kind is nn.Embedding and layer.max_norm is not None)
     ):
@@ -119,6 +120,9 @@ def _fault_and_run(layer: Any, input: Tensor, tensor: WeightTensor) -> Any:
     with streamer.lock:
         if type(tensor) is not WeightTensor or tensor.aimdo_use is not use:  # or has converted it
             return forward(layer, input)
+        is_lookup = function is _embedding and tensor.is_contiguous() and gathering.are_indices(input, tensor)
+        if is_lookup and tensor.ndim == 2 and (rows := lookups.look_up(tensor, input)) is not None:
+            return rows
         try:
             if pins := model.pin(use, True):
                 address = streamer.address(use, pins.address)  # which may own the memory

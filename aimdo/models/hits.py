@@ -34,7 +34,7 @@ class Hit:
         device, region = self._device, self.region
         with device.mutex:
             if not (
-                region.is_fast_hit
+                region.resident
                 and region.signature == self._signature == self._weight.signature
                 and device.has_silent_hits
                 and self._host._version == self._version
@@ -43,6 +43,8 @@ class Hit:
                 and monotonic() < self._budget.trusted_until
             ):
                 return False
+            if not region.is_fast_hit:
+                region.mark_stale()
             region.last_used = device.faults = device.faults + 1
             region.uses += 1
             region.pins += 1

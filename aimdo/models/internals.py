@@ -2,6 +2,7 @@
 
 # ruff: noqa: SLF001  (each name below says why no public call serves)
 
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -58,6 +59,12 @@ can_assign_data = torch.ops.aten._has_compatible_shallow_copy_type.default
 def has_function_mode() -> bool:
     """Return whether one is active, other than that of `torch.set_default_device`, which looks at no tensor."""
     return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+
+
+def is_called_from(module: str | None = None, function: str | None = None) -> bool:
+    """Return whether a module or a function is among the callers. The compiler does not say what it is doing."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(module == each.f_globals.get("__name__", "") or function == each.f_code.co_name for each in frames)
 
 
 def has_dual_level() -> bool:

@@ -1,7 +1,7 @@
 """The `forward` of a layer that does more with its weights than one operation of torch's.
 
-Such are quantized layers, and those that call a Triton kernel or an extension. The first call runs on the paged
-tensors, and is observed. If it has only read whole weights, later calls without grad run on device tensors
+Such are quantized layers, routers, and those that call a Triton kernel or an extension. The first call runs on
+the paged tensors, and is observed. If it has only read weights, later calls without grad run on device tensors
 (direct.py). Any other call goes through dispatch, and ends the addresses that the layer has taken.
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType, FunctionType, MethodType
 from typing import Any
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from aimdo.backends.dynamo import compile_callees_only, never_compiled
-from aimdo.models import addresses, caches
+from aimdo.models import addresses, caches, capture
 from aimdo.models.direct import DirectCall
 from aimdo.models.extensions import Memory, give_in_backward
 from aimdo.models.internals import (
@@ -104,16 +105,30 @@ class Layer:
         self._watched_calls = 0
         self._calls_extension = False
 
+    def drop_direct_call(self) -> None:
+        direct, self._direct = self._direct, None
+        self._setbacks += bool(direct and direct.was_surprised)
+
     def __reduce__(self) -> Any:
         return Layer, (self.replaced, self.has_kinds)
 
+    def _dropper(self) -> Callable[[object], None]:
+        """Return a function that drops the direct call. It refers to this weakly, so that there is no cycle."""
+        reference = weakref.ref(self)
+
+        def drop(gone: object) -> None:
+            if layer := reference():
+                layer.drop_direct_call()
+
+        return drop
+
     @never_compiled
     def call(self, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if (direct := self._direct) and not can_keep_tensors():
+        if (direct := self._direct) and not can_keep_tensors() and direct.is_of_use():
             with direct.model.streamer.lock:
                 callers = direct.model.callers  # another thread's call would find the stand-ins
                 if len(callers) == (threading.get_ident() in callers):
-                    if direct.is_current():
+                    if _alive := direct.current_tensors():
                         try:
                             if is_autocast_on():
                                 return without_cast_cache(direct.run, forward, args, kwargs)
@@ -123,13 +138,12 @@ class Layer:
                                 self._direct = None
                                 raise
                             self._setbacks += 1  # its weights may still fit one at a time
-                    self._setbacks += direct.was_surprised
-                    self._direct = None
+                    self.drop_direct_call()
         return self._call_paged(layer, forward, args, kwargs)
 
     @addresses.calls_a_layer
     def _call_paged(self, layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        may_plan = self._setbacks < _MOST_SETBACKS and not self._direct and not can_keep_tensors()
+        may_plan = self._setbacks < _MOST_SETBACKS and not (self._direct or can_keep_tensors() or capture.active)
         if not (may_plan or self._calls_extension or self._watched_calls < _WATCHED_CALLS):
             try:
                 return forward(*args, **kwargs)
@@ -159,7 +173,7 @@ class Layer:
             give_in_backward(node, tensors + observation.living_views())
         _note_reuse(observation, output)
         if may_plan:
-            self._direct = None if keeps_address else _plan(layer, observation)
+            self._direct = None if keeps_address else _plan(layer, observation, self._dropper())
             self._setbacks += self._direct is None
         return output
 
@@ -179,7 +193,7 @@ def _note_reuse(observation: Observation, output: object) -> None:
             weight.note_matmul(output, -1)
 
 
-def _plan(layer: nn.Module, observation: Observation) -> DirectCall | None:
+def _plan(layer: nn.Module, observation: Observation, on_change: Callable[[object], None]) -> DirectCall | None:
     """Return how to run a layer on device tensors, if the observed call shows that to be safe and of use."""
     used = observation.widest
     if not used or observation.has_edits or len({weight.model for weight in used}) > 1:
@@ -190,15 +204,19 @@ def _plan(layer: nn.Module, observation: Observation) -> DirectCall | None:
         weights = {tensor.aimdo_use.weight for tensor in tensors}
         within = [slot.tensor for child in layer.children() for slot in slots_of(child)]
         may_pick_experts = any(tensor.ndim == 3 for tensor in tensors)
+        is_needed = observation.takes_addresses or (any(map(is_packed, slots)) and not may_pick_experts)
+        is_needed = is_needed and all(used[weight] >= _NEARLY_ALL * weight.stop for weight in weights)
+        is_simple = all(weight.region and not weight.encoding.copy for weight in weights) and not any(
+            map(weights_in, within)
+        )
         is_good = (
-            (observation.takes_addresses or (any(map(is_packed, slots)) and not may_pick_experts))
+            (is_needed or (is_simple and not observation.takes_addresses))
             and weights == used.keys()
-            and all(used[weight] >= _NEARLY_ALL * weight.stop for weight in weights)
             and all(part.aimdo_use.weight in weights for tensor in within for part in weights_in(tensor))
             and all(any(view is tensor for tensor in tensors) for view in observation.living_views())
             and not any(tensor.aimdo_use.start % tensor.itemsize for tensor in tensors)
         )
-        return DirectCall(slots) if is_good else None
+        return DirectCall(slots, on_change, is_shortcut=not is_needed) if is_good else None
 
 
 @compile_callees_only

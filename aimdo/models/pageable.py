@@ -19,6 +19,7 @@ Group = list[Slot]
 
 _SMALL_MATRIX, _SMALL_VECTOR = 16 * KiB, 256 * KiB
 LARGEST_TABLE = MiB
+SMALLEST_LOOKED_UP = 512 * KiB  # a smaller embedding is an ordinary weight
 _HIGHEST_RANK = 256
 _NEGLIGIBLE = 256 * KiB  # no device is short of this, however large a share of a tiny model it is
 
@@ -41,6 +42,21 @@ def worth_paging(tensor: Tensor) -> bool:
 def recurrent_parameters(module: nn.Module) -> set[int]:
     """Return the ids of recurrent layers' parameters. They stay, for cuDNN lays them out in one buffer."""
     return {id(p) for each in module.modules() if isinstance(each, nn.RNNBase) for p in each.parameters()}
+
+
+def embedding_tables(module: nn.Module) -> dict[int, Tensor]:
+    """Return the large parameters that only embedding layers have, by id. Lookups fetch their rows alone."""
+    tables, others = {}, set()
+    with without_torch_function():
+        for each in module.modules():
+            for name, tensor in each.named_parameters(recurse=False):
+                is_table = isinstance(each, nn.Embedding) and name == "weight" and each.max_norm is None
+                is_plain = type(tensor) in PLAIN_TYPES or (isinstance(tensor, WeightView) and not kind_of(tensor))
+                if is_table and is_plain and tensor.is_contiguous() and tensor.nbytes >= SMALLEST_LOOKED_UP:
+                    tables[id(tensor)] = tensor
+                else:
+                    others.add(id(tensor))
+    return {key: tensor for key, tensor in tables.items() if key not in others}
 
 
 def is_pageable(tensor: torch.Tensor, recurrent: set[int]) -> bool:

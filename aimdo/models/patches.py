@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from aimdo.backends.dynamo import compile_callees_only, never_compiled
-from aimdo.models import addresses, adoption, caches, fast_path, layers, pageable, saving
+from aimdo.models import addresses, adoption, caches, capture, fast_path, layers, pageable, saving
 from aimdo.models.conversion import GuardedApply
 from aimdo.models.exchange import with_kind
 from aimdo.models.internals import without_torch_function
@@ -32,13 +32,14 @@ def _compilable(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 never_compiled(PagedModel.begin)
 never_compiled(PagedModel.end)
+never_compiled(capture.current)
 
 
 @compile_callees_only
 def run_step(model: PagedModel, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call `forward` as one step of `model`, unless this thread is within one already."""
     thread = threading.get_ident()
-    if thread in model.callers:
+    if thread in model.callers or (capture.active and capture.current(model)):  # then each replay is a step
         return forward(*args, **kwargs)
     try:
         with model.streamer.lock:

@@ -15,7 +15,7 @@ from torch._C import _disabled_torch_function_impl
 from torch._guards import TracingContext
 
 from aimdo.backends.dynamo import never_compiled
-from aimdo.models import addresses, caches, compile, dispatch_key
+from aimdo.models import addresses, caches, compile, dispatch_key, keys
 from aimdo.models.dispatch import Operation
 from aimdo.models.exchange import become, with_kind
 from aimdo.models.internals import as_parameter, without_torch_function
@@ -52,17 +52,22 @@ class WeightTensor(WeightView):
     ) -> Any:
         return Operation(func, args, kwargs or {}, is_kernel=True).dispatch()
 
-    # `torch.compile` takes it apart, and puts it together again, through these three.
+    # `torch.compile` takes it apart, and puts it together again, through these four.
 
-    aimdo_key = cached_property(compile.make_key)  # type: ignore[assignment]
+    aimdo_key = cached_property(keys.make_key)  # type: ignore[assignment]
 
     @never_compiled
     def __tensor_flatten__(self) -> tuple[list[str], object]:
-        return ["aimdo_key"], self.aimdo_traced or Geometry.of(self.aimdo_meta, self.device)
+        return (["aimdo_key"], self.aimdo_traced) if self.aimdo_traced else keys.flatten(self)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Any], geometry: Geometry, *outer: object) -> torch.Tensor:
-        return compile.unflatten(WeightTensor, inner["aimdo_key"], geometry)
+    def __tensor_unflatten__(inner: dict[str, Any], signature: keys.Signature, *outer: object) -> torch.Tensor:
+        return compile.unflatten(WeightTensor, inner["aimdo_key"], signature)
+
+    @never_compiled
+    def _stable_hash_for_caching(self) -> str:
+        """Return what tells this input from others in the compiler's cache on disk."""
+        return repr((compile.FORMAT, self.__tensor_flatten__()[1], self.requires_grad, type(self).__name__))
 
     # What follows does not pass through the dispatcher.
 

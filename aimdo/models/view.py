@@ -19,10 +19,22 @@ from aimdo.models.weight import TensorUse, TensorWeight, replace
 from aimdo.storage.stored import Stored
 
 _MOST_DEVICE_TENSORS = 6  # in a steady loop, a streamed weight comes back to the same few places in the ring
-_OWN_ATTRIBUTES = ("aimdo_use", "aimdo_meta", "aimdo_key", "aimdo_hit", "_device_tensors", "_is_param")
+_OWN_ATTRIBUTES = (
+    "aimdo_use",
+    "aimdo_meta",
+    "aimdo_key",
+    "aimdo_known",
+    "aimdo_hit",
+    "_device_tensors",
+    "_is_param",
+)
 # The views of each weight that is no parameter, by id. See caches.py.
 _views: weakref.WeakKeyDictionary[TensorWeight, weakref.WeakValueDictionary[int, WeightView]]
 _views = weakref.WeakKeyDictionary()
+
+
+class DeviceTensors(dict[int, Tensor]):
+    """By address. Unlike a dict, it can have a weak reference, which tells when they are dropped."""
 
 
 class WeightView(Tensor):
@@ -35,10 +47,10 @@ class WeightView(Tensor):
     aimdo_class: ClassVar[Any]  # `WeightTensor`, which views have, whatever the kind
     aimdo_use: TensorUse
     aimdo_meta: Tensor  # a meta tensor with the same shape, strides and offset, on which views are worked out
-    aimdo_key: Tensor  # see compile.py
-    aimdo_traced: Geometry | None = None  # while the compiler traces it, it has only this and the key
+    aimdo_key: Tensor  # see keys.py
+    aimdo_traced: Any = None  # while the compiler traces it, it has only the key and this `Signature`
     aimdo_hit: Hit | None
-    _device_tensors: dict[int, Tensor]  # the recent results of `device_tensor_at`
+    _device_tensors: DeviceTensors  # the recent results of `device_tensor_at`
 
     @staticmethod
     def __new__(cls: type[WeightView], weight: TensorWeight, meta: Tensor) -> WeightView:
@@ -81,6 +93,7 @@ class WeightView(Tensor):
     def rebind_to(self, other: WeightView) -> None:
         """View the bytes that `other` views. The two must have the same geometry."""
         vars(self).pop("aimdo_key", None)
+        vars(self).pop("aimdo_known", None)
         self.drop_device_tensors()
         self.aimdo_use, self.aimdo_meta = other.aimdo_use, other.aimdo_meta
         note_view(self)
@@ -110,7 +123,7 @@ class WeightView(Tensor):
         return copy_flags(self, plain).requires_grad_(self.requires_grad)
 
     def drop_device_tensors(self) -> None:
-        self._device_tensors, self.aimdo_hit = {}, None
+        self._device_tensors, self.aimdo_hit = DeviceTensors(), None
 
     def host_values(self) -> Tensor:
         """Return the values on the CPU. They may be the host copy itself, or a copy of it."""

@@ -3,7 +3,7 @@
 It is "spread" with four changes.
 
 1. Streamed bytes are spread evenly over time (`layout.py`). Unused weights go on top, where they claim no room.
-2. A model whose steps use different weights keeps its most used pages, wherever they lie (`hot_pages.py`).
+2. A model whose steps use different weights keeps those used most of late, wherever they lie (`heat.py`).
 3. A model that only *visits*, as a text encoder does between runs of a denoiser, does not displace the model
    that will run for longer. A visit is a turn (`call_history.py`) of one or two calls, like the model's last.
    It ranks below models that have since had turns twice as long.
@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 from aimdo.policy.base import Victim
-from aimdo.policy.hot_pages import HotPages
-from aimdo.policy.indexed import evictable_models, top_model, unswept_models
+from aimdo.policy.heat import Heat, Irregularity
+from aimdo.policy.indexed import evictable_models, is_routed, top_model, unswept_models
 from aimdo.policy.layout import costly_first, even_over_time
 from aimdo.policy.spread import SpreadPolicy
 from aimdo.policy.view import ModelView, RegionView, View, WeightInfo
@@ -29,7 +29,8 @@ _LONGEST_VISIT = 2  # to displace a model costs two uploads: the visitor's, and 
 
 class _Usage(ModelCalls):
     def __init__(self) -> None:
-        self.hot_pages = HotPages()
+        self.irregularity = Irregularity()
+        self.heat: Heat | None = None  # once its steps are known to differ
 
 
 class AutoPolicy(SpreadPolicy):
@@ -51,36 +52,35 @@ class AutoPolicy(SpreadPolicy):
     def on_step(self, view: View, model: ModelView) -> None:
         usage = self._usage.get(model) or self._usage.setdefault(model, _Usage())
         self._history.count_call(usage)
-        if usage.hot_pages.step(view, model):
-            room = self._room_for(view, model, enough=model.extent - model.resident_bytes)
-            usage.hot_pages.choose(model, model.resident_bytes + room)
+        if not usage.heat and (is_routed(model) or usage.irregularity.step(view, model)):
+            usage.heat = Heat(model)
+        if usage.heat:
+            usage.heat.steps += 1
 
     def victims(self, view: View, nbytes: int) -> Iterator[Victim]:  # type: ignore[override]
         stays = self._stays(view)
         for staying in False, True:
             for model in unswept_models(view):
                 if stays(model) == staying:
-                    hot_pages = self._hot_pages(model)
-                    yield from hot_pages.victims(model) if hot_pages else sweep(model)
+                    heat = self._heat(model)
+                    yield from heat.victims(view) if heat else sweep(model)
 
     def admit(self, view: View, region: RegionView) -> bool:
-        if not (hot_pages := self._hot_pages(region.model)):
+        if not (heat := self._heat(region.model)):
             return True
-        if not hot_pages.wants(region):
-            return False
         missing = region.absent_bytes
         lacking = missing - self._room_for(view, region.model, enough=missing)
-        return lacking <= hot_pages.unwanted_bytes(region.model, enough=lacking)
+        return lacking <= 0 or heat.displaces(view, region, lacking)
 
     def room_wanted(self, view: View, region: RegionView) -> int:
-        return region.absent_bytes if self._hot_pages(region.model) else super().room_wanted(view, region)
+        return region.absent_bytes if self._heat(region.model) else super().room_wanted(view, region)
 
     def regrow(self, view: View, model: ModelView) -> int:
-        return model.size if self._hot_pages(model) else super().regrow(view, model)
+        return model.size if self._heat(model) else super().regrow(view, model)
 
-    def _hot_pages(self, model: ModelView) -> HotPages | None:
+    def _heat(self, model: ModelView) -> Heat | None:
         usage = self._usage.get(model)
-        return usage.hot_pages if usage and usage.hot_pages.is_irregular else None
+        return usage.heat if usage else None
 
     def _below(self, view: View, model: ModelView) -> Iterator[ModelView]:
         stays = self._stays(view)

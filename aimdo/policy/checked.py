@@ -12,6 +12,7 @@ from aimdo.core.eviction import Shortfall
 from aimdo.core.page_table import PageTable, RegionState
 from aimdo.core.ranking import Ranking
 from aimdo.errors import PolicyError
+from aimdo.policy.auto import AutoPolicy
 from aimdo.policy.base import Policy
 from aimdo.policy.indexed import SHORTCUTS, queue
 from aimdo.policy.naming import name_of
@@ -49,6 +50,7 @@ class CheckedPolicy:
         victims = self._methods["victims"].bound
         self._shortcut = SHORTCUTS.get(victims.__func__) if isinstance(victims, MethodType) else None
         self.observes = not self._methods["on_use"].is_default
+        self.wants_small_pages = isinstance(policy, AutoPolicy)  # the others decide as they always have
         self.prefetches = not self._methods["prefetch"].is_default
 
     def on_use(self, region: RegionState) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from aimdo.core.page_table import RegionState
 from aimdo.core.sorted_queue import SortedQueue
-from aimdo.policy.view import ModelView, Page, RegionView, View, view_of
+from aimdo.policy.view import ModelView, RegionView, View, view_of
 
 Key = Callable[[RegionView], Any]
 Shortcut = Callable[[Any, View], Iterable[RegionView]]
@@ -80,9 +80,24 @@ def next_use_at(region: RegionView) -> float:
     return region.next_use + region.__wrapped__.table.services.uses_so_far
 
 
-def pages_by(model: ModelView, key: Callable[[int], Any]) -> Iterator[Page]:
-    """Yield `model.evictable_pages()`, sorted by a `key` that always gives an index the same value."""
-    return (Page(model, index) for index in model.__wrapped__.pages_by(key))
+def would_free(regions: Iterable[RegionView], nbytes: int) -> bool:
+    """Return whether evicting some of the first `regions` would unmap `nbytes`, which takes whole pages."""
+    gone, pages = set(), set()
+    for state in (region.__wrapped__ for region in regions):
+        gone.add(state)
+        table = state.table
+        for page in state.pages:
+            is_held = (other not in gone and (other.resident or other.pins) for other in table.regions_on(page))
+            if table.addresses.mapped[page] and page >= table.limit and not any(is_held):
+                pages.add(page)
+        if len(pages) * table.page_size >= nbytes:
+            return True
+    return False
+
+
+def is_routed(model: ModelView) -> bool:
+    """Return whether a router has been seen to choose among a model's weights."""
+    return model.__wrapped__.table.is_routed
 
 
 def top_model(view: View) -> ModelView | None:

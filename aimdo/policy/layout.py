@@ -20,6 +20,7 @@ from aimdo.util.sizes import MiB
 _MEMORY_BOUND = 256  # with less reuse than this, a matmul takes as long as reading the weight does
 _WORTH_A_NEW_LAYOUT = 0.1  # the share of the bytes that must be unused, or outliers
 _OUTSIZED = 144 * MiB  # the usual ring cannot hold two weights of this size
+_FEW = 8
 _UNDERSIZED = 12 * MiB  # the link copies this in about the time that the host spends on one streamed use
 
 
@@ -37,6 +38,7 @@ def costly_first(order: list[WeightInfo]) -> list[WeightInfo]:
     a small one takes the host longer to stream than the link, so a model that is bound by launches waits for it.
     """
     sizes = sorted(weight.nbytes for weight in order)
+    sizes = sizes[:-2] if len(sizes) > _FEW else sizes  # without the vocabulary tables, which can be most of it
     quartile = sizes[bisect(list(accumulate(sizes)), sum(sizes) // 4)] if any(sizes) else 0
     has_few_small = quartile >= _UNDERSIZED
     has_run = any(weight.first_use is not None for weight in order)
@@ -44,7 +46,7 @@ def costly_first(order: list[WeightInfo]) -> list[WeightInfo]:
     def rank(weight: WeightInfo) -> int:
         if has_run and weight.first_use is None:
             return 2
-        is_outsized = weight.nbytes > max(_OUTSIZED, 4 * quartile)
+        is_outsized = weight.nbytes > min(max(_OUTSIZED, 4 * quartile), 8 * quartile)
         return 0 if is_outsized else 1 if has_few_small and weight.nbytes < _UNDERSIZED else 2
 
     return sorted(order, key=rank)

@@ -145,6 +145,8 @@ class HostCopy:
     loan: Loan | None = None
     locked: bool | None = None
     """Whether `memory` is page-locked. It is `None` until the first upload from there."""
+    device_address: int = 0
+    """Where kernels find it while it is page-locked, once that has been asked."""
     is_staged: bool = False
     """Whether it is in a user's mapping of a file, which the device may not copy from."""
     was_read: bool = False

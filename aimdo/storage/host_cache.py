@@ -234,7 +234,7 @@ class HostCache:
         if copy.locked:
             self._backend.unlock_host(copy.address)
             self._counters.locked_bytes -= copy.nbytes
-        copy.locked = None
+        copy.locked, copy.device_address = None, 0
 
     def unlock_excess(self) -> None:
         host_budget = self._device.settings.host_budget

@@ -8,12 +8,14 @@ The streamer's lock guards all of this. Files are read without the pager's lock,
 """
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 import numpy
 import torch
 
 from aimdo.backends.mappings import MappedFiles, Mapping, can_map_more_files
+from aimdo.backends.platforms.base import bytes_at
 from aimdo.backends.tensors import outside_inference_mode
 from aimdo.device import Device
 from aimdo.storage.copies import HostCopy, InMemory, ModelCache
@@ -121,7 +123,32 @@ class Store:
                 and nbytes
             )
 
-    def _upload_from_ram(self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int) -> None:
+    def make_locked(self, copy: HostCopy) -> bool:
+        """Bring a copy into page-locked RAM for kernels to read, if allowed. Return whether it is there."""
+        if copy.backing:
+            self._cache(copy, streamed=True)
+        if copy.memory is None or (copy.loan and copy.loan.is_in_file):
+            return False
+        copy.streamed_at_step = copy.cache.steps
+        self._lock(copy)
+        self._note_read(copy)
+        return bool(copy.locked)
+
+    def locked_address(self, copy: HostCopy) -> int | None:
+        if not copy.locked or copy.is_outdated:
+            return None
+        copy.device_address = copy.device_address or self._backend.device_address(copy.address)
+        return copy.device_address
+
+    def can_lock(self, copies: Sequence[HostCopy]) -> bool:
+        cache = self.host_cache
+        backed = sum(copy.nbytes for copy in copies if copy.backing)
+        if any(copy.locked is False for copy in copies) or (copies and self._backend.shares_ram):
+            return False
+        is_allowed = not cache.has_budget or sum(copy.nbytes for copy in copies) <= cache.limit
+        return is_allowed and (not backed or (cache.is_enabled and backed <= cache.room_without_cache))
+
+    def _lock(self, copy: HostCopy) -> None:
         if copy.locked is None:  # locking this late overlaps with the uploads of the weights before it
             copy.is_staged = self._must_stage(copy)
             with self._changing():
@@ -129,6 +156,9 @@ class Store:
                     copy.locked = False
                 else:
                     self.host_cache.lock(copy)
+
+    def _upload_from_ram(self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int) -> None:
+        self._lock(copy)
         if copy.is_staged:
             ring = self._ring or self._open_ring()  # which may spill this very weight
             ring.upload(Piece(copy.spilled or InMemory(copy.address, copy), start, nbytes), address, stream)
@@ -147,25 +177,8 @@ class Store:
     def _upload_backed(
         self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int, streamed: bool
     ) -> None:
-        cache = copy.cache
-        if not (cache.callers or self.host_cache.calls.has_turn(cache)):  # used outside `forward`
-            self.begin_call(cache)
-        if copy.is_outdated:
-            self.forget_reads(copy)
-            self.spiller.note_edit(copy)
-        stored, backing = copy.stored, copy.backing
-        if backing is None:  # its loan has just ended, and was edited
-            return self._upload_from_ram(copy, start, nbytes, address, stream)
-        if copy.memory is None and self.host_cache.admit(copy, streamed):
-            self._load_into_cache(copy, backing)
-        copy.streamed_at_step = cache.steps if streamed else None
-
-        if copy.is_cached:
-            cache.requeue(copy, is_cached=True)
-            if stored and copy.is_mapped_file:
-                stored.check()
-                if not streamed:
-                    cache.to_recheck.add(copy)
+        self._cache(copy, streamed)
+        if copy.is_cached or not (backing := copy.backing):  # its loan may just have ended, and been edited
             self._upload_from_ram(copy, start, nbytes, address, stream)
         else:
             piece = Piece(copy.loan or backing, start, nbytes)
@@ -173,12 +186,35 @@ class Store:
                 self.threads.read(piece, address)
             else:
                 (self._ring or self._open_ring()).upload(piece, address, stream)
-                cache.missed_bytes += nbytes if streamed and copy.spilled else 0
+                copy.cache.missed_bytes += nbytes if streamed and copy.spilled else 0
             self._count_read(copy, nbytes)
+        self._note_read(copy)
+
+    def _cache(self, copy: HostCopy, streamed: bool) -> None:
+        """Bring a weight that is about to be uploaded into the cache, if there is room, and check its file."""
+        cache = copy.cache
+        if not (cache.callers or self.host_cache.calls.has_turn(cache)):  # used outside `forward`
+            self.begin_call(cache)
+        if copy.is_outdated:
+            self.forget_reads(copy)
+            self.spiller.note_edit(copy)
+        if (backing := copy.backing) is None:
+            return
+        if copy.memory is None and self.host_cache.admit(copy, streamed):
+            self._load_into_cache(copy, backing)
+        copy.streamed_at_step = cache.steps if streamed else None
+        if copy.is_cached:
+            cache.requeue(copy, is_cached=True)
+            if copy.stored and copy.is_mapped_file:
+                copy.stored.check()
+                if not streamed:
+                    cache.to_recheck.add(copy)
+
+    def _note_read(self, copy: HostCopy) -> None:
         if not copy.was_read:
             copy.was_read = True
-            if stored:
-                cache.progress.advance(copy.nbytes)
+            if copy.stored:
+                copy.cache.progress.advance(copy.nbytes)
 
     def _count_read(self, copy: HostCopy, nbytes: int) -> None:
         if not copy.loan:
@@ -284,6 +320,21 @@ class Store:
         self.threads.read(Piece(copy.loan or copy.stored, start, nbytes), storage.data_ptr())
         self._count_read(copy, nbytes)
         return storage
+
+    def read_rows(self, copy: HostCopy, numbers: torch.Tensor, size: int) -> torch.Tensor:
+        """Return the rows with those rising numbers, as bytes in new memory. Each row of the weight has `size`."""
+        if not copy.stored:
+            return copy.host.view(-1, size).index_select(0, numbers)
+        rows, at = torch.empty(len(numbers), size, dtype=torch.uint8, device="cpu"), 0
+        is_cached = copy.is_cached and not copy.is_mapped_file
+        source = InMemory(copy.address, copy) if is_cached else copy.loan or copy.stored
+        for _, run in groupby(enumerate(numbers.tolist()), key=lambda pair: pair[1] - pair[0]):
+            (_, first), *others = run
+            nbytes = (1 + len(others)) * size
+            source.read(first * size, bytes_at(rows.data_ptr() + at, nbytes))
+            at += nbytes
+        self._count_read(copy, 0 if is_cached else at)
+        return rows
 
     def lend(self, copy: HostCopy) -> torch.UntypedStorage:
         """Return a storage with the bytes of a stored weight. Editing the storage edits the weight."""

@@ -32,6 +32,11 @@ class Holdings:
         for copy in copies:
             self._streamer.source.add(copy)
 
+    def exempt(self, weight: Weight) -> None:
+        """Note that the budget need not have room for a weight."""
+        with self._device.lock.changing():
+            self._device.streamed_sizes.forget(weight.identity)
+
     def make_plain(self, weight: Weight) -> None:
         """Have a weight uploaded from its own host copy from now on. It needs a new region for that."""
         with self._device.lock.changing():

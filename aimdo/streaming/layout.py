@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from statistics import median_low
 
 from aimdo.core.page_table import ALIGNMENT, PageTable
 from aimdo.device import Device
@@ -18,9 +19,21 @@ class Layout:
     """It keeps no weight alive. A weight that comes later goes at the end, and one that goes leaves a hole."""
 
     def __init__(
-        self, device: Device, owner: object, name: str, order: Sequence[Weight], *, with_spare_room: bool
+        self,
+        device: Device,
+        owner: object,
+        name: str,
+        order: Sequence[Weight],
+        *,
+        with_spare_room: bool,
+        is_fine: bool,
     ) -> None:
-        """Reserve addresses for `order`, whose weights must then be added. Spare room is for later ones."""
+        """Reserve addresses for `order`, whose weights must then be added. Spare room is for later ones.
+
+        A layout that `is_fine` has pages no larger than its usual region, so that experts come and go singly.
+        """
+        self.is_fine = is_fine
+        self.needed = 0  # the end of the last page with a weight on it that is no table
         self.is_tidy = True  # it has the policy's order, and no holes
         self._device = device
         self._spans: dict[object, range] = {}  # offsets, by the identity of a weight
@@ -50,6 +63,7 @@ class Layout:
         with self._device.lock.changing():
             self.table.check_open()
             region = self.table.alloc(self._footprint(weight), weight.name)
+            self.needed = self.needed if weight.is_table else region.pages.stop * self.table.page_size
             region.streams = set()  # the streamer reports them
         self._spans[weight.identity] = range(region.offset, region.offset + region.nbytes)
         weight.assign(weight, region)
@@ -86,7 +100,8 @@ class Layout:
 
     def _open_table(self, name: str, order: Sequence[Weight], with_spare_room: bool) -> PageTable:
         size = sum(round_up(self._footprint(weight), ALIGNMENT) for weight in order) or ALIGNMENT
-        return self._device.open_table(size * (_SPARE_ROOM if with_spare_room else 1), name, self._page_size(size))
+        page_size = self._page_size(min(size // _FEWEST_PAGES, _usual_size(order) if self.is_fine else size))
+        return self._device.open_table(size * (_SPARE_ROOM if with_spare_room else 1), name, page_size)
 
     def _footprint(self, weight: Weight) -> int:
         """Return the size of a weight's region. A driver rounds an ordinary allocation up, unless it is small."""
@@ -94,9 +109,15 @@ class Layout:
         is_exact = self._device.has_virtual_memory or 2 * nbytes <= granularity
         return nbytes if is_exact else round_up(nbytes, granularity)
 
-    def _page_size(self, nbytes: int) -> int:
-        """Choose smaller pages for a small model, so that it can be partly resident."""
+    def _page_size(self, most: int) -> int:
+        """Choose smaller pages for a small model, so that it can be partly resident, and for small experts."""
         page_size, granularity = self._device.settings.page_size, self._device.backend.granularity
-        while page_size * _FEWEST_PAGES > nbytes and page_size % (2 * granularity) == 0:
+        while page_size > most and page_size % (2 * granularity) == 0:
             page_size //= 2
         return page_size
+
+
+def _usual_size(weights: Sequence[Weight]) -> int:
+    """Return half the median size of their regions. Two neighbours can then share only a small part."""
+    sizes = [weight.encoding.region_bytes // len(weight.places) for weight in weights for _ in weight.places]
+    return median_low(sizes or [0]) // 2

@@ -13,10 +13,12 @@ from aimdo.core.page_table import PageTable, RegionState
 from aimdo.device import Device
 from aimdo.pager import fault
 from aimdo.policy import WeightInfo
+from aimdo.streaming.captures import Captures
 from aimdo.streaming.events import listener_of
 from aimdo.streaming.holdings import Holdings
 from aimdo.streaming.layout import Layout
 from aimdo.streaming.plan import Plan
+from aimdo.streaming.routing import Routing
 from aimdo.streaming.slices import cut, is_new_slice
 from aimdo.streaming.source import Source
 from aimdo.streaming.streamer import Streamer
@@ -62,6 +64,8 @@ class PagedModel:
         self.held: dict[Weight, tuple[int, object]] = {}
         self._models, self._plan = models, Plan()
         self.note_use = self._plan.seen.append
+        self.routing, self.captures = Routing(self.streamer), Captures()
+        self._is_routed = False
         self._holdings = Holdings(self, self.streamer, self.cache)
         # Each weight, in order, with weak references to its tokens. See `add`.
         self._weights: weakref.WeakKeyDictionary[Weight, list[object]] = weakref.WeakKeyDictionary()
@@ -94,8 +98,8 @@ class PagedModel:
         stream = device.backend.current_stream()
         if stream and not self.callers:
             self._check_not_captured()
-        if weight.encoding.is_doubted and not weight.encoding.still_holds(weight):
-            self._make_plain(weight)
+        if weight.encoding.is_doubted:
+            self.check_encoding(weight)
         if device.listener and (listener := listener_of(device)):
             listener.used(use, as_layer)
         self.note_use(use)
@@ -106,16 +110,16 @@ class PagedModel:
             if device.policy.prefetches:
                 self.streamer.prefetch_after(use)
             return region
-        pins = None if region else self._pin_places(use, stream)
+        pins = None if region else self.pin_places(use, stream)
         if pins is None and as_layer and not self.callers and self._begin_unannounced():
-            pins = self._pin_places(use, stream)
+            pins = self.pin_places(use, stream)
         weight.streamed = pins is None
         self._has_streamed |= weight.streamed
         if device.policy.prefetches:
             self.streamer.prefetch_after(use)
         return pins
 
-    def _pin_places(self, use: Use, stream: int) -> Pins | None:
+    def pin_places(self, use: Use, stream: int) -> Pins | None:
         self._place(use.weight)
         return self.streamer.pin_places(use, stream)
 
@@ -129,6 +133,34 @@ class PagedModel:
                 self._place(use.weight)
                 if use.weight.region and not use.weight.region.pins:
                     cut(use.weight, use.stop - use.start)
+
+    def note_streamed(self) -> None:
+        self._has_streamed = True
+
+    def note_routing(self) -> None:
+        """Note that a router chooses among its weights."""
+        self._is_routed = True
+        if table := self.table:
+            table.is_routed = True
+
+    def note_table(self, weight: Weight) -> None:
+        """Note that only embedding layers have a weight."""
+        if not weight.is_looked_up:
+            weight.is_looked_up = True
+            self._holdings.exempt(weight)
+
+    def capacity(self) -> int:
+        """Return how many of its bytes could be resident."""
+        return self.device.capacity(self.table) if self.table else 0
+
+    def fits(self) -> bool:
+        """Return whether all of it could be resident, apart from its tables."""
+        layout = self._holdings.layout
+        return layout is not None and layout.needed <= self.capacity()
+
+    def can_lock(self, weights: Iterable[Weight]) -> bool:
+        """Return whether these can be expected to be in page-locked RAM together."""
+        return self.streamer.source.can_lock([weight.stored_copy() for weight in weights])
 
     # Weights
 
@@ -165,7 +197,10 @@ class PagedModel:
     def hand_over(self, old: Weight, new: Weight) -> None:
         """Put `new` in the place of `old`. If it is the same size, it gets the region too."""
         self.forget_plan()
+        self.captures.outdate(f"{old.name!r} has been replaced", old)
         new.first_use, new.reuse = old.first_use, old.reuse
+        if old.is_looked_up:
+            self.note_table(new)
         layout, is_alike = self._holdings.layout, new.encoding.region_bytes == old.encoding.region_bytes
         if layout and old.region and not old.region.pins and is_alike:
             self.invalidate(old)
@@ -180,9 +215,12 @@ class PagedModel:
         weight.encoding.doubt()
         self.streamer.invalidate(weight, is_edit=is_edit and not self.closed)
 
-    def _make_plain(self, weight: Weight) -> None:
-        """Give up the stored form of a weight that has been edited."""
+    def check_encoding(self, weight: Weight) -> None:
+        """Give up the stored form of a weight if it has been edited."""
+        if not weight.encoding.is_doubted or weight.encoding.still_holds(weight):
+            return
         self.check_open()
+        self.captures.outdate(f"the quantized weight {weight.name!r} has been edited", weight)
         self.forget_plan()
         self.invalidate(weight, is_edit=False)
         self._holdings.make_plain(weight)
@@ -205,7 +243,8 @@ class PagedModel:
         with self.device.lock.changing():
             key = self._layout_key()
             order = [weights[info] for info in self.device.policy.layout(list(weights))]
-        if anew or layout is None or not layout.is_in(order):
+        order.sort(key=lambda weight: weight.is_table)
+        if anew or layout is None or not layout.is_in(order) or layout.is_fine != self._wants_fine_layout():
             with Uninterrupted():
                 layout = self._holdings.layout = self._move_to_new_table(order, cause, with_spare_room)
                 self._is_provisional = False
@@ -214,12 +253,16 @@ class PagedModel:
 
     def _layout_key(self) -> object:
         """Return a value that changes when the policy should be asked for a layout again."""
-        return self.device.policy, self._has_streamed and not self.is_learning
+        return self.device.policy, self._has_streamed and not self.is_learning, self._wants_fine_layout()
+
+    def _wants_fine_layout(self) -> bool:
+        return self._is_routed and self._has_streamed and self.device.policy.wants_small_pages
 
     def _move_to_new_table(self, order: list[Weight], cause: str, with_spare_room: bool) -> Layout:
         old = self.table if self.table and not self.table.closed else None
-        layout = Layout(self.device, self, self.name, order, with_spare_room=with_spare_room)
-        layout.table.step_key = self._holdings
+        is_fine = self._wants_fine_layout()
+        layout = Layout(self.device, self, self.name, order, with_spare_room=with_spare_room, is_fine=is_fine)
+        layout.table.step_key, layout.table.is_routed = self._holdings, self._is_routed
         if old:
             layout.inherit_bounds(old)
         self._give_up_table(cause)
@@ -231,21 +274,25 @@ class PagedModel:
 
     def _give_up_table(self, cause: str) -> None:
         table, self._holdings.layout = self.table, None
+        self.captures.outdate("its weights have moved")
         for weight in self._weights:
             weight.leave_regions()
         if table:
             with self.device.lock.changing():
                 self.device.lock.now_or_later(lambda: table.close(cause))
 
-    def _current_table(self) -> PageTable:
+    def current_table(self) -> PageTable:
         """Lay out anew if need be. Tidying takes time for each weight, so it waits for about as many uses."""
         layout, uses = self._holdings.layout, self._uses_since_tidying + len(self._plan.seen)
-        if layout is None or layout.table.closed or self._laid_out_for != self._layout_key():
+        if layout is None or layout.table.closed or self._is_layout_due():
             return self.lay_out()
-        if not layout.is_tidy and 2 * uses >= layout.count_weights():
+        if not layout.is_tidy and 2 * uses >= layout.count_weights() and not self.captures.keep_layout:
             self._uses_since_tidying = -len(self._plan.seen)
             return self.lay_out()
         return layout.table
+
+    def _is_layout_due(self) -> bool:
+        return self._laid_out_for != self._layout_key() and not self.captures.keep_layout
 
     def _place(self, weight: Weight) -> None:
         """See that a weight has its regions.
@@ -263,15 +310,15 @@ class PagedModel:
 
     # Calls
 
-    def begin(self, thread: int) -> None:
-        """Start a call. Whatever happens, `end` must follow."""
+    def begin(self, thread: int, *, is_replay: bool = False) -> None:
+        """Start a call. Whatever happens, `end` must follow. For the replay of a graph, no weight moves."""
         with self.streamer.lock:
             self._check_not_captured()
             if listener := listener_of(self.device):
                 listener.began(self, thread)
             self.device.garbage.run_deferred()
             moves = self.device.ranking.moves
-            table = self._current_table()
+            table = (is_replay and self.table) or self.current_table()
             outer = self._models.outermost.setdefault(thread, self)
             if outer is self:
                 self.streamer.ring.next_step()
@@ -307,21 +354,30 @@ class PagedModel:
     def end(self, thread: int, *, completed: bool) -> None:
         with self.streamer.lock:
             was_running = thread in self.callers
+            if completed:
+                self._learn()
+                self.hear()
             if self._models.outermost.get(thread) is self:
                 self.device.budget.end_call(thread)
                 del self._models.outermost[thread]
             self.callers.discard(thread)
             self.streamer.source.end_call(self.cache)
-            if completed:
-                self._learn()
             while self.held and not self.callers:
-                weight = next(reversed(self.held))
-                if weight.kept_pins:
-                    weight.kept_pins.unpin()
-                weight.kept_pins = None
-                del self.held[weight]
+                self.let_go(next(reversed(self.held)))
             if was_running and (listener := listener_of(self.device)):
                 listener.ended(self, thread, completed)
+
+    def let_go(self, weight: Weight) -> None:
+        """Stop holding a weight at one address."""
+        if weight.kept_pins:
+            weight.kept_pins.unpin()
+        weight.kept_pins = None
+        self.held.pop(weight, None)
+
+    def hear(self) -> None:
+        """Tell the policy what kernels have picked. If a new layout is due, that waits for it."""
+        if self.routing.is_in_use and not (self.closed or (self.callers and self._is_layout_due())):
+            self.routing.hear(self)
 
     def _begin_plan(self) -> None:
         self._uses_since_tidying += len(self._plan.seen)
@@ -329,6 +385,8 @@ class PagedModel:
 
     def _learn(self) -> None:
         self._plan.complete()
+        if not self._is_routed and self._plan.is_routed:
+            self.note_routing()
         if self.is_learning:
             for index, use in reversed(list(enumerate(self._plan.order))):
                 use.weight.first_use = index
@@ -352,14 +410,14 @@ class PagedModel:
             self._begin_plan()
             self.streamer.ring.next_step()
             self.streamer.source.begin_call(self.cache)
-        table = self._current_table()
+        table = self.current_table()
         return self.device.bring_to_top(table) or table is not before
 
     def _check_not_captured(self) -> None:
         if not self.device.backend.can_wait():
             raise RuntimeError(
-                f"{self.name} is offloaded, and cannot be captured in a CUDA graph: its weights may be "
-                "evicted before a replay. Call it outside the capture."
+                f"{self.name} is offloaded, and cannot be captured except by `torch.cuda.CUDAGraph`: "
+                "aimdo has to bring its weights back before each replay. Call it outside this capture."
             )
 
     # Giving memory back
@@ -370,7 +428,11 @@ class PagedModel:
             if not self.closed:
                 if listener := listener_of(self.device):
                     listener.dismissed(self, "release")
-                table = self.lay_out("its model was released", anew=True)
+                if (table := self.table) and self.captures.keep_layout:
+                    with self.device.lock.changing():
+                        table.discard(range(table.size), "its model was released")
+                else:
+                    table = self.lay_out("its model was released", anew=True)
                 self.streamer.source.release(self.cache)
                 self.device.demote_and_trim(table)
 
@@ -380,7 +442,9 @@ class PagedModel:
             if not self.closed and (listener := listener_of(self.device)):
                 listener.dismissed(self, "close")
             self.closed = True
+            self.captures.close("that has been restored or closed")
             self._give_up_table("its model was closed")
+            self.routing.close()
             self._holdings.close()
 
     def check_open(self) -> None:

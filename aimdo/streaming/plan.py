@@ -10,6 +10,7 @@ from aimdo.streaming.weight import Use, Weight
 
 _LONGEST = 1 << 16
 _MEMORY = 16  # steps
+_FEWEST_FORKS = 8
 
 
 class _Index:
@@ -91,6 +92,12 @@ class Plan:
                 self._index = None
                 self._find_forks(order)
                 self.order = order
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether so many of its uses are forks that a router must be at work."""
+        lasting = sum(until > self._steps + 1 for until in self._forks.values())
+        return lasting >= max(_FEWEST_FORKS, len(self.order) / 4)
 
     def _find_forks(self, order: list[Use]) -> None:
         successors: dict[Use, list[Use]] = {}

@@ -1,6 +1,6 @@
 """What the engine asks of the host side. `storage.Store` provides it, and so does the simulator."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from aimdo.streaming.weight import Use
@@ -15,6 +15,15 @@ class Source(Protocol):
         """Forget a copy, within a change. Return whether `release` has anything to give back on its account."""
 
     def upload(self, copy: Any, start: int, nbytes: int, address: int, stream: int, streamed: bool) -> None: ...
+    def make_locked(self, copy: Any) -> bool:
+        """Bring all of a copy into page-locked RAM if that is allowed. Return whether it is there."""
+
+    def locked_address(self, copy: Any) -> int | None:
+        """Return where kernels can read a copy, if it is in page-locked RAM."""
+
+    def can_lock(self, copies: Sequence[Any]) -> bool:
+        """Return whether `make_locked` can be expected to succeed for all of them together."""
+
     def expect(self, uploads: Iterable[tuple[Any, int, int]]) -> None: ...
     def first_difference(self, copy: Any, start: int, nbytes: int, address: int) -> int | None: ...
     def begin_call(self, cache: Any) -> None: ...

@@ -57,11 +57,15 @@ class Streamer:
         self._upload(weight, place, signature)
         with self.device.mutex:
             self.device.users.add(place.region, stream)
-            self._backend.wait(stream, self._filled)
+            self.await_uploads(stream)
             self.device.users.remove(place.region, self.ring.stream)
         place.stream = stream
         if listener := listener_of(self.device):
             listener.resumed()
+
+    def await_uploads(self, stream: int) -> None:
+        """Have `stream` wait for all uploads into regions so far."""
+        self._backend.wait(stream, self._filled)
 
     def _upload(self, weight: Weight, place: Place, signature: int) -> bool:
         """Return whether an upload was needed."""

@@ -48,8 +48,14 @@ class Weight(Place):
         self.first_use: int | None = None  # these two are as in `WeightInfo`
         self.reuse = 0.0
         self.streamed = False  # at its latest use
+        self.is_looked_up = False  # only embedding layers have it
         self.kept_pins: Pins | None = None  # those that outlast an operation, until the model's call ends
         self._old_regions: list[RegionState] = []  # those of an earlier layout that were pinned at its end
+
+    @property
+    def is_table(self) -> bool:
+        """Whether only rows of it are needed, so that it need not fit, and is the first to go."""
+        return self.is_looked_up and not self.reuse
 
     def edits(self) -> int:
         """Return a number that changes with each edit of the host copy."""

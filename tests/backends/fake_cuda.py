@@ -227,7 +227,20 @@ class FakeDriver:
         self.launch(stream, copy)
 
     def _cuMemcpyHtoDAsync(self, address, source, nbytes, stream):
-        self._copy(address, source, nbytes, stream, address)
+        if isinstance(source, bytes):
+            return self.launch(stream, lambda: self._write(address, source))
+        return self._copy(address, source, nbytes, stream, address)
+
+    def _write(self, address, data):
+        assert address in self.mappings, "memory was freed under a copy"
+        ctypes.memmove(address, data, len(data))
+
+    def _cuMemHostGetDevicePointer(self, address, flags):
+        assert address in self.locked
+        return (address,)
+
+    def _cuThreadExchangeStreamCaptureMode(self, mode):
+        return (mode,)
 
     def _cuMemcpyDtoHAsync(self, target, address, nbytes, stream):
         self._copy(target, address, nbytes, stream, address)

@@ -76,6 +76,7 @@ def test_two_sound_cards(on_amd, rocm):
             "mapping",
             "copies",
             "allocator",
+            "kernels",
             "model",
         }
         assert f"HIP 7.14.0: {rocm.path}" in findings[device, "driver"][1]

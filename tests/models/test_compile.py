@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import aimdo
+from tests.models.test_capture import small_language_model
 from tests.support import (
     Chain,
     allow,
@@ -20,6 +20,7 @@ from tests.support import (
     run_child,
     saved,
     streamer_of,
+    uploads,
 )
 
 D = 128
@@ -149,20 +150,39 @@ def test_what_cannot_be_traced_is_refused(host):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
 @pytest.mark.parametrize("back_end", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_llama_under_inductor(pager):
-    sizes = {"hidden_size": D, "intermediate_size": 2 * D, "num_attention_heads": 2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, num_hidden_layers=1, **sizes))
-    model, reference = offloaded(pager, model.eval())
-    counter, tokens = CompileCounterWithBackend("inductor"), torch.randint(100, (1, 5), device=pager.device)
+@pytest.mark.parametrize("kind", ["tied", "mixture"])
+def test_a_language_model_under_inductor_has_the_bits_of_the_plain_compiled_one(pager, kind):
+    model = small_language_model(kind, layers=1)
+    if kind == "mixture":
+        model.set_experts_implementation("batched_mm")
+    model, reference = offloaded(pager, model)
+    counter, tokens = CompileCounterWithBackend("inductor"), torch.randint(4096, (1, 3), device=pager.device)
+    expected = torch.compile(reference, fullgraph=True)(tokens, use_cache=False).logits
+    assert not torch.equal(expected, reference(tokens).logits)  # so the fusions show
     run = torch.compile(model, backend=counter, fullgraph=True)
     for share in 1, 0, 1:
         keep_resident(pager, share)
-        torch.testing.assert_close(run(tokens, use_cache=False).logits, reference(tokens).logits)
-    assert counter.frame_count == 1
+        assert torch.equal(run(tokens, use_cache=False).logits, expected)
+    keep_resident(pager, 0)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        streamed = uploads(pager, lambda: run(tokens, use_cache=False))
+    assert not any("aimdo::fetch" in event.name for event in profiler.events())
+    assert counter.frame_count == 1 and streamed < (2 if kind == "tied" else 0.7) * pager.vbars[0].size
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
+def test_the_compilers_cache_serves_another_model_without_a_warning(host, recwarn, caplog):
+    x, counters = torch.randn(2, D), torch._dynamo.utils.counters["aot_autograd"]
+    for _ in range(2):
+        torch._dynamo.reset()
+        hits, (model, reference) = counters["autograd_cache_hit"], offloaded(host, nn.Sequential(nn.Linear(D, D)))
+        assert torch.equal(torch.compile(model)(x), reference(x))
+    assert counters["autograd_cache_hit"] == hits + 1
+    assert "WeightTensor" not in caplog.text + "".join(str(each.message) for each in recwarn)
 
 
 @pytest.mark.gpu
-def test_inductor_stays_within_the_budget_and_cuda_graphs_leave_the_weights_out(cuda, allocator):
+def test_inductor_stays_within_the_budget_and_so_do_its_cuda_graphs(cuda, allocator):
     model, reference = offloaded(cuda, Chain(24))
     x = torch.randn(4, 1024, device="cuda")
     expected = reference(x)

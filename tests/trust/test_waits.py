@@ -29,6 +29,7 @@ from aimdo.settings import Settings
 from aimdo.storage import aio, reader
 from aimdo.storage.checkpoint import Checkpoint
 from aimdo.storage.copies import InMemory
+from tests.streaming.test_routing import gathering_late
 from tests.support import Activations, Chain, MiB, saved
 from tests.trust import waits
 from tests.trust.rig import LATE, OTHER_LATE, PAGE, READ_RING, WIDTH, rigged
@@ -132,6 +133,13 @@ def a_client_uses_a_page_long_after_its_unpin(rig):
     vbar.evict(PAGE)
 
 
+@needs("address_table.AddressTable._free: synchronize")
+def an_address_table_is_freed_under_a_gather(rig):
+    model, gather, _ = gathering_late(rig)
+    gather([1, 2])
+    model.forward.model.routing.close()
+
+
 @needs("addresses.AddressRange.release: synchronize")
 def a_buffer_is_closed_under_a_kernel(rig):
     with rig.pager.buffer(PAGE) as buffer:
@@ -150,7 +158,7 @@ def the_heap_is_trimmed_under_a_kernel(rig):
 # Weights
 
 
-@needs("streamer.Streamer.fill: wait")
+@needs("streamer.Streamer.await_uploads: wait")
 def a_kernel_follows_a_late_upload(rig):
     rig.launch_layers(*rig.model(2), [0, 1], stream=0)
 

@@ -1,0 +1,162 @@
+"""CUDA graphs of offloaded models. `torch.cuda.CUDAGraph` tells aimdo of each capture and each replay.
+
+Nothing runs during a capture, so nothing is faulted then. An operation gets the address that its weight will have,
+or a copy that a kernel of the graph makes. A replay is one call of each model in it (streaming/captures.py).
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from aimdo.backends.dynamo import never_compiled
+from aimdo.errors import NoRoom
+from aimdo.kernels.gather import Gather, How, has_kernel
+from aimdo.models.internals import is_called_from
+from aimdo.models.weight import TensorUse, TensorWeight
+from aimdo.streaming.captures import Capture, can_be_direct
+from aimdo.streaming.graphs import replay
+from aimdo.streaming.model import Models, PagedModel
+from aimdo.streaming.weight import Use
+
+T = TypeVar("T")
+
+active: list[Graph] = []  # the captures under way, in any thread
+_graphs: weakref.WeakKeyDictionary[object, Graph] = weakref.WeakKeyDictionary()  # those with weights in them
+_watched: weakref.WeakSet[Models] = weakref.WeakSet()
+
+
+class Graph:
+    """What aimdo knows of one of torch's graphs. It keeps no model alive."""
+
+    def __init__(self) -> None:
+        self.thread, self.is_renewable = threading.get_ident(), is_called_from("torch._inductor.cudagraph_trees")
+        self.models: list[tuple[str, weakref.ref[PagedModel]]] = []
+
+    def of(self, model: PagedModel) -> Capture:
+        if (capture := model.captures.get(self)) is None:
+            model.check_open()
+            if any((other := each()) and other.streamer is not model.streamer for _, each in self.models):
+                raise RuntimeError("a CUDA graph cannot have offloaded weights of two devices.")
+            capture = model.captures.add(self, Capture(model, self.is_renewable))
+            self.models.append((model.name, weakref.ref(model)))
+        return capture
+
+    def run(self, uses: Sequence[TensorUse], work: Callable[[list[int]], T]) -> T:
+        """Capture `work`, which only reads the addresses of `uses`."""
+        bases = [self._base(use.weight) for use in uses]
+        return work(
+            [use.weight.encoding.decode(base, *use[1:]) for use, (base, _) in zip(uses, bases, strict=True)]
+        )
+
+    def _base(self, weight: TensorWeight) -> tuple[int, Tensor | None]:
+        """Return where the weight's region begins for the next operation, and the copy there, if it is one."""
+        capture, whole = self.of(weight.model), Use(weight, 0, weight.stop)
+        if weight in capture.direct or can_be_direct(weight):
+            capture.add_direct(weight)
+            return weight.base(), None
+        if not self.can_gather(weight):
+            raise RuntimeError(
+                f"{weight.model.name} cannot be captured in a CUDA graph, because {weight.name!r} does not fit on "
+                f"{weight.model.device.name}, and no kernel can read it from page-locked RAM. That needs an "
+                "NVIDIA GPU with NVRTC, and room in `host_budget`. Raise `budget` or `host_budget`, or call it "
+                "outside the capture."
+            )
+        memory = torch.empty(whole.copy_bytes(), dtype=torch.uint8, device=weight.model.device.name)
+        base, parts = whole.base_of_copy(memory.data_ptr()), len(weight.places)
+        everything = Gather(How.ALL, None, parts, weight.encoding.stored_bytes // parts)
+        self.gather(weight, everything, weight.encoding.stored_at(base, 0, weight.stop))
+        return base, memory
+
+    def can_gather(self, weight: TensorWeight) -> bool:
+        model = weight.model
+        return has_kernel(model.device.backend) and model.can_lock({weight, *self.of(model).tables.values()})
+
+    def gather(self, weight: TensorWeight, gather: Gather, out: int) -> None:
+        model = weight.model
+        table = model.routing.table(weight, 1 if gather.how is How.ROWS else gather.parts)
+        self.of(model).tables[table] = weight
+        gather.launch(model.device.backend, table.address, table.counts_address, out)
+
+    def replay(self, launch: Callable[[], None]) -> None:
+        captures = []
+        for name, reference in self.models:
+            if (model := reference()) is None:
+                raise RuntimeError(f"this CUDA graph uses weights of {name}, which is restored or gone.")
+            captures.append((model, capture := self.of(model)))
+            capture.check(model)
+        thread = threading.get_ident()
+        with captures[0][0].streamer.lock, ExitStack() as failure:
+            beginning = [model for model, _ in captures if thread not in model.callers]
+            for model in beginning:
+                failure.callback(model.end, thread, completed=False)
+                model.begin(thread, is_replay=True)
+            try:
+                replay(captures, launch)
+            except NoRoom as error:
+                raise error.for_user() from None
+            for model in reversed(beginning):
+                model.end(thread, completed=True)
+            failure.pop_all()
+
+
+def current(model: PagedModel) -> Graph | None:
+    """Return the graph that the work of this thread goes into, if there is one."""
+    backend, graphs = model.device.backend, list(active)
+    if not (graphs and backend.is_capturing(backend.current_stream())):
+        return None
+    return next((each for each in graphs if each.thread == threading.get_ident()), graphs[-1])
+
+
+def watch(models: Models) -> None:
+    """Hear of all captures from now on, for the sake of one device's models."""
+    _watched.add(models)
+    _wrap(torch.cuda.CUDAGraph)
+
+
+def _prepare_devices() -> None:
+    """Do what a capture does not allow. The ring's memory makes room for the copies in the graph."""
+    for models in list(_watched):
+        device = models.streamer.device
+        with models.streamer.lock:
+            if models.all and not device.closed and device.backend.can_wait():
+                has_kernel(device.backend)
+                with device.lock.changing():
+                    device.staging.release_if_idle()
+
+
+@functools.cache
+def _wrap(kind: Any) -> None:
+    """Wrap the methods of torch's class for good, since a graph may outlive its model and must then be refused."""
+    begin, end, launch = kind.capture_begin, kind.capture_end, kind.replay
+    capturing: weakref.WeakKeyDictionary[object, Graph] = weakref.WeakKeyDictionary()
+
+    @never_compiled
+    def capture_begin(self: object, *args: Any, **kwargs: Any) -> None:
+        _prepare_devices()
+        begin(self, *args, **kwargs)
+        _graphs.pop(self, None)
+        active.append(capturing.setdefault(self, Graph()))
+
+    @never_compiled
+    def capture_end(self: object, *args: Any, **kwargs: Any) -> None:
+        if graph := capturing.pop(self, None):
+            active.remove(graph)
+            if graph.models:
+                _graphs[self] = graph
+        end(self, *args, **kwargs)
+
+    @never_compiled
+    def replay(self: object) -> None:
+        graph = _graphs.get(self)
+        graph.replay(lambda: launch(self)) if graph else launch(self)
+
+    for ours, theirs in (capture_begin, begin), (capture_end, end), (replay, launch):
+        setattr(kind, ours.__name__, functools.wraps(theirs)(ours))

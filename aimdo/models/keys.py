@@ -1,0 +1,101 @@
+"""The key of a weight: a tiny tensor that stands for it among the inputs of a compiled graph.
+
+A key is known by its address, since reading it would wait for the device. torch.compile captures a CUDA graph
+again when such an input has moved. So a model whose graphs are outdated gets new keys.
+"""
+
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from aimdo.kernels.gather import has_kernel
+from aimdo.models import capture
+from aimdo.models.spans import Geometry
+from aimdo.models.view import WeightView
+from aimdo.models.weight import TensorWeight
+from aimdo.streaming.captures import can_be_direct
+from aimdo.streaming.model import PagedModel
+
+_by_address: weakref.WeakValueDictionary[int, TensorWeight] = weakref.WeakValueDictionary()
+_by_value: weakref.WeakValueDictionary[int, TensorWeight] = weakref.WeakValueDictionary()
+
+
+class Signature(NamedTuple):
+    """All that a compiled graph assumes of a weight."""
+
+    geometry: Geometry
+    can_capture: bool
+
+
+class _Keys:
+    """What the keys of one model have in common."""
+
+    def __init__(self) -> None:
+        self.generation = self.checked_at = -1
+        self.can_capture = False
+        self.retired: list[Tensor] = []  # outdated graphs know their addresses, so no new key may get one
+
+
+_keys: weakref.WeakKeyDictionary[PagedModel, _Keys] = weakref.WeakKeyDictionary()
+
+
+class _Known(NamedTuple):
+    keys: _Keys
+    generation: int
+    flattened: tuple[list[str], Signature]
+
+
+def make_key(tensor: WeightView) -> Tensor:
+    weight = _by_value[id(tensor.aimdo_use.weight)] = tensor.aimdo_use.weight
+    with _disable_current_modes(), torch.inference_mode(False):
+        key = torch.full([1], id(weight), dtype=torch.int64, device=tensor.device)
+    _by_address[key.data_ptr()] = weight
+    weakref.finalize(key.untyped_storage(), _by_address.pop, key.data_ptr(), None).atexit = False
+    return key
+
+
+def weight_of(key: Tensor) -> TensorWeight:
+    if (weight := _by_address.get(key.data_ptr())) is None:  # it may be a copy of a key
+        if key.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a view of an offloaded weight is an input of this CUDA graph, and each call might bring another. "
+                "Take the view within the compiled code, or compile without CUDA graphs."
+            )
+        if (weight := _by_value.get(int(key))) is None:
+            raise RuntimeError("a compiled graph uses a weight that is no longer offloaded. Call the model again.")
+    return weight
+
+
+def flatten(tensor: WeightView) -> tuple[list[str], Signature]:
+    """Return what `__tensor_flatten__` does. The guards of a compiled graph ask this before each of its runs."""
+    model, known = tensor.aimdo_use.weight.model, tensor.__dict__.get("aimdo_known")
+    keys = known.keys if known else _keys.setdefault(model, _Keys())
+    if keys.checked_at != model.device.lock.changes or keys.generation != model.captures.generation:
+        _check(model, keys)
+    if known is None or known.generation != keys.generation:
+        if known and "aimdo_key" in vars(tensor):
+            keys.retired.append(vars(tensor).pop("aimdo_key"))
+        signature = Signature(Geometry.of(tensor.aimdo_meta, tensor.device), keys.can_capture)
+        known = vars(tensor)["aimdo_known"] = _Known(keys, keys.generation, (["aimdo_key"], signature))
+    return known.flattened  # type: ignore[no-any-return]
+
+
+def _check(model: PagedModel, keys: _Keys) -> None:
+    is_capturing = bool(capture.active and capture.current(model))
+    if is_capturing and keys.generation >= 0:
+        return
+    with model.streamer.lock:
+        if not (model.callers or model.closed or is_capturing):  # only a part of the model is called
+            model.current_table()
+        model.captures.renew_if_due(model)
+        if keys.generation != model.captures.generation:
+            others = [weight for weight in model.weights if not can_be_direct(weight)]
+            is_gpu = model.device.name != "cpu"
+            keys.can_capture = is_gpu and (
+                not others or (has_kernel(model.device.backend) and model.can_lock(others))
+            )
+            keys.generation = model.captures.generation
+        keys.checked_at = model.device.lock.changes

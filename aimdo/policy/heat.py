@@ -1,0 +1,84 @@
+"""For a model whose steps use different weights, as a mixture of experts does: keep the regions that are hottest.
+
+A use gives a region one unit of *heat*, which fades with each step. So heat counts both recency and frequency, as
+in LRFU (Lee et al., IEEE Transactions on Computers, 2001). The coldest region goes first. An exchange of pages
+costs the host far more than streaming a weight does, so a miss is admitted only if it is hotter than its victims
+by a head start. On real routing that misses about as often as LRU, with far fewer exchanges.
+"""
+
+import math
+from collections.abc import Iterable
+from itertools import islice, takewhile
+
+from aimdo.policy.indexed import count_regions, faults_so_far, queue, would_free
+from aimdo.policy.view import ModelView, RegionView, View
+
+_FADE = 0.03  # heat falls by a factor of exp(-_FADE) in each step
+_LEAST_START, _HEAD_START = 0.25, 1.5  # of a resident region, in uses. It grows with its heat
+_MOST_VICTIMS = 256  # for one miss
+
+_WINDOW = 8  # steps
+_SPARSEST = 8  # regions for each fault in a window. It lasts longer if it must, for it costs a look at each
+_IRREGULAR = 0.1  # the share of the bytes that some steps of a window use, and others do not
+
+
+class Heat:
+    """The heat of one model's regions. It knows them by their offsets, so that it keeps no view alive."""
+
+    def __init__(self, model: ModelView) -> None:
+        self.steps = 0
+        # The logarithm of each one's heat at step 0, which fading leaves as it is. Then its uses, at that step.
+        self._known: dict[int, tuple[float, int, int]] = {}
+        self._model = id(model)
+        self._key = self._level  # the pager keeps its queue for as long as this object lives
+
+    def _level(self, region: RegionView) -> float | None:
+        """Bring a region's entry up to date. Uses since the last look are taken to be spread over that time."""
+        if id(region.model) != self._model:
+            return None
+        level, counted, at = self._known.get(region.offset) or (-math.inf, 0, self.steps)
+        if (new := region.uses - counted) > 0:
+            span = max(self.steps - at, 1) if new > 1 else 1
+            mean = math.expm1(-_FADE * span) / math.expm1(-_FADE) / span
+            level = math.log(new * mean + math.exp(level - _FADE * self.steps)) + _FADE * self.steps
+            self._known[region.offset] = level, region.uses, self.steps
+        return level
+
+    def _heat(self, region: RegionView) -> float:
+        return math.exp((self._level(region) or 0.0) - _FADE * self.steps)
+
+    def victims(self, view: View) -> Iterable[RegionView]:
+        """Yield the coldest region, again and again."""
+        while regions := queue(view, self._key):
+            yield regions[0]
+
+    def displaces(self, view: View, region: RegionView, nbytes: int) -> bool:
+        """Return whether evicting only regions that are colder by the head start would free `nbytes`."""
+        heat = self._heat(region)
+        limit = max(heat - _HEAD_START, (heat - _LEAST_START) / 2)
+        colder = takewhile(lambda other: self._heat(other) < limit, queue(view, self._key))
+        return would_free(islice(colder, _MOST_VICTIMS + nbytes // region.model.page_size), nbytes)
+
+
+class Irregularity:
+    """Finds out from the counts of uses whether a model's steps differ, where no router has been seen."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._window_from = self._faults_before = 0  # the counts of steps and faults when the window began
+        self._uses: dict[int, int] = {}
+
+    def step(self, view: View, model: ModelView) -> bool:
+        """Count a step. Return whether the window that ends with it shows the model to be irregular."""
+        self._steps += 1
+        steps, faults = self._steps - self._window_from, faults_so_far(view) - self._faults_before
+        if self._steps > 1 and (steps < _WINDOW or faults < count_regions(model) // _SPARSEST):
+            return False
+        self._window_from, self._faults_before = self._steps, faults_so_far(view)
+        regions, before = model.regions, self._uses
+        self._uses = {region.offset: region.uses for region in regions}
+        recent = [(region.nbytes, max(region.uses - before.get(region.offset, 0), 0)) for region in regions]
+        sometimes = sum(nbytes for nbytes, uses in recent if 0 < uses < steps - 1)
+        always = sum(nbytes for nbytes, uses in recent if uses >= steps - 1)
+        counts_vary = len({uses for _, uses in recent if uses}) > 2  # or steps were only skipped or cut short
+        return self._steps > 1 and sometimes > _IRREGULAR * (sometimes + always) and counts_vary

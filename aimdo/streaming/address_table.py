@@ -1,0 +1,98 @@
+"""An address table lets a kernel find the parts of a weight by itself, each resident or in page-locked RAM.
+
+The host then need not know which parts a launch reads. It brings the table up to date before the launch, and an
+eviction of any of the weight's regions waits for the latest one. The kernel counts what it reads, and the host
+takes those counts later.
+"""
+
+import struct
+from contextlib import ExitStack, nullcontext
+
+import numpy
+
+from aimdo.backends.mappings import Mapping
+from aimdo.backends.platforms.base import bytes_at
+from aimdo.backends.platforms.interrupts import Uninterrupted
+from aimdo.core.last_users import Readers
+from aimdo.streaming.streamer import Streamer
+from aimdo.streaming.weight import Use, Weight
+
+ON_HOST = 1 << 63
+"""This is added to an address in RAM."""
+
+
+class AddressTable:
+    """For the equal `parts` of one weight, which it does not keep alive. Its callers hold the streamer's lock."""
+
+    def __init__(self, streamer: Streamer, weight: Weight, parts: int) -> None:
+        self.parts, self.needs_host = parts, True
+        self._streamer, self._device = streamer, streamer.device
+        self._readers, self._state = Readers(), object()
+        backend, log = self._device.backend, Mapping(16 * parts)
+        self._counts = numpy.frombuffer(bytes_at(log.address, log.nbytes), numpy.int64).reshape(parts, 2)
+        self._taken = self._counts.copy()
+        allowed = nullcontext() if backend.can_wait() else backend.beside_capture()
+        with Uninterrupted(), allowed, ExitStack() as undo:
+            self.address = backend.allocate(8 * parts)
+            undo.callback(backend.free, self.address, 8 * parts)
+            backend.lock_host(log.address, log.nbytes)
+            undo.callback(backend.unlock_host, log.address)
+            self.counts_address, self._log = backend.device_address(log.address), log
+            self._undo = undo.pop_all()
+            self.close = self._device.lock.on_collect(weight, self._free)
+
+    def part(self, weight: Weight, number: int) -> Use:
+        size = weight.stop // self.parts
+        return Use(weight, number * size, (number + 1) * size)
+
+    def update(self, weight: Weight, stream: int) -> bool:
+        """See that the next launch on `stream` finds the right addresses. Return whether every part has one.
+
+        Hold the pager's mutex from here until `note_launch`, and allocate nothing meanwhile.
+        """
+        streamer, edits = self._streamer, weight.edits()
+        signatures = [
+            place.signature
+            if (at := place.region) and at.signature == place.signature and place.version == edits
+            else 0
+            for place in weight.places
+        ]
+        self.needs_host = not all(signatures)
+        host = streamer.source.locked_address(weight.stored_copy()) if self.needs_host else 0
+        if host is None or weight.encoding.is_doubted:
+            return False
+        if (signatures, host, stream) != self._state:
+            self._state = None
+            for region in weight.regions():
+                region.readers = (*(each for each in region.readers if each is not self._readers), self._readers)
+            if any(signatures):
+                streamer.await_uploads(stream)
+            data = struct.pack(f"{self.parts}Q", *self._addresses(weight, signatures, host))
+            self._device.backend.write(self.address, data, stream)
+            self._state = signatures, host, stream
+        self._device.users.add(self._readers, stream)
+        return True
+
+    def _addresses(self, weight: Weight, signatures: list[int | None], host: int) -> list[int]:
+        size = weight.encoding.stored_bytes // self.parts
+        if len(signatures) != self.parts:  # the weight is cut in another way, or not at all
+            signatures = [all(signatures)] * self.parts
+        near = weight.encoding.stored_at(weight.base(), 0, weight.stop) if any(signatures) else 0
+        return [(near if is_there else host + ON_HOST) + at * size for at, is_there in enumerate(signatures)]
+
+    def note_launch(self, stream: int) -> None:
+        if self._device.users.is_recording:
+            self._device.users.record(self._readers, stream)
+
+    def take_counts(self) -> list[tuple[int, int]]:
+        """Return how often each part has been used since the last call, and its number, if it has been."""
+        counts = self._counts.copy()
+        change, self._taken = counts - self._taken, counts
+        self._device.counters.uploaded_bytes += int(change[:, 1].sum())
+        (used,) = change[:, 0].nonzero()
+        return list(zip(change[used, 0].tolist(), used.tolist(), strict=True))
+
+    def _free(self) -> None:
+        self._device.backend.synchronize()
+        self._device.users.forget(self._readers)
+        self._undo.close()

@@ -1,0 +1,131 @@
+"""What a CUDA graph needs of a model's weights.
+
+A weight is *direct* if the graph has the address of its region. It must then be resident for every replay. Any
+other weight is copied by a kernel in the graph, through an address table, from wherever it lies at the time.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from aimdo.pager import count_use
+from aimdo.streaming.address_table import AddressTable
+from aimdo.streaming.weight import Use, Weight
+
+_DIRECT_SHARE = 7 / 8  # of the room. The rest can go to activations without any harm to a graph
+_MOST_GAINS = 3  # how often graphs are captured again only to be faster
+
+
+class Capture:
+    """The needs of one graph. It is *renewable* if torch.compile has made it, and will capture it again."""
+
+    def __init__(self, model: Any, is_renewable: bool) -> None:
+        self.is_renewable, self.outdated_because = is_renewable, ""
+        self.is_partial = not model.fits()
+        self.direct: dict[Weight, Use] = {}
+        self.tables: dict[AddressTable, Weight] = {}
+        self.reach = 0  # the end of the last direct weight
+
+    def add_direct(self, weight: Weight) -> None:
+        self.direct[weight] = Use(weight, 0, weight.stop)
+        self.reach = max(self.reach, end_of(weight))
+
+    def outdate(self, cause: str) -> None:
+        self.outdated_because, self.direct, self.tables = self.outdated_because or cause, {}, {}
+
+    def check(self, model: Any) -> None:
+        if self.outdated_because:
+            raise RuntimeError(
+                f"this CUDA graph uses weights of {model.name}, and {self.outdated_because} since it was "
+                "captured. Capture it again."
+            )
+
+    def is_ready(self, stream: int) -> bool:
+        """Return whether a replay can be launched now. The caller holds the pager's mutex until it has been."""
+        for weight in self.direct:
+            edits = weight.edits()
+            for place in weight.places:
+                region = place.region
+                if not (region and region.resident and region.signature == place.signature):
+                    return False
+                if place.stream != stream or place.version != edits:
+                    return False
+        return all(table.update(weight, stream) for table, weight in self.tables.items())
+
+    def note_replay(self, model: Any, stream: int, *, is_counted: bool) -> None:
+        device = model.device
+        users = device.users
+        for region in [place.region for weight in self.direct for place in weight.places if place.region]:
+            users.add(region, stream)
+            if not is_counted:
+                count_use(device, region)
+        for table, weight in self.tables.items():
+            model.routing.note_launch(weight, table, stream)
+
+
+class Captures:
+    """Those of one model, for as long as their graphs live. Its callers hold the streamer's lock."""
+
+    def __init__(self) -> None:
+        self.generation = 0  # grows when the renewable ones must be captured again
+        self._by_graph: weakref.WeakKeyDictionary[object, Capture] = weakref.WeakKeyDictionary()
+        self._gains = 0
+
+    def get(self, graph: object) -> Capture | None:
+        return self._by_graph.get(graph)
+
+    def add(self, graph: object, capture: Capture) -> Capture:
+        self._by_graph[graph] = capture
+        return capture
+
+    def _current(self, *, renewable: bool) -> list[Capture]:
+        captures = self._by_graph.values() if self._by_graph else ()
+        return [each for each in captures if each.is_renewable == renewable and not each.outdated_because]
+
+    @property
+    def keep_layout(self) -> bool:
+        """Whether a graph that nobody will capture again has addresses of the present layout."""
+        return any(capture.direct for capture in self._current(renewable=False))
+
+    def outdate(self, cause: str, weight: Weight | None = None) -> None:
+        """Note that one weight is no longer what graphs have captured, or else that all regions have moved."""
+        for capture in self._current(renewable=False) + self._current(renewable=True):
+            if weight in capture.direct or weight in capture.tables.values() or (not weight and capture.direct):
+                self._outdate(capture, cause)
+
+    def close(self, cause: str) -> None:
+        for capture in list(self._by_graph.values()):
+            self._outdate(capture, cause)
+
+    def renew_if_due(self, model: Any) -> None:
+        """Have graphs captured again if their direct weights no longer fit, or if all could be direct now."""
+        for capture in self._current(renewable=True):
+            is_gain = capture.is_partial and self._gains < _MOST_GAINS and model.fits()
+            is_resident = all([weight.region and weight.region.resident for weight in capture.direct])  # noqa: C419
+            has_host = all(not table.needs_host or model.can_lock([w]) for table, w in capture.tables.items())
+            if is_gain or not has_host or not (is_resident or capture.reach <= model.capacity()):
+                self._gains += is_gain
+                return self._outdate(capture, "the room for its weights has changed")
+        return None
+
+    def _outdate(self, capture: Capture, cause: str) -> None:
+        if capture.is_renewable and not capture.outdated_because:
+            self.generation += 1
+            for other in self._current(renewable=True):
+                other.outdate(cause)
+        capture.outdate(cause)
+
+
+def end_of(weight: Weight) -> int:
+    region = weight.places[-1].region
+    assert region is not None
+    return region.pages.stop * region.table.page_size
+
+
+def can_be_direct(weight: Weight) -> bool:
+    """Return whether a graph can count on a weight being resident."""
+    model, region = weight.model, weight.places[-1].region
+    if region is None or not region.table.addresses.is_virtual:
+        return False
+    return bool(end_of(weight) <= model.capacity() * (1 if model.fits() else _DIRECT_SHARE))

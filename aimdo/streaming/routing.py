@@ -1,0 +1,88 @@
+"""What kernels pick from a model's weights without the host: it launches them, and tells the policy afterwards."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from aimdo.pager import count_use
+from aimdo.streaming.address_table import AddressTable
+from aimdo.streaming.events import listener_of
+from aimdo.streaming.streamer import Streamer
+from aimdo.streaming.weight import Use, Weight
+
+
+class Routing:
+    """The address tables of one model. Its callers hold the streamer's lock."""
+
+    def __init__(self, streamer: Streamer) -> None:
+        self.is_in_use = False  # a kernel has been launched, and so may have counted something
+        self._streamer, self._device = streamer, streamer.device
+        self._tables: weakref.WeakKeyDictionary[Weight, dict[int, AddressTable]] = weakref.WeakKeyDictionary()
+
+    def table(self, weight: Weight, parts: int) -> AddressTable:
+        tables = self._tables.get(weight) or self._tables.setdefault(weight, {})
+        return tables.get(parts) or tables.setdefault(parts, AddressTable(self._streamer, weight, parts))
+
+    def launch(self, weight: Weight, table: AddressTable, launch: Callable[[], None]) -> bool:
+        """Call `launch` with the table up to date. Return false if a part is neither resident nor page-locked."""
+        device, stream = self._device, self._device.backend.current_stream()
+        for _ in range(2):  # the last launch may not have needed the host copy
+            if table.needs_host:
+                self._streamer.source.make_locked(weight.stored_copy())
+            with device.mutex:
+                if table.update(weight, stream):
+                    launch()
+                    self.note_launch(weight, table, stream)
+                    return True
+        return False
+
+    def note_launch(self, weight: Weight, table: AddressTable, stream: int) -> None:
+        table.note_launch(stream)
+        self.is_in_use = True
+        if table.needs_host and not weight.is_table:
+            weight.model.note_streamed()
+
+    def hear(self, model: Any) -> None:
+        """Fault the parts that kernels have picked, as far as they have run. The most used go first."""
+        device, heard = self._device, []
+        for weight, tables in list(self._tables.items()):
+            for table in tables.values():
+                if not (counts := table.take_counts()):
+                    continue
+                is_absent = not (weight.region and weight.region.resident)
+                if (
+                    table.parts > 1
+                    and not weight.slices
+                    and (device.is_observed or (is_absent and not model.fits()))
+                ):
+                    model.cut_if_sliced(table.part(weight, 0))
+                if len(weight.slices) == table.parts:
+                    heard += [(-count, weight, weight.slices[part]) for count, part in counts]
+                else:
+                    heard.append((-1, weight, weight))
+        heard.sort(key=lambda each: each[0])
+        missed, listener = [], listener_of(device)
+        with device.mutex:
+            for _, weight, place in heard:
+                if (region := place.region) and region.resident and place.signature and not listener:
+                    count_use(device, region)
+                else:
+                    missed.append(Use(weight, place.start, place.stop))
+        for use in missed:
+            self._fault(model, use)
+
+    def _fault(self, model: Any, use: Use) -> None:
+        try:
+            if listener := listener_of(self._device):
+                listener.used(use, True)
+            if pins := model.pin_places(use, self._device.backend.current_stream()):
+                pins.unpin()
+        except BaseException:
+            self._streamer.recover([use])
+            raise
+
+    def close(self) -> None:
+        with self._device.lock.changing():
+            while self._tables:
+                for table in self._tables.popitem()[1].values():
+                    self._device.lock.now_or_later(table.close)

@@ -1,0 +1,111 @@
+"""Three language models with random weights, and texts that they are made to generate."""
+
+import time
+from typing import NamedTuple
+
+import numpy
+import torch
+import transformers
+from workloads import on_gpu
+
+PROMPT, TOKENS, PICKS = 512, 64, 8
+
+
+def build(name):
+    if name == "mixture":  # 12 of the 48 layers of Qwen3-30B-A3B
+        sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 12, "vocab_size": 151936}
+        sizes |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+        config = transformers.Qwen3MoeConfig(num_experts=128, num_experts_per_tok=PICKS, **sizes)
+    else:  # Llama 3.2 1B, or Llama 3 8B
+        small = {
+            "hidden_size": 2048,
+            "intermediate_size": 8192,
+            "num_hidden_layers": 16,
+            "tie_word_embeddings": True,
+        }
+        sizes = small if name == "dense" else {"intermediate_size": 14336}
+        config = transformers.LlamaConfig(vocab_size=128256, num_key_value_heads=8, **sizes)
+    model = on_gpu(lambda: transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+    model.tie_weights()
+    for key, parameter in model.named_parameters():
+        if "norm" in key:
+            parameter.fill_(1)
+    return model
+
+
+class Router:
+    """Can force a routing on the models that it is attached to, and can log theirs."""
+
+    def __init__(self, layers, device):
+        self.prompt = torch.full([layers, PROMPT, PICKS], -1, device=device)
+        self.token = torch.full([layers, 1, PICKS], -1, device=device)
+        torch._dynamo.mark_static_address(self.token)  # noqa: SLF001
+        self.log = None
+
+    def attach(self, model):
+        for number, layer in enumerate(model.model.layers):
+            layer.mlp.gate.register_forward_hook(lambda gate, args, output, at=number: self._route(at, *output))
+
+    def _route(self, layer, logits, scores, own):
+        forced = (self.token if len(own) == 1 else self.prompt)[layer]
+        picks = torch.where(forced < 0, own, forced)
+        if self.log is not None:
+            self.log.append(picks.unique().tolist())
+        return logits, scores, picks
+
+
+class Timing(NamedTuple):
+    prompt_ms: float
+    token_ms: float  # the mean, without the first, which may have to capture a graph
+    logits: torch.Tensor
+
+
+class Text:
+    """Random tokens, which the model is made to choose, because its own would soon repeat.
+
+    `routes` has the experts by token, layer and slot. The prompt repeats `prompt_routes`.
+    """
+
+    def __init__(self, seed, device, router=None, routes=None, prompt_routes=None):
+        self._tokens = torch.randint(100_000, [1, PROMPT + TOKENS + 1], generator=torch.manual_seed(seed)).to(
+            device
+        )
+        self._router, self._routes, self._prompt_routes = router, None, None
+        if routes is not None:  # a trace with fewer experts for a token picks some twice
+            slots = numpy.arange(PICKS) % routes.shape[2]
+            self._routes = torch.tensor(routes[numpy.arange(TOKENS + 1) % len(routes)][:, :, None, slots]).to(
+                device
+            )
+            rows = prompt_routes[numpy.arange(PROMPT) % len(prompt_routes)]
+            self._prompt_routes = torch.tensor(rows[:, :, slots]).transpose(0, 1).to(device)
+
+    def generate(self, model, cache, tokens=TOKENS):
+        self._times = []
+        if router := self._router:
+            router.token.fill_(-1)
+            router.prompt.fill_(-1) if self._routes is None else router.prompt.copy_(self._prompt_routes)
+        options = {"max_new_tokens": tokens + 1, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        options |= {"output_logits": True, "return_dict_in_generate": True, "cache_implementation": cache}
+        prompt = self._tokens[:, :PROMPT]
+        output = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            logits_processor=[self._choose],
+            streamer=self,
+            **options,
+        )
+        gaps = 1e3 * numpy.diff(self._times)
+        return Timing(gaps[0], gaps[2:].mean(), torch.cat(output.logits).cpu())
+
+    def _choose(self, ids, scores):
+        at = ids.shape[1]
+        if self._routes is not None:
+            self._router.token.copy_(self._routes[at - PROMPT])
+        return scores.scatter(1, self._tokens[:, at : at + 1], torch.inf)
+
+    def put(self, tokens):
+        """generate() calls this with the prompt, and with each token once that is on the host."""
+        self._times.append(time.perf_counter())
+
+    def end(self):
+        pass

@@ -1,0 +1,91 @@
+"""The gather kernel and CUDA graphs, for the fake driver. Both run as late as their stream allows."""
+
+import ctypes
+from contextlib import contextmanager
+
+import numpy
+
+from aimdo.kernels import gather
+from aimdo.kernels.gather import How
+from aimdo.models import capture
+from aimdo.streaming.address_table import ON_HOST
+
+CAPTURING = 2001  # a stream
+
+
+def numbers_at(address, count, kind=ctypes.c_uint64):
+    return numpy.ctypeslib.as_array((kind * count).from_address(address))
+
+
+def queue(driver, work):
+    """Launch a kernel on the current stream, or add it to the graph that is being captured."""
+    if driver.current_stream in driver.capturing:
+        driver.captured.append(work)
+    else:
+        driver.launch(driver.current_stream, work)
+
+
+def give_gather_kernel(driver, patch):
+    """Return a list that gets an entry with each launch."""
+    launches = []
+
+    def launch(threads, table, counts, at, out, size, slots, parts, how, is_wide, wraps):
+        indices = numbers_at(at, slots, ctypes.c_int64 if is_wide else ctypes.c_int32).tolist() if at else []
+        launches.append(How(how))
+
+        def run():
+            assert table in driver.mappings, "the table was freed under a kernel"
+            now = getattr(driver, "indices", None) or indices  # a replay may have others
+            if how == How.ENDS:
+                pairs = [(at, at) for at, end in enumerate(now) if end > [0, *now][at]]
+            else:
+                pairs = [(at, at if how == How.ALL else now[at] % parts) for at in range(slots)]
+            for slot, part in pairs:
+                entry = int(numbers_at(table, parts)[0 if how == How.ROWS else part])
+                source = entry % ON_HOST + (part * size if how == How.ROWS else 0)
+                if entry >= ON_HOST:
+                    assert any(0 <= source - start <= length - size for start, length in driver.locked.items())
+                ctypes.memmove(out + slot * size, driver.read(source, size), size)
+                if counts and (how == How.ROWS or (slot, part) == next(x for x in pairs if x[1] == part)):
+                    log = numbers_at(counts + 16 * part * (how != How.ROWS), 2)
+                    log += numpy.array([how != How.ROWS, size * (entry >= ON_HOST)], numpy.uint64)
+
+        queue(driver, run)
+
+    patch.setattr(gather, "kernel", lambda *args: launch)
+    return launches
+
+
+class Graph:
+    """As `torch.cuda.CUDAGraph`, for the work that goes through `queue`."""
+
+    def __init__(self, driver):
+        self.driver, self.pool = driver, []
+
+    def capture_begin(self):
+        driver = self.driver
+        driver.capturing, driver.captured, driver.current_stream = {CAPTURING}, [], CAPTURING
+
+    def capture_end(self):
+        driver = self.driver
+        self.kernels, driver.capturing, driver.current_stream = driver.captured, set(), 0
+
+    def replay(self):
+        for work in self.kernels:
+            queue(self.driver, work)
+
+
+capture._wrap(Graph)
+
+
+@contextmanager
+def capturing(driver, patch):
+    """Capture a graph, which keeps the memory that is allocated for it."""
+    graph, empty = Graph(driver), capture.torch.empty
+    graph.capture_begin()
+    try:
+        with patch.context() as inner:
+            inner.setattr("torch.empty", lambda *a, **k: graph.pool.append(empty(*a, **k)) or graph.pool[-1])
+            yield graph
+    finally:
+        graph.capture_end()

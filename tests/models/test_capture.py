@@ -1,0 +1,127 @@
+"""Real CUDA graphs of offloaded models: by hand, by torch.compile, and in transformers' generate()."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import aimdo
+from tests.support import LAYER, Chain, MiB, allow, keep_resident, offloaded, on_meta, saved, uploads
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def afresh():
+    yield
+    torch._dynamo.reset()
+
+
+def captured(work):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = work()
+    return lambda: (graph.replay(), output)[1]
+
+
+def changes(pager, model, reference):
+    """Yield after each of the things that can happen between two replays."""
+    yield
+    pager.vbars[0].evict(1 << 40)
+    yield
+    aimdo.release(model)
+    yield
+    for each in model, reference:
+        for parameter in each.parameters():
+            parameter.mul_(0.9)
+    yield
+    for each in model, reference:
+        for value in each.state_dict().values():
+            value.mul_(1.05)
+    yield
+
+
+@pytest.mark.parametrize("share", [1, 0.5, 0])
+@pytest.mark.parametrize("source", ["ram", "file"])
+@pytest.mark.parametrize("steps", [0, 2])
+def test_by_hand(cuda, tmp_path, share, source, steps):
+    reference, x = Chain(12), torch.randn(4, 1024, device="cuda")
+    model = copy.deepcopy(reference) if source == "ram" else on_meta(Chain, 12)
+    aimdo.offload(model, weights=saved(reference, tmp_path / "m") if source == "file" else None)
+    keep_resident(cuda, share)
+    for each in [reference.cuda()] + [model] * steps:
+        each(x)
+    replay = captured(lambda: model(x))
+    for _ in range(6):
+        replay().cpu()
+    assert abs(uploads(cuda, lambda: [replay().cpu() for _ in range(10)]) / 10 / LAYER - 12 * (1 - share)) <= 1.3
+    for _ in changes(cuda, model, reference):
+        x.normal_()
+        assert torch.equal(replay(), reference(x)) and torch.equal(model(x), reference(x))
+    aimdo.restore(model)
+    with pytest.raises(RuntimeError, match="restored"):
+        replay()
+
+
+def test_a_quantized_model_by_hand(cuda, tmp_path):
+    from tests.kernels.files import quantized_chain
+
+    reference, x = Chain(6), torch.randn(4, 1024, device="cuda")
+    quantized_chain(tmp_path / "m.gguf", reference, "Q8_0")
+    model = aimdo.offload(on_meta(Chain, 6), weights=tmp_path / "m.gguf")
+    keep_resident(cuda, 0.6)
+    expected, replay = model(x), captured(lambda: model(x))
+    assert all(torch.equal(replay(), expected) for _ in range(3))
+
+
+def test_reduce_overhead_captures_again_when_the_room_changes(cuda, allocator):
+    if allocator == "pluggable":
+        pytest.skip("torch.compile makes no CUDA graphs under it")
+    model, reference = offloaded(cuda, Chain(16))
+    run, plain = (torch.compile(each, mode="reduce-overhead") for each in (model, reference))
+    x = torch.randn(4, 1024, device="cuda")
+
+    def check():
+        for _ in range(4):
+            assert torch.equal(run(x.normal_()).clone(), plain(x))
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            run(x).cpu()
+        assert sum(event.name == "cudaGraphLaunch" for event in profiler.events()) == 1
+
+    for _ in changes(cuda, model, reference):
+        check()
+    allow(cuda, 48 * MiB)
+    check()
+    assert cuda.stats().used_bytes <= cuda.budget
+
+
+def small_language_model(kind, layers=2):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": layers, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 64, "vocab_size": 4096}
+    if kind == "mixture":
+        config = transformers.Qwen3MoeConfig(
+            num_experts=16, num_experts_per_tok=2, moe_intermediate_size=512, **sizes
+        )
+    else:
+        config = transformers.Qwen2Config(tie_word_embeddings=kind == "tied", **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+@pytest.mark.parametrize("kind", ["dense", "tied", "mixture"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_has_the_logits_of_the_plain_model(cuda, allocator, kind, cache):
+    if (allocator, cache) == ("pluggable", "static"):
+        pytest.skip("torch.compile makes no CUDA graphs under it")
+    model, reference = offloaded(cuda, small_language_model(kind))
+    prompt = torch.randint(4096, (1, 20), device="cuda")
+
+    def logits(each):
+        options = {"min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+        options |= {"cache_implementation": cache, "output_logits": True, "return_dict_in_generate": True}
+        return torch.stack(each.generate(prompt, **options).logits)
+
+    expected = logits(reference)
+    for share in 1, 0.5, 0, 1:
+        keep_resident(cuda, share)
+        assert torch.equal(logits(model), expected)
+        assert bool(model.forward.model.captures._current(renewable=True)) == (cache == "static")

@@ -1,0 +1,180 @@
+"""What a replay finds in place, on a driver that notices any other bytes. test_capture.py has real graphs."""
+
+import gc
+
+import pytest
+import torch
+
+import aimdo
+from aimdo.models import access, capture, keys
+from tests.backends.fake_kernels import capturing, give_gather_kernel, queue
+from tests.streaming.test_routing import Stack, with_room_for_three
+from tests.support import counting, uploads
+from tests.trust.rig import LATE, LAYER, rigged
+
+LAYERS = 16
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with rigged(tmp_path) as rig:
+        give_gather_kernel(rig.driver, rig.patch)
+        yield rig
+        rig.driver.drain()
+        rig.assert_at_rest()
+
+
+class Captured:
+    """A graph whose kernels each compare a weight with the reference's."""
+
+    def __init__(self, rig, source="RAM", layers=LAYERS, room=LAYERS, steps=2):
+        self.rig, self.found = rig, []
+        rig.pager.budget = room * LAYER
+        self.model, self.reference = rig.model(layers, source)
+        for _ in range(steps):
+            rig.launch_layers(self.model, self.reference, range(layers))
+        self.capture()
+
+    def capture(self):
+        driver = self.rig.driver
+
+        def compare(address):
+            queue(driver, lambda: self.found.append(driver.read(address, LAYER)))
+
+        with capturing(driver, self.rig.patch) as self.graph:
+            for layer in self.model.layers:
+                access.run([layer.weight.aimdo_use], lambda at: compare(at[0]))
+
+    def is_right(self, meanwhile=lambda: None):
+        self.found.clear()
+        self.rig.driver.current_stream = LATE
+        try:
+            self.graph.replay()
+        finally:
+            self.rig.driver.current_stream = 0
+        meanwhile()
+        self.rig.driver.drain()
+        return self.found == [layer.weight.detach().numpy().tobytes() for layer in self.reference.layers]
+
+
+def through_the_state_dict(model):
+    for value in model.state_dict().values():
+        value.mul_(2)
+
+
+CHANGES = {
+    "nothing": lambda rig, each: None,
+    "an eviction": lambda rig, each: rig.pager.vbars[0].evict(LAYERS * LAYER),
+    "a release": lambda rig, each: aimdo.release(each.model),
+    "an edit": lambda rig, each: [x.weight.mul_(2) for m in (each.model, each.reference) for x in m.layers],
+    "a state dict": lambda rig, each: [through_the_state_dict(m) for m in (each.model, each.reference)],
+    "another model": lambda rig, each: rig.launch_layers(*rig.model(12), range(12)),
+    "another policy": lambda rig, each: setattr(rig.pager, "policy", "watermark"),
+    "a call": lambda rig, each: rig.launch_layers(each.model, each.reference, range(LAYERS)),
+    "a little less room": lambda rig, each: setattr(
+        rig.pager, "budget", rig.pager.budget - (rig.pager.budget < 16 * LAYER) * LAYER
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("source", ["RAM", "mapped file", "cached file"])
+@pytest.mark.parametrize("room", [LAYERS + 4, LAYERS // 2])
+def test_a_replay_is_right_after(rig, change, source, room):
+    captured = Captured(rig, source, room=room)
+    for _ in range(2):
+        assert captured.is_right()
+        CHANGES[change](rig, captured)
+        assert captured.is_right() and rig.pager.stats().used_bytes <= rig.pager.budget
+        rig.pager.budget = room * LAYER
+
+
+@pytest.mark.parametrize("room", [LAYERS, LAYERS // 2])
+@pytest.mark.parametrize("steps", [0, 2])
+def test_only_what_does_not_fit_crosses_the_link(rig, room, steps):
+    captured = Captured(rig, room=room, steps=steps)
+    assert all(captured.is_right() for _ in range(8))
+    with counting(rig.backend, "map", "synchronize", "write") as calls:
+        assert uploads(rig.pager, captured.is_right) == (LAYERS - room) * LAYER and not calls
+
+
+@pytest.mark.parametrize("room", [LAYERS, LAYERS // 2])
+def test_an_eviction_waits_for_a_replay(rig, room):
+    captured = Captured(rig, room=room)
+    for _ in range(4):
+        assert captured.is_right()
+        assert captured.is_right(meanwhile=lambda: rig.pager.vbars[0].evict(LAYERS * LAYER))
+
+
+def test_a_replay_with_too_little_room_is_refused_and_works_again_later(rig):
+    captured = Captured(rig)
+    rig.pager.budget = LAYERS // 2 * LAYER
+    with pytest.raises(torch.OutOfMemoryError, match=r"a CUDA graph of Chain needs .*Capture it again"):
+        captured.is_right()
+    rig.assert_at_rest()
+    rig.pager.budget = LAYERS * LAYER
+    assert captured.is_right()
+    rig.pager.budget = LAYERS // 2 * LAYER
+    captured.capture()
+    assert captured.is_right()
+
+
+def test_a_replay_of_what_is_gone_is_refused(rig):
+    replaced, restored, dropped = (Captured(rig, layers=2) for _ in range(3))
+    replaced.model.layers[1].weight.data = torch.ones(64, 64)
+    aimdo.restore(restored.model)
+    dropped.model = None
+    gc.collect()
+    for each, cause in (
+        (replaced, "'layers.1.weight' has been replaced"),
+        (restored, "restored"),
+        (dropped, "gone"),
+    ):
+        with pytest.raises(RuntimeError, match=cause):
+            each.is_right()
+
+
+def test_what_cannot_be_captured_is_refused(rig):
+    with pytest.raises(RuntimeError, match=r"cannot be captured in a CUDA graph, because .* does not fit"):
+        Captured(rig, "uncached file", room=LAYERS // 2)
+    assert not capture.active
+    captured = Captured(rig, "uncached file", layers=4)
+    assert captured.is_right()
+    with capturing(rig.driver, rig.patch), pytest.raises(RuntimeError, match="a CUDA graph cannot edit it"):
+        captured.model.layers[0].weight.mul_(2)
+
+
+def test_the_compiler_is_made_to_capture_again_only_when_it_must(rig):
+    rig.patch.setattr(capture, "is_called_from", lambda module: True)
+    captured = Captured(rig)
+    weight, paged = captured.model.layers[0].weight, captured.model.forward.model
+
+    def key():
+        paged.begin(0)
+        keys.flatten(weight)
+        paged.end(0, completed=False)
+        return weight.aimdo_key.data_ptr()
+
+    first = key()
+    rig.pager.vbars[0].evict(4 * LAYER)
+    assert key() == first and captured.is_right()
+    seen = {first}
+    for change in *(lambda n=n: setattr(rig.pager, "budget", n * LAYER) for n in (8, 16)), lambda: paged.release():
+        change()
+        assert key() not in seen
+        rig.launch_layers(captured.model, captured.reference, range(LAYERS))  # as the compiler's warm-up
+        seen.add(key())
+        captured.capture()
+        assert captured.is_right() and key() in seen
+
+
+def test_experts_in_a_graph_follow_the_routing_of_each_replay(rig):
+    reference = Stack()
+    model = with_room_for_three(rig, reference, "auto")
+    model([0, 1]), model([0, 1])
+    with capturing(rig.driver, rig.patch) as graph:
+        output = model([0, 1])
+    for rig.driver.indices in [[6, 7]] * 12 + [[2, 3]] * 20:
+        streamed = uploads(rig.pager, graph.replay)
+        assert torch.equal(output, reference(rig.driver.indices))
+    assert streamed == 0
