@@ -39,7 +39,7 @@ def fault(device: Device, region: RegionState) -> int | None:
             region.uses += 1
             if device.is_observed:
                 _announce(device, region)
-            fits = monotonic() < device.budget.trusted_until or _poll_memory(device)
+            fits = monotonic() < device.budget.trusted_until or poll_memory(device)
             if fits and region.is_fast_hit:
                 region.pins += 1
                 is_pinned = True
@@ -71,7 +71,7 @@ def _announce(device: Device, region: RegionState) -> None:
             device.lock.while_reading(device.policy.on_use, region)
 
 
-def _poll_memory(device: Device) -> bool:
+def poll_memory(device: Device) -> bool:
     """Read free memory if that is due. Return true if it is not short and no clean-up is queued."""
     return device.budget.poll(has_deferred_work=bool(device.lock.deferred))
 
@@ -155,7 +155,7 @@ def fault_all(
             else:
                 for region in regions:
                     count_use(device, region)
-                if not _miss(device, request, _poll_memory(device)):
+                if not _miss(device, request, poll_memory(device)):
                     return None
                 pin = _pin
             for region in regions:
@@ -180,7 +180,7 @@ def count_use(device: Device, region: RegionState) -> None:
 
 def _pin(device: Device, region: RegionState) -> int | None:
     """Grant and pin a region whose use has been counted."""
-    signature = _miss(device, region, _poll_memory(device))
+    signature = _miss(device, region, poll_memory(device))
     region.pins += signature is not None
     region.mark_stale()
     return signature

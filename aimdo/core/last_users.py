@@ -33,6 +33,7 @@ class Readers:
     def __init__(self) -> None:
         self.streams: set[int] | None = set()
         self.unpinned_at = 0
+        self.evictions = 0  # of those regions
 
 
 class LastUsers:

@@ -119,6 +119,7 @@ class PageTable:
         self.closed = False
         self.is_managed = False  # by aimdo, not by hand: its owner reports uses, and its regions may move
         self.is_routed = False  # a router chooses which of its regions a step uses
+        self.is_gathered = False  # kernels read its absent regions from RAM, at no cost to the host
         self.owner: Callable[[], Any] = lambda: None
         self.step_key: object = self  # the key under which the budget records its steps
         self.view: Any = None  # what policies see of it
@@ -217,6 +218,8 @@ class PageTable:
             evicted = [region for region in self.regions_on(page) if region.signature]
             for region in evicted:
                 self.services.users.wait(region, *region.readers)
+                for readers in region.readers:
+                    readers.evictions += 1
                 self.addresses.withdraw(region.offset)
                 region.signature, region.evicted_because = None, cause
                 region.set_resident(False)

@@ -48,7 +48,7 @@ extern "C" __global__ void kernel(
   if (how == ENDS) {
     long long rows = index(slot) - (slot ? index(slot - 1) : 0);
     if (rows <= 0) return;
-    uses = rows;
+    uses += (u64)rows << 32;
   }
 
   // The first slot that picks a part fills the others that do, so that the part crosses the link once.
@@ -106,7 +106,11 @@ class Gather(NamedTuple):
         return self.parts if self.indices is None else self.indices.numel()
 
     def launch(self, backend: Backend, table: int, counts: int, out: int) -> None:
-        """Queue the kernel. `counts` has two numbers for each address: its uses, and its bytes over the link."""
+        """Queue the kernel. `counts` has two numbers for each address.
+
+        The first has its uses in the low 32 bits, and the rows that ENDS gave it in the others. The second has its
+        bytes over the link.
+        """
         launch, indices, slots = kernel(backend, SOURCE, 10), self.indices, self.slots
         assert launch is not None
         at, is_wide = (0, False) if indices is None else (indices.data_ptr(), indices.dtype is torch.int64)

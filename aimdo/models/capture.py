@@ -97,7 +97,7 @@ class Graph:
             beginning = [model for model, _ in captures if thread not in model.callers]
             for model in beginning:
                 failure.callback(model.end, thread, completed=False)
-                model.begin(thread, is_replay=True)
+                model.begin(thread, keeps_layout=bool(self.of(model).direct))
             try:
                 replay(captures, launch)
             except NoRoom as error:

@@ -13,7 +13,7 @@ For a model that CUDA graphs cannot hold, each operator has a twin that runs *ea
 
 import ast
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -107,13 +107,15 @@ def _operator(name: str) -> Any:
 def _call(text: str, tensors: Sequence[torch.Tensor], weight: torch.Tensor) -> torch.Tensor:
     name, _, args, kwargs = _parse(text)
     rest = iter(tensors)
+    args, kwargs = _filled(args, rest, weight), {key: _filled(mark, rest, weight) for key, mark in kwargs.items()}
+    return cast(torch.Tensor, _operator(name)(*args, **kwargs).contiguous())
 
-    def fill(mark: Any) -> Any:
-        if type(mark) is list:
-            return [*map(fill, mark)]
-        return weight if mark == _WEIGHT else next(rest) if mark == _TENSOR else mark
 
-    return cast(torch.Tensor, _operator(name)(*fill(args), **{k: fill(v) for k, v in kwargs.items()}).contiguous())
+def _filled(mark: Any, tensors: Iterator[torch.Tensor], weight: torch.Tensor) -> Any:
+    """This is no closure: a recursive one is a cycle, and would keep the tensors of a CUDA graph alive."""
+    if type(mark) is list:
+        return [_filled(each, tensors, weight) for each in mark]
+    return weight if mark == _WEIGHT else next(tensors) if mark == _TENSOR else mark
 
 
 def _apply_fake(key: torch.Tensor, tensors: Sequence[torch.Tensor], text: str) -> torch.Tensor:

@@ -23,6 +23,7 @@ from aimdo.backends.tensors import outside_inference_mode, tensor_at, version_of
 from aimdo.core.last_users import ANY_STREAM
 from aimdo.models import access, caches, capture
 from aimdo.models.exchange import become
+from aimdo.models.hits import Hit, hit_for
 from aimdo.models.internals import has_storage, make_subclass, storage_id, storage_users, without_torch_function
 from aimdo.models.kinds import derive, kind_of
 from aimdo.models.slots import Attributes, Slot
@@ -68,7 +69,7 @@ class _StandIns:
     """Those of one weight, at one address. They share a storage and a count of edits."""
 
     def __init__(self, entries: Sequence[_Entry], address: int) -> None:
-        self._entries, self.weight = entries, entries[0].weight
+        self._entries, self.weight, self.address = entries, entries[0].weight, address
         nbytes = self.weight.stop
         self._whole = tensor_at(self.weight.model.device.name, address, nbytes, torch.uint8, [nbytes])
         self._storage = storage_id(self._whole)
@@ -160,6 +161,8 @@ class DirectCall:
         self._uses = [Use(weight, 0, weight.stop) for weight in by_weight]
         self._groups = [(entries, dict[int, _StandIns]()) for entries in by_weight.values()]
         self.model = self._uses[0].weight.model
+        self._hits: list[Hit] = []  # if the last call found all of its weights resident, with these stand-ins
+        self._resident: list[_StandIns] = []
         self.has_begun = False  # the latest call got as far as the layer
         self.was_surprised = False
 
@@ -171,46 +174,68 @@ class DirectCall:
 
     def current_tensors(self) -> list[Tensor]:
         """Return the slots' tensors if they are the same, on the same weights. Keep them alive through `run`."""
-        tensors = []
+        tensors: list[Any] = []
         try:
             for entry in self._entries:
                 tensors.append(tensor := entry.holder[entry.key])
-                if tensor is not entry.reference() or tensor._device_tensors is not entry.mark():
+                if entry.reference() is not tensor or tensors[-1]._device_tensors is not entry.mark():
                     return []
         except (LookupError, AttributeError):
             return []
         return [] if self.was_surprised else tensors
 
     def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def work(addresses: list[int]) -> Any:
-            lent = []
-            for (entries, known), address in zip(self._groups, addresses, strict=True):
-                if (stand_ins := known.get(address)) is None:
-                    if len(known) == _MOST_ADDRESSES:
-                        known.clear()
-                    stand_ins = known[int(address)] = _StandIns(entries, int(address))
-                lent.append(stand_ins)
-            for use in self._uses:  # the layer's kernels are not aimdo's to see
-                region = use.weight.region
-                if region is None or (region.signature and ANY_STREAM not in (region.streams or ())):
-                    access.use_on_any_stream(use)
-            self.has_begun = True
+        self.has_begun, uses = False, self._uses
+        if self._hits and not capture.active:
             try:
-                for stand_ins in lent:
-                    stand_ins.put_in()
-                result = forward(*args, **kwargs)
-                if not all([stand_ins.take_out() for stand_ins in lent]):  # noqa: C419  (each must be called)
-                    self._put_right(lent, addresses)
-                return result
+                for hit in self._hits:
+                    if not hit.pin():
+                        break
+                else:
+                    result = self._call(self._resident, forward, args, kwargs)
+                    for hit in self._hits:
+                        hit.region.unpin()
+                    return result
             except BaseException:
-                self._put_right(lent, addresses)
+                self.model.streamer.recover(uses)
                 raise
+            self.model.streamer.recover(uses)
 
-        self.has_begun = False
-        uses = self._uses
+        def work(addresses: list[int]) -> Any:
+            return self._call(self._stand_ins_at(addresses), forward, args, kwargs)
+
         return access.read(uses[0], work) if len(uses) == 1 else access.run(uses, work, as_layer=True)
 
-    def _put_right(self, lent: list[_StandIns], addresses: list[int]) -> None:
+    def _stand_ins_at(self, addresses: list[int]) -> list[_StandIns]:
+        lent = []
+        for (entries, known), address in zip(self._groups, addresses, strict=True):
+            if (stand_ins := known.get(address)) is None:
+                if len(known) == _MOST_ADDRESSES:
+                    known.clear()
+                stand_ins = known[int(address)] = _StandIns(entries, int(address))
+            lent.append(stand_ins)
+        for use in self._uses:  # the layer's kernels are not aimdo's to see
+            region = use.weight.region
+            if region is None or (region.signature and ANY_STREAM not in (region.streams or ())):
+                access.use_on_any_stream(use)
+        hits = [hit for use, at in zip(self._uses, addresses, strict=True) if (hit := hit_for(use, at))]
+        self._hits, self._resident = (hits, lent) if len(hits) == len(lent) else ([], [])
+        return lent
+
+    def _call(self, lent: list[_StandIns], forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self.has_begun = True
+        try:
+            for stand_ins in lent:
+                stand_ins.put_in()
+            result = forward(*args, **kwargs)
+            if not all([stand_ins.take_out() for stand_ins in lent]):  # noqa: C419  (each must be called)
+                self._put_right(lent)
+            return result
+        except BaseException:
+            self._put_right(lent)
+            raise
+
+    def _put_right(self, lent: list[_StandIns]) -> None:
         with Uninterrupted(), outside_inference_mode(), without_torch_function(), torch.no_grad():
             self.was_surprised = True
             for _, known in self._groups:
@@ -222,12 +247,12 @@ class DirectCall:
             tensors = [x for x in objects if issubclass(type(x), Tensor)]
             tensors = [x for x in tensors if type(x).__torch_dispatch__ is Tensor.__torch_dispatch__]
             while lent:
-                stand_ins, address = lent.pop(), addresses[len(lent)]
+                stand_ins = lent.pop()
                 weight, is_edited = stand_ins.weight, stand_ins.is_edited()
                 try:
                     if is_edited:
                         weight.before_edit()
-                        weight.store.download(weight.host_copy(), 0, weight.stop, address)
+                        weight.store.download(weight.host_copy(), 0, weight.stop, stand_ins.address)
                         caches.note_edit(weight)
                 finally:
                     stand_ins.put_right([x for x in tensors if not isinstance(x, WeightView)])

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from aimdo.backends.tensors import tensor_at
+from aimdo.errors import NoRoom
 from aimdo.kernels.gather import Gather, How, has_kernel
 from aimdo.models import access, capture, gathering, lookups
 from aimdo.models.view import WeightView
@@ -50,8 +51,11 @@ def cut_unless_all_fits(use: TensorUse) -> None:
         model.cut_if_sliced(use)
 
 
-def _gathered(stack: WeightView, gather: Gather, make: Callable[[], Tensor]) -> Tensor | None:
-    """Return a tensor from `make` with the picked experts in it, or `None` if the whole stack serves better."""
+def _gathered(stack: WeightView, gather: Gather, use: Callable[[Tensor], Tensor] | None = None) -> Tensor | None:
+    """Return a tensor with the picked experts in it, or else what `use` makes of that without keeping it.
+
+    Return `None` if the whole stack serves better.
+    """
     weight, size = stack.aimdo_use.weight, gather.size
     model, device = weight.model, weight.model.device
     model.note_routing()
@@ -59,8 +63,8 @@ def _gathered(stack: WeightView, gather: Gather, make: Callable[[], Tensor]) -> 
         is_needed = gather.how is How.PICKS or not model.fits()
         if not (is_needed and gathering.is_plain(weight) and graph.can_gather(weight)):
             return None
-        graph.gather(weight, gather, (out := make()).data_ptr())
-        return out
+        graph.gather(weight, gather, (out := _empty(stack, gather)).data_ptr())
+        return use(out) if use else out
 
     is_late = gathering.can_launch(weight) and not (device.listener or device.policy.prefetches)
     is_quicker = is_late and weight.slices and gather.how is How.PICKS  # than a pin on each slice
@@ -69,11 +73,39 @@ def _gathered(stack: WeightView, gather: Gather, make: Callable[[], Tensor]) -> 
     model.cut_if_sliced(Use(weight, 0, size))
     if len(weight.slices) != gather.parts:
         return None
-    out = make()
+    has_ring = is_late and use and not model.streamer.ring.is_busy and model.can_lock([weight])
+    if has_ring and use and (result := _in_ring(stack, gather, use)) is not None:
+        return result
+    out = _empty(stack, gather)
     if not (is_late and gathering.launch(weight, gather, out)):
         rows = out.as_strided([gather.slots, size // out.itemsize], [size // out.itemsize, 1]).view(torch.uint8)
         gather.in_torch(functools.partial(_read, weight, size), rows)
-    return out
+    elif gather.wraps:
+        stack.aimdo_stack = gathering.Stack(stack)
+    return use(out) if use else out
+
+
+def _empty(stack: WeightView, gather: Gather) -> Tensor:
+    if gather.how is How.PICKS and gather.indices is not None:
+        return torch.empty([*gather.indices.shape, *stack.shape[1:]], dtype=stack.dtype, device=stack.device)
+    return torch.empty_strided(stack.shape, stack.stride(), dtype=stack.dtype, device=stack.device)
+
+
+def _in_ring(stack: WeightView, gather: Gather, use: Callable[[Tensor], Tensor]) -> Tensor | None:
+    """Gather into the ring's memory. In torch's, each size of stack would take its own, and evict as much."""
+    weight = stack.aimdo_use.weight
+    streamer, stream = weight.model.streamer, weight.model.device.backend.current_stream()
+    try:
+        address = streamer.ring.lend(weight.identity, weight.stop, stream)
+        out = tensor_at(stack.device, address, weight.stop, stack.dtype, stack.shape, stack.stride())
+        result = use(out) if gathering.launch(weight, gather, out) else None
+        streamer.ring.take_back(stream)
+        return result
+    except BaseException as error:
+        streamer.recover([])
+        if isinstance(error, NoRoom):
+            raise error.for_user() from None
+        raise
 
 
 def _read(weight: TensorWeight, size: int, number: int, target: Tensor) -> None:
@@ -88,9 +120,7 @@ def _pick(stack: Any, picks: Any, *, wraps: bool) -> Tensor | None:
         return lookups.look_up(stack, picks, wraps=wraps)
     if not (picks.numel() and picks.is_contiguous() and _is_stack(stack)):
         return None
-    count, *shape = stack.shape
-    make = functools.partial(torch.empty, [*picks.shape, *shape], dtype=stack.dtype, device=stack.device)
-    return _gathered(stack, Gather(How.PICKS, picks, count, stack.nbytes // count, wraps), make)
+    return _gathered(stack, Gather(How.PICKS, picks, len(stack), stack.nbytes // len(stack), wraps))
 
 
 def _index(func: Any, stack: Any, indices: Sequence[Any]) -> Tensor | None:
@@ -113,11 +143,8 @@ def _grouped_matmul(func: Any, rows: Tensor, stack: Any, offs: Any = None, *more
         return None
     if offs.shape != stack.shape[:1] or not offs.is_contiguous() or offs.device != stack.device:
         return None
-    make = functools.partial(
-        torch.empty_strided, stack.shape, stack.stride(), dtype=stack.dtype, device=stack.device
-    )
-    sparse = _gathered(stack, Gather(How.ENDS, offs, len(offs), stack.nbytes // len(offs)), make)
-    return None if sparse is None else func(rows, sparse, offs, *more, **named)
+    gather = Gather(How.ENDS, offs, len(offs), stack.nbytes // len(offs))
+    return _gathered(stack, gather, lambda sparse: func(rows, sparse, offs, *more, **named))
 
 
 # By the name of an operator. Each takes it and its arguments, and returns its result, or `None` to have it run on

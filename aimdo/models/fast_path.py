@@ -127,7 +127,7 @@ def _fault_and_run(layer: Any, input: Tensor, tensor: WeightTensor) -> Any:
             if pins := model.pin(use, True):
                 address = streamer.address(use, pins.address)  # which may own the memory
                 plain = tensor.device_tensor_at(address)
-                tensor.aimdo_hit = hit_for(use, plain)
+                tensor.aimdo_hit = hit_for(use, address, plain)
                 output = function(layer, input, plain)
                 pins.unpin()
             else:

@@ -1,11 +1,15 @@
 """Launch the gather kernel on a weight, for experts.py and lookups.py."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from aimdo.kernels.gather import Gather, How, has_kernel
+from aimdo.models import capture
+from aimdo.models.view import WeightView
 from aimdo.models.weight import TensorWeight
 
 
@@ -50,3 +54,30 @@ def launch(weight: TensorWeight, gather: Gather, out: Tensor) -> bool:
     elif not model.callers:
         model.hear()
     return True
+
+
+class Stack:
+    """Remembers that a tensor was indexed by a gather, so that the next index can skip dispatch and its checks."""
+
+    __slots__ = ("_device", "_dtype", "_parts", "_shape", "_size", "_table", "_weight")
+
+    def __init__(self, stack: WeightView) -> None:
+        self._weight, self._dtype, self._device = stack.aimdo_use.weight, stack.dtype, stack.device
+        self._parts, *self._shape = stack.shape
+        self._size = self._weight.stop // self._parts
+        self._table = self._weight.model.routing.table(self._weight, self._parts)
+
+    def index(self, indices: Sequence[Any]) -> Tensor | None:
+        """Return `stack[indices]`, or `None` if this is not like the last time."""
+        weight, table, picks = self._weight, self._table, indices[0]
+        model = weight.model
+        is_plain = type(picks) is Tensor and picks.dtype is torch.int64 and picks.device == self._device
+        if not (is_plain and len(indices) == 1 and picks.ndim == 1 and len(picks) and picks.is_contiguous()):
+            return None
+        with model.streamer.lock:
+            if model.closed or capture.active or not (model.callers and model.device.has_silent_hits):
+                return None
+            out = torch.empty(len(picks), *self._shape, dtype=self._dtype, device=self._device)
+            gather, backend = Gather(How.PICKS, picks, self._parts, self._size, True), model.device.backend
+            launch = partial(gather.launch, backend, table.address, table.counts_address, out.data_ptr())
+            return out if model.routing.launch(weight, table, launch) else None

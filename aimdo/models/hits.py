@@ -6,10 +6,13 @@ Models that generate text are bound by the host, and there each call and each ob
 # ruff: noqa: SLF001  (every hit reads torch's version counter, which has no public getter)
 
 from time import monotonic
+from typing import Any
 
 from torch import Tensor
 
+from aimdo.models import capture
 from aimdo.models.weight import TensorUse
+from aimdo.pager import poll_memory
 
 
 class Hit:
@@ -20,7 +23,7 @@ class Hit:
         *("_weight", "_device", "_budget", "_current_stream", "_stream", "_signature", "_host", "_version"),
     )
 
-    def __init__(self, use: TensorUse, plain: Tensor) -> None:
+    def __init__(self, use: TensorUse, plain: Any) -> None:
         weight = self._weight = use.weight
         assert weight.region is not None
         self.use, self.plain, self.region, self.model = use, plain, weight.region, weight.model
@@ -40,7 +43,7 @@ class Hit:
                 and self._host._version == self._version
                 and self._current_stream() == self._stream
                 and (not self._stream or self.model.callers)
-                and monotonic() < self._budget.trusted_until
+                and (monotonic() < self._budget.trusted_until or poll_memory(device))
             ):
                 return False
             if not region.is_fast_hit:
@@ -52,12 +55,10 @@ class Hit:
         return True
 
 
-def hit_for(use: TensorUse, plain: Tensor) -> Hit | None:
-    """Return a `Hit` for a use that is pinned and has that device tensor, if it can have one."""
-    weight = use.weight
-    is_plain = weight.region and not weight.encoding.copy
-    return (
-        Hit(use, plain)
-        if is_plain and weight.model.device.has_silent_hits and not weight.model.is_learning
-        else None
-    )
+def hit_for(use: TensorUse, address: int, plain: Tensor | None = None) -> Hit | None:
+    """Return a `Hit` for a use that has just been given that address and device tensor, if it can have one."""
+    weight, model = use.weight, use.weight.model
+    if not (weight.region and model.device.has_silent_hits) or weight.encoding.copy or model.is_learning:
+        return None
+    is_in_region = address == weight.encoding.decode(weight.region.address, use.start, use.stop)
+    return Hit(use, plain) if is_in_region and not capture.active else None

@@ -11,7 +11,7 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -39,10 +39,12 @@ from aimdo.models.observation import Observation, observed
 from aimdo.models.slots import Attributes, Role, Slot, slots_of
 from aimdo.models.subclasses import inner_tensors, weights_in
 from aimdo.models.view import WeightView
+from aimdo.models.weight import TensorWeight
 
 STATE = "_aimdo_layer"
 _WATCHED_CALLS = 3  # a layer may use its extension only for some inputs, such as single tokens
 _MOST_SETBACKS = 3
+_SMALL_PART = 1 / 4
 _NEARLY_ALL = 0.9  # a field of packed blocks lacks some bytes at either end of its weight
 
 
@@ -193,6 +195,12 @@ def _note_reuse(observation: Observation, output: object) -> None:
             weight.note_matmul(output, -1)
 
 
+def _is_a_small_part(weights: Collection[TensorWeight]) -> bool:
+    """Return whether pinning them all for a whole call of their layer would still leave enough to evict."""
+    table = next((weight.model.table for weight in weights), None)
+    return table is not None and sum(weight.stop for weight in weights) <= _SMALL_PART * table.allocated
+
+
 def _plan(layer: nn.Module, observation: Observation, on_change: Callable[[object], None]) -> DirectCall | None:
     """Return how to run a layer on device tensors, if the observed call shows that to be safe and of use."""
     used = observation.widest
@@ -209,6 +217,7 @@ def _plan(layer: nn.Module, observation: Observation, on_change: Callable[[objec
         is_simple = all(weight.region and not weight.encoding.copy for weight in weights) and not any(
             map(weights_in, within)
         )
+        is_simple = is_simple and _is_a_small_part(weights)
         is_good = (
             (is_needed or (is_simple and not observation.takes_addresses))
             and weights == used.keys()

@@ -27,6 +27,8 @@ from aimdo.models.weight import adopt, replace
 
 __all__ = ["WeightTensor", "become"]
 
+_INDEX = torch.ops.aten.index.Tensor
+
 
 def _reshaping(name: str) -> Any:
     """Return a method that changes a shape in place. A buffer or an attribute stops being paged for that."""
@@ -50,6 +52,9 @@ class WeightTensor(WeightView):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        stack = getattr(args[0], "aimdo_stack", None) if func is _INDEX else None
+        if stack and (picked := stack.index(args[1])) is not None:
+            return picked
         return Operation(func, args, kwargs or {}, is_kernel=True).dispatch()
 
     # `torch.compile` takes it apart, and puts it together again, through these four.

@@ -19,15 +19,8 @@ from aimdo.models.weight import TensorUse, TensorWeight, replace
 from aimdo.storage.stored import Stored
 
 _MOST_DEVICE_TENSORS = 6  # in a steady loop, a streamed weight comes back to the same few places in the ring
-_OWN_ATTRIBUTES = (
-    "aimdo_use",
-    "aimdo_meta",
-    "aimdo_key",
-    "aimdo_known",
-    "aimdo_hit",
-    "_device_tensors",
-    "_is_param",
-)
+_OWN_ATTRIBUTES = {"aimdo_use", "aimdo_meta", "aimdo_key", "aimdo_known", "aimdo_hit", "aimdo_stack"}
+_OWN_ATTRIBUTES |= {"_device_tensors", "_is_param"}
 # The views of each weight that is no parameter, by id. See caches.py.
 _views: weakref.WeakKeyDictionary[TensorWeight, weakref.WeakValueDictionary[int, WeightView]]
 _views = weakref.WeakKeyDictionary()
@@ -50,6 +43,7 @@ class WeightView(Tensor):
     aimdo_key: Tensor  # see keys.py
     aimdo_traced: Any = None  # while the compiler traces it, it has only the key and this `Signature`
     aimdo_hit: Hit | None
+    aimdo_stack: Any = None  # a `gathering.Stack`
     _device_tensors: DeviceTensors  # the recent results of `device_tensor_at`
 
     @staticmethod
@@ -123,7 +117,7 @@ class WeightView(Tensor):
         return copy_flags(self, plain).requires_grad_(self.requires_grad)
 
     def drop_device_tensors(self) -> None:
-        self._device_tensors, self.aimdo_hit = DeviceTensors(), None
+        self._device_tensors, self.aimdo_hit, self.aimdo_stack = DeviceTensors(), None, None
 
     def host_values(self) -> Tensor:
         """Return the values on the CPU. They may be the host copy itself, or a copy of it."""

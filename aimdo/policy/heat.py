@@ -10,11 +10,13 @@ import math
 from collections.abc import Iterable
 from itertools import islice, takewhile
 
-from aimdo.policy.indexed import count_regions, faults_so_far, queue, would_free
+from aimdo.policy.indexed import count_regions, faults_so_far, is_gathered, queue, would_free
 from aimdo.policy.view import ModelView, RegionView, View
 
 _FADE = 0.03  # heat falls by a factor of exp(-_FADE) in each step
-_LEAST_START, _HEAD_START = 0.25, 1.5  # of a resident region, in uses. It grows with its heat
+# The head start of a resident region, in uses. It grows with its heat, from the first of these to the second.
+_HEAD_START = 0.25, 1.5
+_GATHERED_START = 1.5, 4.0  # if kernels gather the misses, an exchange takes as long as about seven of those
 _MOST_VICTIMS = 256  # for one miss
 
 _WINDOW = 8  # steps
@@ -54,8 +56,9 @@ class Heat:
 
     def displaces(self, view: View, region: RegionView, nbytes: int) -> bool:
         """Return whether evicting only regions that are colder by the head start would free `nbytes`."""
-        heat = self._heat(region)
-        limit = max(heat - _HEAD_START, (heat - _LEAST_START) / 2)
+        heat, (least, most) = self._heat(region), _GATHERED_START if is_gathered(region.model) else _HEAD_START
+        if (limit := max(heat - most, (heat - least) / 2)) <= 0:
+            return False
         colder = takewhile(lambda other: self._heat(other) < limit, queue(view, self._key))
         return would_free(islice(colder, _MOST_VICTIMS + nbytes // region.model.page_size), nbytes)
 

@@ -100,6 +100,11 @@ def is_routed(model: ModelView) -> bool:
     return model.__wrapped__.table.is_routed
 
 
+def is_gathered(model: ModelView) -> bool:
+    """Return whether a model's misses cost the host nothing, and admitting one takes a second transfer."""
+    return model.__wrapped__.table.is_gathered
+
+
 def top_model(view: View) -> ModelView | None:
     table = view.__wrapped__.top()
     return table.view if table else None

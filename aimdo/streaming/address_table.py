@@ -28,6 +28,7 @@ class AddressTable:
         self.parts, self.needs_host = parts, True
         self._streamer, self._device = streamer, streamer.device
         self._readers, self._state = Readers(), object()
+        self._host: int | None = None
         backend, log = self._device.backend, Mapping(16 * parts)
         self._counts = numpy.frombuffer(bytes_at(log.address, log.nbytes), numpy.int64).reshape(parts, 2)
         self._taken = self._counts.copy()
@@ -50,42 +51,50 @@ class AddressTable:
 
         Hold the pager's mutex from here until `note_launch`, and allocate nothing meanwhile.
         """
-        streamer, edits = self._streamer, weight.edits()
-        signatures = [
-            place.signature
-            if (at := place.region) and at.signature == place.signature and place.version == edits
-            else 0
-            for place in weight.places
-        ]
-        self.needs_host = not all(signatures)
-        host = streamer.source.locked_address(weight.stored_copy()) if self.needs_host else 0
-        if host is None or weight.encoding.is_doubted:
-            return False
-        if (signatures, host, stream) != self._state:
+        source = self._streamer.source
+        state = self._readers.evictions, weight.changes, weight.edits(), weight.encoding.is_doubted, stream
+        if state != self._state or (self.needs_host and source.locked_address(weight.stored_copy()) != self._host):
             self._state = None
-            for region in weight.regions():
-                region.readers = (*(each for each in region.readers if each is not self._readers), self._readers)
-            if any(signatures):
-                streamer.await_uploads(stream)
-            data = struct.pack(f"{self.parts}Q", *self._addresses(weight, signatures, host))
-            self._device.backend.write(self.address, data, stream)
-            self._state = signatures, host, stream
+            if not self._write(weight, stream):
+                return False
+            self._state = state
         self._device.users.add(self._readers, stream)
         return True
 
-    def _addresses(self, weight: Weight, signatures: list[int | None], host: int) -> list[int]:
-        size = weight.encoding.stored_bytes // self.parts
-        if len(signatures) != self.parts:  # the weight is cut in another way, or not at all
-            signatures = [all(signatures)] * self.parts
-        near = weight.encoding.stored_at(weight.base(), 0, weight.stop) if any(signatures) else 0
-        return [(near if is_there else host + ON_HOST) + at * size for at, is_there in enumerate(signatures)]
+    def _write(self, weight: Weight, stream: int) -> bool:
+        edits, readers = weight.edits(), self._readers
+        are_resident = [
+            (region := place.region) is not None
+            and region.signature is not None
+            and (region.signature, edits) == (place.signature, place.version)
+            for place in weight.places
+        ]
+        self.needs_host = not all(are_resident)
+        self._host = self._streamer.source.locked_address(weight.stored_copy()) if self.needs_host else 0
+        if self._host is None or weight.encoding.is_doubted:
+            return False
+        for region in weight.regions():
+            if readers not in region.readers:
+                region.readers += (readers,)
+        if any(are_resident):
+            self._streamer.await_uploads(stream)
+        data = struct.pack(f"{self.parts}Q", *self._addresses(weight, are_resident, self._host))
+        self._device.backend.write(self.address, data, stream)
+        return True
+
+    def _addresses(self, weight: Weight, are_resident: list[bool], host: int) -> list[int]:
+        size, far = weight.encoding.stored_bytes // self.parts, host + ON_HOST
+        if len(are_resident) != self.parts:  # the weight is cut in another way, or not at all
+            are_resident = [all(are_resident)] * self.parts
+        near = weight.encoding.stored_at(weight.base(), 0, weight.stop) if any(are_resident) else 0
+        return [(near if is_resident else far) + at * size for at, is_resident in enumerate(are_resident)]
 
     def note_launch(self, stream: int) -> None:
         if self._device.users.is_recording:
             self._device.users.record(self._readers, stream)
 
     def take_counts(self) -> list[tuple[int, int]]:
-        """Return how often each part has been used since the last call, and its number, if it has been."""
+        """Return the count that each part has gained since the last call, and its number, if it has one."""
         counts = self._counts.copy()
         change, self._taken = counts - self._taken, counts
         self._device.counters.uploaded_bytes += int(change[:, 1].sum())

@@ -65,7 +65,7 @@ class PagedModel:
         self._models, self._plan = models, Plan()
         self.note_use = self._plan.seen.append
         self.routing, self.captures = Routing(self.streamer), Captures()
-        self._is_routed = False
+        self._is_routed, self._unheard = False, 0
         self._holdings = Holdings(self, self.streamer, self.cache)
         # Each weight, in order, with weak references to its tokens. See `add`.
         self._weights: weakref.WeakKeyDictionary[Weight, list[object]] = weakref.WeakKeyDictionary()
@@ -310,15 +310,15 @@ class PagedModel:
 
     # Calls
 
-    def begin(self, thread: int, *, is_replay: bool = False) -> None:
-        """Start a call. Whatever happens, `end` must follow. For the replay of a graph, no weight moves."""
+    def begin(self, thread: int, *, keeps_layout: bool = False) -> None:
+        """Start a call. Whatever happens, `end` must follow."""
         with self.streamer.lock:
             self._check_not_captured()
             if listener := listener_of(self.device):
                 listener.began(self, thread)
             self.device.garbage.run_deferred()
             moves = self.device.ranking.moves
-            table = (is_replay and self.table) or self.current_table()
+            table = (keeps_layout and self.table) or self.current_table()
             outer = self._models.outermost.setdefault(thread, self)
             if outer is self:
                 self.streamer.ring.next_step()
@@ -375,9 +375,12 @@ class PagedModel:
         self.held.pop(weight, None)
 
     def hear(self) -> None:
-        """Tell the policy what kernels have picked. If a new layout is due, that waits for it."""
+        """Tell the policy what kernels have picked, if that is due. It waits for a new layout that is due."""
         if self.routing.is_in_use and not (self.closed or (self.callers and self._is_layout_due())):
-            self.routing.hear(self)
+            self._unheard += 1
+            if self._unheard >= (1 if self.device.listener else self.device.policy.hears_every):
+                self._unheard = 0
+                self.routing.hear(self)
 
     def _begin_plan(self) -> None:
         self._uses_since_tidying += len(self._plan.seen)

@@ -28,6 +28,8 @@ ENOUGH = 288 * MiB
 """This covers the gaps between streamed layers. A larger ring only pushes more weights out."""
 
 _MOST_AHEAD = 32
+_LENT_STEPS = 256
+_NOT_LENT: tuple[object, int, int] = None, 0, 0
 
 
 class Slot(NamedTuple):
@@ -57,10 +59,11 @@ class Ring:
         self._in_use: list[Slot] = []
         self._events: list[int] = []
         self._spare_events: list[int] = []
-        # The pager's lock guards these three. A weight goes by its identity.
+        # The pager's lock guards these four. A weight goes by its identity.
         self._needs = deque([Largest()], maxlen=RECENT_STEPS + 1)  # those of each weight, in each step
         self._sized_for: object = None
         self._is_outdated = False  # the weight that it has its size from is gone
+        self._lent = _NOT_LENT  # for which weight, how many bytes, and for how many more steps they are kept
         self._asked = 0
         self._expected: object = None
         self._reached = 0  # the index in the plan of the last copy ahead
@@ -125,6 +128,29 @@ class Ring:
             self._reached = index
         return upcoming
 
+    def lend(self, weight: object, nbytes: int, stream: int) -> int:
+        """Return the address of `nbytes` for work on `stream`, on behalf of a weight. `take_back` must follow.
+
+        The ring keeps that size for many steps. A mixture needs it for each prompt, and if experts took its
+        place in between, each prompt would have to evict them.
+        """
+        self._pin(weight, nbytes)
+        assert self._memory is not None
+        self._ahead.clear()
+        while self._slots:
+            self._backend.wait(stream, event := self._slots.popleft().event)
+            self._spare_events.append(event)
+        slot = Slot(None, round_up(self._end, self._memory.size), self._memory.address, self._spare_event())
+        self._slots.append(slot)
+        self._end = slot.position + nbytes
+        if nbytes >= self._lent[1]:
+            self._lent = weight, nbytes, _LENT_STEPS
+        return slot.base
+
+    def take_back(self, stream: int) -> None:
+        self._backend.record(self._slots[-1].event, stream)
+        self._staging.pinned = False
+
     def forget_copies(self) -> None:
         """Drop the copies that were made ahead, because a weight has changed on the host."""
         self._ahead.clear()
@@ -141,6 +167,9 @@ class Ring:
         """Give the memory back if recent steps have needed far less."""
         with self._device.mutex:
             self._needs.append(Largest())
+            weight, nbytes, steps = self._lent
+            self._lent = (weight, nbytes, steps - 1) if steps and self._staging.size >= nbytes else _NOT_LENT
+            self._needs[-1].note(*self._lent[:2])
             self._asked = 0
             if self._staging.size and (self._is_outdated or self._staging.size > 2 * self._best_size()):
                 with self._device.lock.changing():
@@ -155,6 +184,7 @@ class Ring:
 
     def forget(self, weight: object) -> None:
         """Forget a weight that is gone, within a change. Give the memory back if it was sized for that one."""
+        self._lent = _NOT_LENT if self._lent[0] is weight else self._lent
         need = max(needs.forget(weight) for needs in self._needs)
         if self._staging.size and (self._sized_for is weight or need > self._largest()):
             self._is_outdated = self._staging.size > self._best_size()
@@ -221,6 +251,13 @@ class Ring:
                 raise
             self._resize(at_least, at_least)
 
+    def _spare_event(self) -> int:
+        if not self._spare_events:
+            with Uninterrupted():
+                self._events.append(self._backend.create_event())
+            self._spare_events.append(self._events[-1])
+        return self._spare_events.pop()
+
     def _push(self, use: Use) -> Slot | None:
         """Start the copy of `use`, unless it would overwrite a slot that is still wanted."""
         assert self._memory is not None
@@ -234,12 +271,8 @@ class Ring:
             event = self._slots.popleft().event
             backend.wait(self.stream, event)
             self._spare_events.append(event)
-        if not self._spare_events:
-            with Uninterrupted():
-                self._events.append(backend.create_event())
-            self._spare_events.append(self._events[-1])
         base = use.base_of_copy(self._memory.address + position % size)
-        slot = Slot(_contents(use), position, base, self._spare_events.pop())
+        slot = Slot(_contents(use), position, base, self._spare_event())
         upload(self._source, use, base, self.stream, streamed=True)
         backend.record(slot.event, self.stream)
         self._slots.append(slot)

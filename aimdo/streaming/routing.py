@@ -10,6 +10,8 @@ from aimdo.streaming.events import listener_of
 from aimdo.streaming.streamer import Streamer
 from aimdo.streaming.weight import Use, Weight
 
+_USES = 1 << 32  # a count has its uses below this
+
 
 class Routing:
     """The address tables of one model. Its callers hold the streamer's lock."""
@@ -57,14 +59,17 @@ class Routing:
                 ):
                     model.cut_if_sliced(table.part(weight, 0))
                 if len(weight.slices) == table.parts:
+                    model.table.is_gathered = True
                     heard += [(-count, weight, weight.slices[part]) for count, part in counts]
                 else:
                     heard.append((-1, weight, weight))
         heard.sort(key=lambda each: each[0])
         missed, listener = [], listener_of(device)
         with device.mutex:
-            for _, weight, place in heard:
-                if (region := place.region) and region.resident and place.signature and not listener:
+            for count, weight, place in heard:
+                if region := place.region:
+                    region.uses += -count % _USES - 1  # the fault or the count below is the last of them
+                if region and region.resident and place.signature and not listener:
                     count_use(device, region)
                 else:
                     missed.append(Use(weight, place.start, place.stop))

@@ -78,6 +78,7 @@ class Streamer:
         with self.device.mutex:
             self.device.users.add(place.region, self.ring.stream)
         place.signature = None
+        weight.changes += 1
         upload(self.source, use, weight.base(), self.ring.stream, streamed=False)
         backend.record(self._filled, self.ring.stream)
         place.stream, weight.streamed = None, False
@@ -147,6 +148,7 @@ class Streamer:
                     listener.edited(weight)
                 self._backend.synchronize()
                 self.ring.forget_copies()
+            weight.changes += 1
             for place in weight.places:
                 place.signature = None
 

@@ -49,6 +49,7 @@ class Weight(Place):
         self.reuse = 0.0
         self.streamed = False  # at its latest use
         self.is_looked_up = False  # only embedding layers have it
+        self.changes = 0  # grows whenever a place of it is filled, distrusted or given another region
         self.kept_pins: Pins | None = None  # those that outlast an operation, until the model's call ends
         self._old_regions: list[RegionState] = []  # those of an earlier layout that were pinned at its end
 
@@ -75,6 +76,7 @@ class Weight(Place):
 
     def assign(self, place: Place, region: RegionState) -> None:
         place.region, region.owner = region, weakref.ref(self)
+        self.changes += 1
 
     def regions(self) -> list[RegionState]:
         """Return all the regions that an operation may have pinned for it."""
@@ -82,6 +84,7 @@ class Weight(Place):
 
     def leave_regions(self) -> None:
         self._old_regions, self.streamed = [region for region in self.regions() if region.pins], False
+        self.changes += 1
         for place in self, *self.slices:
             place.region = None
 

@@ -52,7 +52,7 @@ def test_the_kernel_does_as_its_twin(cuda, size, skew):
             assert counts.sum() == counts[0, 1] == out.nbytes
         elif gather.slots < 1024:
             used = [int(at in gather.routes()) for at in range(PARTS)]
-            assert counts.tolist() == [[n, n * size * (at % 2 == 0)] for at, n in enumerate(used)]
+            assert (counts % 2**32).tolist() == [[n, n * size * (at % 2 == 0)] for at, n in enumerate(used)]
 
 
 @pytest.mark.gpu

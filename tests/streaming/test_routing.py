@@ -33,8 +33,8 @@ class Listening(aimdo.policy.LRU):
 
 
 def settle(model, x, route):
-    """Call the model until the policy has heard of a route, which on a GPU may take a step more."""
-    for _ in range(3):
+    """Call the model until the policy has heard of a route, which "auto" does every fourth step."""
+    for _ in range(4):
         output = model(x, route).cpu()
     return output
 
@@ -93,7 +93,7 @@ def test_an_absent_expert_crosses_the_link_once_however_often_it_is_picked(pager
     model, _ = offloaded(pager, Mixture("index"), share=0)
     x = torch.randn(3, D, device=pager.device)
     settle(model, x, [2, 5, 2, 2])
-    assert abs(uploads(pager, lambda: [settle(model, x, [2, 5, 2, 2]) for _ in range(4)]) / EXPERT - 24) <= 2
+    assert abs(uploads(pager, lambda: [settle(model, x, [2, 5, 2, 2]) for _ in range(4)]) / EXPERT - 32) <= 2
 
 
 @with_a_kernel
@@ -164,6 +164,24 @@ class Stack(torch.nn.Module):
 
     def forward(self, picks):
         return self.stack[torch.tensor(picks)]
+
+
+@with_a_kernel
+def test_a_prompt_gathers_the_busy_experts_into_the_ring_which_then_stays(pager, launches):
+    class Grouped(Mixture):
+        def forward(self, x, ends):
+            ends = torch.tensor(ends, dtype=torch.int32, device=x.device)
+            return torch.ops.aten._grouped_mm(x, self.stack.transpose(1, 2), ends)
+
+    model, reference = offloaded(pager, Grouped("index").bfloat16(), share=0.5)
+    x, ends = torch.randn(16, D, device=pager.device).bfloat16(), [0, 4, 4, 4, 4, 8, 8, 16]
+    for _ in range(10):
+        assert torch.equal(model(x, ends), reference(x, ends))
+    with counting(pager._device.backend, "map", "unmap") as calls:
+        for _ in range(12):
+            model.forward.model.begin(0), model.forward.model.end(0, completed=True)
+        assert torch.equal(model(x, ends), reference(x, ends))
+    assert not calls and launches in (None, [How.ENDS] * 11) and pager.stats().staging_bytes >= 4 * EXPERT
 
 
 def with_room_for_three(rig, reference, policy):

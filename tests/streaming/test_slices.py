@@ -50,6 +50,8 @@ def test_only_routed_experts_become_resident(pager, tmp_path, how, source):
     else:
         model = aimdo.offload(on_meta(Mixture, how), weights=saved(reference, tmp_path / "m"), device=pager.device)
     x, seen = torch.randn(3, D, device=pager.device), set()
+    if pager.device != "cpu" and how != "modules":  # a GPU with room for all takes a stack whole
+        seen.update(range(EXPERTS))
     for route in [1, 6], [6, 6, 2], [1, 2], list(range(EXPERTS)), [7, 0]:
         assert torch.equal(model(x, route), reference.to(pager.device)(x, route))
         seen.update(route)
@@ -65,14 +67,17 @@ def test_streamed_experts_are_not_guessed(pager, how):
             before = pager.stats().uploaded_bytes
         route = rng.sample(range(EXPERTS), 2)
         assert torch.equal(model(x, route), reference(x, route))
-    assert pager.stats().uploaded_bytes - before <= (44 if how == "modules" else 40) * EXPERT
+    assert (
+        pager.stats().uploaded_bytes - before <= (44 if how == "modules" or pager.device != "cpu" else 40) * EXPERT
+    )
 
 
 @pytest.mark.parametrize("share", [0, 0.5, 1])
 def test_a_sliced_weight_can_still_be_used_whole_edited_and_laid_out_anew(pager, share):
     model, reference = offloaded(pager, Mixture("integer"), share)
     x, route = torch.randn(3, D, device=pager.device), [0, 7]
-    model(x, route)
+    with aimdo.record(pager.device):  # or a GPU with room for all would not cut it
+        model(x, route)
     assert [region.name for region in pager.vbars[0]._pages.regions[:2]] == ["stack[0]", "stack[1]"]
     for edit in lambda m: m.stack.mul_(2), lambda m: m.stack[7].add_(1), lambda m: m.stack[2:5, 3].zero_():
         edit(model), edit(reference)
@@ -103,7 +108,7 @@ def test_mixtral_from_its_original_checkpoint(pager, tmp_path, implementation):
         each.set_experts_implementation(implementation)
     tokens = torch.randint(64, (1, 5), device=pager.device)
     expert, others = 3 * 256 * 512 * 2, MiB + 2 * 64 * 256 * 2
-    if implementation != "grouped_mm" or pager.device != "cpu" or torch.__version__ >= "2.11":
+    if pager.device == "cpu" and (implementation != "grouped_mm" or torch.__version__ >= "2.11"):
         assert uploads(pager, lambda: model(tokens[:, :1])) == others + 2 * 2 * expert
     for share in 0, 0.5, 1:
         keep_resident(pager, share)

@@ -140,6 +140,20 @@ def an_address_table_is_freed_under_a_gather(rig):
     model.forward.model.routing.close()
 
 
+@needs("ring.Ring.lend: wait")
+def the_ring_is_lent_under_a_copy_ahead(rig):
+    model, reference = rig.model(4, resident=0)
+    for _ in range(3):
+        rig.launch_layers(model, reference, range(4), OTHER_LATE)
+    ring = model.forward.model.streamer.ring
+    address = ring.lend(object(), 2 * PAGE, LATE)
+    rig.driver.write(LATE, address, DATA * 2)
+    rig.driver._run(LATE), rig.driver._run(ring.stream)
+    rig.driver.expect(LATE, address, DATA * 2)
+    ring.take_back(LATE)
+    rig.launch_layers(model, reference, range(4), OTHER_LATE)
+
+
 @needs("addresses.AddressRange.release: synchronize")
 def a_buffer_is_closed_under_a_kernel(rig):
     with rig.pager.buffer(PAGE) as buffer:
