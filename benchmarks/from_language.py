@@ -42,7 +42,7 @@ class Bench:
         self.pager = aimdo.init(device)
         for cache in SHARES[name]:
             for model in self.plain, self.model:
-                self.texts["own"][0].generate(model, cache, TOKENS if cache == "dynamic" else 4)
+                self.texts["own"][0].generate(model, cache)
 
     def run(self, link):
         for cache, shares in SHARES[self.name].items():
@@ -124,6 +124,7 @@ class Bench:
 
 @torch.no_grad()
 def main():
+    torch.backends.cuda.enable_cudnn_sdp(False)  # with it, plain torch does not repeat its own logits
     bench = Bench(*sys.argv[1:])
     say_ready()
     sys.stdin.readline()

@@ -55,7 +55,7 @@ class AutoPolicy(SpreadPolicy):
         if not usage.heat and (is_routed(model) or usage.irregularity.step(view, model)):
             usage.heat = Heat(model)
         if usage.heat:
-            usage.heat.steps += 1
+            usage.heat.next_step()
 
     def victims(self, view: View, nbytes: int) -> Iterator[Victim]:  # type: ignore[override]
         stays = self._stays(view)
@@ -70,7 +70,7 @@ class AutoPolicy(SpreadPolicy):
             return True
         missing = region.absent_bytes
         lacking = missing - self._room_for(view, region.model, enough=missing)
-        return lacking <= 0 or heat.displaces(view, region, lacking)
+        return heat.displaces(view, region, lacking)
 
     def room_wanted(self, view: View, region: RegionView) -> int:
         return region.absent_bytes if self._heat(region.model) else super().room_wanted(view, region)

@@ -51,7 +51,7 @@ class CheckedPolicy:
         self._shortcut = SHORTCUTS.get(victims.__func__) if isinstance(victims, MethodType) else None
         self.observes = not self._methods["on_use"].is_default
         self.wants_small_pages = isinstance(policy, AutoPolicy)  # the others decide as they always have
-        self.hears_every = 4 if self.wants_small_pages and not self.observes else 1  # steps. Heat is in no hurry
+        self.hears_every = 8 if self.wants_small_pages and not self.observes else 1  # steps. Heat is in no hurry
         self.prefetches = not self._methods["prefetch"].is_default
 
     def on_use(self, region: RegionState) -> None:

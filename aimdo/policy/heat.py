@@ -28,26 +28,32 @@ class Heat:
     """The heat of one model's regions. It knows them by their offsets, so that it keeps no view alive."""
 
     def __init__(self, model: ModelView) -> None:
-        self.steps = 0
+        self._steps = 0
+        self._coldest = 0.0  # the least heat that was seen in this step. Most misses are refused by that alone
         # The logarithm of each one's heat at step 0, which fading leaves as it is. Then its uses, at that step.
         self._known: dict[int, tuple[float, int, int]] = {}
         self._model = id(model)
         self._key = self._level  # the pager keeps its queue for as long as this object lives
+        for region in model.regions:
+            self._level(region)
+
+    def next_step(self) -> None:
+        self._steps, self._coldest = self._steps + 1, 0.0
 
     def _level(self, region: RegionView) -> float | None:
         """Bring a region's entry up to date. Uses since the last look are taken to be spread over that time."""
         if id(region.model) != self._model:
             return None
-        level, counted, at = self._known.get(region.offset) or (-math.inf, 0, self.steps)
+        level, counted, at = self._known.get(region.offset) or (-math.inf, 0, self._steps)
         if (new := region.uses - counted) > 0:
-            span = max(self.steps - at, 1) if new > 1 else 1
+            span = max(self._steps - at, 1) if region.resident and new > 1 else 1  # a miss is seen at once
             mean = math.expm1(-_FADE * span) / math.expm1(-_FADE) / span
-            level = math.log(new * mean + math.exp(level - _FADE * self.steps)) + _FADE * self.steps
-            self._known[region.offset] = level, region.uses, self.steps
+            level = math.log(new * mean + math.exp(level - _FADE * self._steps)) + _FADE * self._steps
+            self._known[region.offset] = level, region.uses, self._steps
         return level
 
     def _heat(self, region: RegionView) -> float:
-        return math.exp((self._level(region) or 0.0) - _FADE * self.steps)
+        return math.exp((self._level(region) or 0.0) - _FADE * self._steps)
 
     def victims(self, view: View) -> Iterable[RegionView]:
         """Yield the coldest region, again and again."""
@@ -55,10 +61,14 @@ class Heat:
             yield regions[0]
 
     def displaces(self, view: View, region: RegionView, nbytes: int) -> bool:
-        """Return whether evicting only regions that are colder by the head start would free `nbytes`."""
+        """Count a miss. Return whether evicting only regions colder by the head start would free `nbytes`."""
         heat, (least, most) = self._heat(region), _GATHERED_START if is_gathered(region.model) else _HEAD_START
-        if (limit := max(heat - most, (heat - least) / 2)) <= 0:
+        if nbytes <= 0:
+            return True
+        if (limit := max(heat - most, (heat - least) / 2)) <= self._coldest:
             return False
+        if regions := queue(view, self._key):
+            self._coldest = self._heat(regions[0])
         colder = takewhile(lambda other: self._heat(other) < limit, queue(view, self._key))
         return would_free(islice(colder, _MOST_VICTIMS + nbytes // region.model.page_size), nbytes)
 

@@ -138,7 +138,8 @@ class Ring:
         assert self._memory is not None
         self._ahead.clear()
         while self._slots:
-            self._backend.wait(stream, event := self._slots.popleft().event)
+            event = self._slots.popleft().event
+            self._backend.wait(stream, event)
             self._spare_events.append(event)
         slot = Slot(None, round_up(self._end, self._memory.size), self._memory.address, self._spare_event())
         self._slots.append(slot)

@@ -52,9 +52,9 @@ def test_by_hand(cuda, tmp_path, share, source, steps):
     for each in [reference.cuda()] + [model] * steps:
         each(x)
     replay = captured(lambda: model(x))
-    for _ in range(16):
+    for _ in range(24):
         replay().cpu()
-    assert abs(uploads(cuda, lambda: [replay().cpu() for _ in range(12)]) / 12 / LAYER - 12 * (1 - share)) <= 1.3
+    assert abs(uploads(cuda, lambda: [replay().cpu() for _ in range(16)]) / 16 / LAYER - 12 * (1 - share)) <= 1.3
     for _ in changes(cuda, model, reference):
         x.normal_()
         assert torch.equal(replay(), reference(x)) and torch.equal(model(x), reference(x))

@@ -93,9 +93,9 @@ def test_a_replay_is_right_after(rig, change, source, room):
 @pytest.mark.parametrize("steps", [0, 2])
 def test_only_what_does_not_fit_crosses_the_link(rig, room, steps):
     captured = Captured(rig, room=room, steps=steps)
-    assert all(captured.is_right() for _ in range(16))
+    assert all(captured.is_right() for _ in range(24))
     with counting(rig.backend, "map", "synchronize", "write") as calls:
-        assert uploads(rig.pager, lambda: [captured.is_right() for _ in range(4)]) == 4 * (LAYERS - room) * LAYER
+        assert uploads(rig.pager, lambda: [captured.is_right() for _ in range(8)]) == 8 * (LAYERS - room) * LAYER
     assert not calls
 
 
@@ -176,6 +176,6 @@ def test_experts_in_a_graph_follow_the_routing_of_each_replay(rig):
     with capturing(rig.driver, rig.patch) as graph:
         output = model([0, 1])
     for rig.driver.indices in [[6, 7]] * 4 + [[2, 3]] * 10:
-        streamed = uploads(rig.pager, lambda: [graph.replay() for _ in range(4)])
+        streamed = uploads(rig.pager, lambda: [graph.replay() for _ in range(8)])
         assert torch.equal(output, reference(rig.driver.indices))
     assert streamed == 0

@@ -33,8 +33,8 @@ class Listening(aimdo.policy.LRU):
 
 
 def settle(model, x, route):
-    """Call the model until the policy has heard of a route, which "auto" does every fourth step."""
-    for _ in range(4):
+    """Call the model until the policy has heard of a route, which "auto" does every eighth step."""
+    for _ in range(8):
         output = model(x, route).cpu()
     return output
 
@@ -83,7 +83,7 @@ def test_experts_that_are_picked_again_come_to_stay_and_displace_others(pager):
 
 def check_that_routes_come_to_stay(pager, model, x, expected):
     for route, output in expected.items():
-        for _ in range(10):
+        for _ in range(6):
             assert torch.equal(settle(model, x, route), output)
         assert uploads(pager, lambda route=route: settle(model, x, route)) == 0
 
@@ -93,7 +93,7 @@ def test_an_absent_expert_crosses_the_link_once_however_often_it_is_picked(pager
     model, _ = offloaded(pager, Mixture("index"), share=0)
     x = torch.randn(3, D, device=pager.device)
     settle(model, x, [2, 5, 2, 2])
-    assert abs(uploads(pager, lambda: [settle(model, x, [2, 5, 2, 2]) for _ in range(4)]) / EXPERT - 32) <= 2
+    assert abs(uploads(pager, lambda: [settle(model, x, [2, 5, 2, 2]) for _ in range(4)]) / EXPERT - 64) <= 2
 
 
 @with_a_kernel
@@ -175,13 +175,13 @@ def test_a_prompt_gathers_the_busy_experts_into_the_ring_which_then_stays(pager,
 
     model, reference = offloaded(pager, Grouped("index").bfloat16(), share=0.5)
     x, ends = torch.randn(16, D, device=pager.device).bfloat16(), [0, 4, 4, 4, 4, 8, 8, 16]
-    for _ in range(10):
+    for _ in range(20):
         assert torch.equal(model(x, ends), reference(x, ends))
     with counting(pager._device.backend, "map", "unmap") as calls:
         for _ in range(12):
             model.forward.model.begin(0), model.forward.model.end(0, completed=True)
         assert torch.equal(model(x, ends), reference(x, ends))
-    assert not calls and launches in (None, [How.ENDS] * 11) and pager.stats().staging_bytes >= 4 * EXPERT
+    assert not calls and launches in (None, [How.ENDS] * 21) and pager.stats().staging_bytes >= 4 * EXPERT
 
 
 def with_room_for_three(rig, reference, policy):

@@ -67,9 +67,8 @@ def test_streamed_experts_are_not_guessed(pager, how):
             before = pager.stats().uploaded_bytes
         route = rng.sample(range(EXPERTS), 2)
         assert torch.equal(model(x, route), reference(x, route))
-    assert (
-        pager.stats().uploaded_bytes - before <= (44 if how == "modules" or pager.device != "cpu" else 40) * EXPERT
-    )
+    most = 48 if pager.device != "cpu" else 44 if how == "modules" else 40  # a kernel's bytes are counted late
+    assert pager.stats().uploaded_bytes - before <= most * EXPERT
 
 
 @pytest.mark.parametrize("share", [0, 0.5, 1])

@@ -146,10 +146,10 @@ def the_ring_is_lent_under_a_copy_ahead(rig):
     for _ in range(3):
         rig.launch_layers(model, reference, range(4), OTHER_LATE)
     ring = model.forward.model.streamer.ring
-    address = ring.lend(object(), 2 * PAGE, LATE)
-    rig.driver.write(LATE, address, DATA * 2)
+    address = ring.lend(object(), PAGE, LATE)
+    rig.driver.write(LATE, address, DATA)
     rig.driver._run(LATE), rig.driver._run(ring.stream)
-    rig.driver.expect(LATE, address, DATA * 2)
+    rig.driver.expect(LATE, address, DATA)
     ring.take_back(LATE)
     rig.launch_layers(model, reference, range(4), OTHER_LATE)
 
