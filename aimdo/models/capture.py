@@ -38,6 +38,7 @@ class Graph:
 
     def __init__(self) -> None:
         self.thread, self.is_renewable = threading.get_ident(), is_called_from("torch._inductor.cudagraph_trees")
+        self.keys: list[Tensor] = []  # see keys.py
         self.models: list[tuple[str, weakref.ref[PagedModel]]] = []
 
     def of(self, model: PagedModel) -> Capture:
@@ -129,7 +130,7 @@ def _prepare_devices() -> None:
             if models.all and not device.closed and device.backend.can_wait():
                 has_kernel(device.backend)
                 with device.lock.changing():
-                    device.staging.release_if_idle()
+                    models.streamer.ring.release_unless_lent()
 
 
 @functools.cache

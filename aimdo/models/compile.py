@@ -23,14 +23,18 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from aimdo.models import inductor
-from aimdo.models.internals import grouped_mm, make_wrapper_subclass, run_composite, set_flags
+from aimdo.models.internals import (
+    as_constant,
+    grouped_mm,
+    is_for_inductor,
+    make_wrapper_subclass,
+    run_composite,
+    set_flags,
+)
 from aimdo.models.keys import Signature, weight_of
 from aimdo.models.spans import Geometry
 from aimdo.models.view import WeightView
 from aimdo.models.writes import written_arguments
-
-FORMAT = 2
-"""Raise this with any change to what a graph looks like, or the compiler's cache would bring back old ones."""
 
 aten = torch.ops.aten
 _OPAQUE = {aten.mm.default, aten.addmm.default, aten.bmm.default, grouped_mm.default}
@@ -160,13 +164,40 @@ def _is_fetch(target: object) -> bool:
     return target in (_ours("fetch", True), _ours("fetch", False))
 
 
-def _fold(graph: Graph, node: Node, fetch: Node) -> Node | None:
-    key, text = fetch.args
-    call = _describe(node.target, node.args, node.kwargs, fetch, _parse(str(text)))
+def _fold(graph: Graph, node: Node, weight: Node) -> Node | None:
+    with _disable_current_modes():
+        fetch, geometry = _origin(weight)
+    call = _describe(node.target, node.args, node.kwargs, weight, tuple(geometry))
     if call is None or not node.meta["val"].is_contiguous():
         return None
-    apply = _ours("apply", fetch.target is _ours("fetch", True))
-    return graph.call_function(apply, (key, *call))
+    return graph.call_function(_ours("apply", fetch.target is _ours("fetch", True)), (fetch.args[0], *call))
+
+
+def _origin(node: Any) -> tuple[Node, Geometry]:
+    """Return the fetch that a node is or views, and how the node would lie in the weight itself."""
+    if _is_fetch(node.target):
+        return node, Geometry(*_parse(node.args[1]))
+    fetch, geometry = _origin(node.args[0])
+    return fetch, Geometry.of(node.target(geometry.meta(), *node.args[1:], **node.kwargs), geometry.device)
+
+
+@as_constant
+def takes_keys() -> bool:
+    """Return whether the graph that dynamo is tracing should use `fetched`."""
+    if is_inductor := is_for_inductor():
+        inductor.install(_is_fetch, _fold)
+    return is_inductor
+
+
+def fetched(tensor: Any) -> Any:
+    """Stand for a parameter in code that dynamo traces without grad.
+
+    The graph then has only the key as an input. Taking each subclass apart would cost a millisecond for each run.
+    """
+    can_capture, text = tensor.aimdo_fetch
+    return (torch.ops.aimdo.fetch if can_capture else torch.ops.aimdo.fetch_eagerly).default(
+        tensor.aimdo_key, text
+    )
 
 
 def trace(func: Any, args: Sequence[Any], kwargs: dict[str, Any], weights: list[Any]) -> Any:

@@ -23,7 +23,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from aimdo.backends.dynamo import never_compiled
-from aimdo.models import access, capture, gathering, lookups
+from aimdo.models import access, capture, compile, gathering, lookups
 from aimdo.models.hits import hit_for
 from aimdo.models.internals import has_function_mode
 from aimdo.models.kernel_state import without_cast_cache
@@ -70,7 +70,7 @@ def speed_up(layer: nn.Module) -> None:
 def forward(layer: Any, input: Tensor) -> Any:
     kind = type(layer)
     if is_dynamo_compiling():
-        return kind.forward(layer, input)
+        return _traced(layer, input)
     if _is_any_autocast_enabled() and torch.is_autocast_cache_enabled() and not is_grad_enabled():
         return without_cast_cache(forward, layer, input)
     parameters = layer._parameters  # `layer.weight` takes the slow way, through `Module.__getattr__`
@@ -106,6 +106,21 @@ def forward(layer: Any, input: Tensor) -> Any:
                 hit.model.streamer.recover([hit.use])
                 raise
     return _fault_and_run(layer, input, tensor)
+
+
+def _traced(layer: Any, input: Tensor) -> Any:
+    kind = type(layer)
+    if (
+        (kind is nn.Linear or kind is nn.Embedding)
+        and _FORWARDS.get(kind) is kind.forward
+        and not is_grad_enabled()
+    ):
+        tensor = layer.weight
+        # For other inputs, matmul would choose its algorithm by the weight's `requires_grad`.
+        is_simple = input.is_contiguous() if kind is nn.Linear else layer.max_norm is None
+        if type(tensor) is WeightTensor and type(input) is Tensor and is_simple and compile.takes_keys():
+            return _KNOWN[kind][0](layer, input, compile.fetched(tensor))
+    return kind.forward(layer, input)
 
 
 def _fault_and_run(layer: Any, input: Tensor, tensor: WeightTensor) -> Any:

@@ -22,7 +22,7 @@ _VIEWS = aten.view.default, aten.reshape.default, aten.expand.default, aten.perm
 _WORTH_A_LOOKUP = 16 << 20  # bytes. A smaller table is copied if that keeps the graph as it is
 
 Fold = Callable[[Graph, Node, Node], Node | None]
-"""Adds the node that does as one does, without the fetch that is the other, if it can."""
+"""Adds the node that does as one does, without the other, which is a fetch or a view of one, if it can."""
 
 
 def is_compiling_for_inference() -> bool:
@@ -42,13 +42,20 @@ def install(is_fetch: Callable[[object], bool], fold: Fold) -> None:
         def apply(self, graph: Any) -> int:
             graph = getattr(graph, "graph", graph)
             for fetch in [node for node in graph.nodes if is_fetch(node.target)]:
-                for user in [user for user in fetch.users if user.op == "call_function"]:
-                    _fold(graph, user, fetch, fold)
-                if not fetch.users:
-                    graph.erase_node(fetch)
+                _fold_users(graph, fetch, fold)
             return 0
 
     pass_patterns.append(Folding())
+
+
+def _fold_users(graph: Graph, weight: Node, fold: Fold) -> None:
+    for user in list(weight.users):
+        if user.target in (aten.permute.default, aten.t.default):
+            _fold_users(graph, user, fold)
+        elif user.op == "call_function":
+            _fold(graph, user, weight, fold)
+    if not weight.users:
+        graph.erase_node(weight)
 
 
 def _fold(graph: Graph, node: Node, fetch: Node, fold: Fold) -> None:
@@ -80,7 +87,9 @@ def _picked_again(graph: Graph, node: Node, rows: Node, ids: Node) -> Node:
     rank = ids.meta["val"].ndim
     flat = call(aten.reshape.default, rows, [-1, *map(int, node.meta["val"].shape[rank:])])
     is_lookup = node.target is aten.embedding.default
-    return call(node.target, flat, positions if is_lookup else [positions])
+    again = call(node.target, flat, positions if is_lookup else [positions])
+    again.meta = node.meta | again.meta  # which names its kernel, and a kernel is tuned once under each name
+    return again
 
 
 def _goes_into_matmuls(node: Node) -> bool:

@@ -113,6 +113,13 @@ def breaks_graph(function: F) -> F:
     return function
 
 
+def as_constant(function: F) -> F:
+    """Have dynamo call `function` as it traces. The public decorator would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@as_constant
 def must_be_one_graph() -> bool:
     """Return whether the code that dynamo is tracing was compiled with `fullgraph`."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -120,7 +127,16 @@ def must_be_one_graph() -> bool:
     return bool(InstructionTranslator.current_tx().one_graph)
 
 
-must_be_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]  # so dynamo calls it as it traces
+def is_for_inductor() -> bool:
+    """Return whether the code that dynamo is tracing goes to inductor."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return getattr(InstructionTranslator.current_tx().output.compiler_fn, "__name__", "") == "inductor"
+
+
+def mark_static(tensor: Tensor) -> None:
+    """Tell CUDA graphs that a tensor stays where it is, as `torch._dynamo.mark_static_address` does."""
+    tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
 
 
 def set_flags(tensor: Tensor, is_conj: bool, is_neg: bool) -> Tensor:

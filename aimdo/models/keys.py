@@ -13,11 +13,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from aimdo.kernels.gather import has_kernel
 from aimdo.models import capture
+from aimdo.models.internals import mark_static
 from aimdo.models.spans import Geometry
 from aimdo.models.view import WeightView
 from aimdo.models.weight import TensorWeight
 from aimdo.streaming.captures import can_be_direct
 from aimdo.streaming.model import PagedModel
+
+FORMAT = 2
+"""Raise this with any change to what a graph looks like, or the compiler's cache would bring back old ones."""
 
 _by_address: weakref.WeakValueDictionary[int, TensorWeight] = weakref.WeakValueDictionary()
 _by_value: weakref.WeakValueDictionary[int, TensorWeight] = weakref.WeakValueDictionary()
@@ -36,7 +40,6 @@ class _Keys:
     def __init__(self) -> None:
         self.generation = self.checked_at = -1
         self.can_capture = False
-        self.retired: list[Tensor] = []  # outdated graphs know their addresses, so no new key may get one
 
 
 _keys: weakref.WeakKeyDictionary[PagedModel, _Keys] = weakref.WeakKeyDictionary()
@@ -52,6 +55,8 @@ def make_key(tensor: WeightView) -> Tensor:
     weight = _by_value[id(tensor.aimdo_use.weight)] = tensor.aimdo_use.weight
     with _disable_current_modes(), torch.inference_mode(False):
         key = torch.full([1], id(weight), dtype=torch.int64, device=tensor.device)
+    if isinstance(tensor, torch.nn.Parameter):
+        mark_static(key)
     _by_address[key.data_ptr()] = weight
     weakref.finalize(key.untyped_storage(), _by_address.pop, key.data_ptr(), None).atexit = False
     return key
@@ -66,6 +71,8 @@ def weight_of(key: Tensor) -> TensorWeight:
             )
         if (weight := _by_value.get(int(key))) is None:
             raise RuntimeError("a compiled graph uses a weight that is no longer offloaded. Call the model again.")
+    elif graph := capture.active and capture.current(weight.model):
+        graph.keys.append(key)  # it knows the key by its address, which no other may get while it lives
     return weight
 
 
@@ -76,9 +83,10 @@ def flatten(tensor: WeightView) -> tuple[list[str], Signature]:
     if keys.checked_at != model.device.lock.changes or keys.generation != model.captures.generation:
         _check(model, keys)
     if known is None or known.generation != keys.generation:
-        if known and "aimdo_key" in vars(tensor):
-            keys.retired.append(vars(tensor).pop("aimdo_key"))
+        if known:
+            vars(tensor).pop("aimdo_key", None)
         signature = Signature(Geometry.of(tensor.aimdo_meta, tensor.device), keys.can_capture)
+        vars(tensor)["aimdo_fetch"] = keys.can_capture, f"{tuple(signature.geometry)!r}  # {FORMAT}"
         known = vars(tensor)["aimdo_known"] = _Known(keys, keys.generation, (["aimdo_key"], signature))
     return known.flattened  # type: ignore[no-any-return]
 

@@ -72,7 +72,7 @@ class WeightTensor(WeightView):
     @never_compiled
     def _stable_hash_for_caching(self) -> str:
         """Return what tells this input from others in the compiler's cache on disk."""
-        return repr((compile.FORMAT, self.__tensor_flatten__()[1], self.requires_grad, type(self).__name__))
+        return repr((keys.FORMAT, self.__tensor_flatten__()[1], self.requires_grad, type(self).__name__))
 
     # What follows does not pass through the dispatcher.
 

@@ -20,7 +20,7 @@ from aimdo.storage.stored import Stored
 
 _MOST_DEVICE_TENSORS = 6  # in a steady loop, a streamed weight comes back to the same few places in the ring
 _OWN_ATTRIBUTES = {"aimdo_use", "aimdo_meta", "aimdo_key", "aimdo_known", "aimdo_hit", "aimdo_stack"}
-_OWN_ATTRIBUTES |= {"_device_tensors", "_is_param"}
+_OWN_ATTRIBUTES |= {"aimdo_fetch", "_device_tensors", "_is_param"}
 # The views of each weight that is no parameter, by id. See caches.py.
 _views: weakref.WeakKeyDictionary[TensorWeight, weakref.WeakValueDictionary[int, WeightView]]
 _views = weakref.WeakKeyDictionary()

@@ -22,7 +22,7 @@ class Capture:
 
     def __init__(self, model: Any, is_renewable: bool) -> None:
         self.is_renewable, self.outdated_because = is_renewable, ""
-        self.is_partial = not model.fits()
+        self.is_partial, self.settings = not model.fits(), model.device.settings
         self.direct: dict[Weight, Use] = {}
         self.tables: dict[AddressTable, Weight] = {}
         self.reach = 0  # the end of the last direct weight
@@ -103,10 +103,12 @@ class Captures:
         for capture in self._current(renewable=True):
             is_gain = capture.is_partial and self._gains < _MOST_GAINS and model.fits()
             is_resident = all([weight.region and weight.region.resident for weight in capture.direct])  # noqa: C419
-            has_host = all(not table.needs_host or model.can_lock([w]) for table, w in capture.tables.items())
+            far = (weight for table, weight in capture.tables.items() if table.needs_host)
+            has_host = model.device.settings is capture.settings or model.can_lock(set(far))
             if is_gain or not has_host or not (is_resident or capture.reach <= model.capacity()):
                 self._gains += is_gain
                 return self._outdate(capture, "the room for its weights has changed")
+            capture.settings = model.device.settings
         return None
 
     def _outdate(self, capture: Capture, cause: str) -> None:

@@ -152,6 +152,11 @@ class Ring:
         self._backend.record(self._slots[-1].event, stream)
         self._staging.pinned = False
 
+    def release_unless_lent(self) -> None:
+        """Give the memory back, within a change, unless a prompt will want it."""
+        if self._lent is _NOT_LENT:
+            self._staging.release_if_idle()
+
     def forget_copies(self) -> None:
         """Drop the copies that were made ahead, because a weight has changed on the host."""
         self._ahead.clear()

@@ -156,10 +156,10 @@ def test_a_language_model_under_inductor_has_the_bits_of_the_plain_compiled_one(
     if kind == "mixture":
         model.set_experts_implementation("batched_mm")
     model, reference = offloaded(pager, model)
-    counter, tokens = CompileCounterWithBackend("inductor"), torch.randint(4096, (1, 3), device=pager.device)
+    tokens, counts = torch.randint(4096, (1, 3), device=pager.device), torch._dynamo.utils.counters["stats"]
     expected = torch.compile(reference, fullgraph=True)(tokens, use_cache=False).logits
     assert not torch.equal(expected, reference(tokens).logits)  # so the fusions show
-    run = torch.compile(model, backend=counter, fullgraph=True)
+    run, graphs = torch.compile(model, fullgraph=True), counts["unique_graphs"]
     for share in 1, 0, 1:
         keep_resident(pager, share)
         assert torch.equal(run(tokens, use_cache=False).logits, expected)
@@ -167,7 +167,24 @@ def test_a_language_model_under_inductor_has_the_bits_of_the_plain_compiled_one(
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         streamed = uploads(pager, lambda: run(tokens, use_cache=False))
     assert not any("aimdo::fetch" in event.name for event in profiler.events())
-    assert counter.frame_count == 1 and streamed < (2 if kind == "tied" else 0.7) * pager.vbars[0].size
+    assert (
+        counts["unique_graphs"] == graphs + 1 and streamed < (2 if kind == "tied" else 0.7) * pager.vbars[0].size
+    )
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
+def test_under_inductor_blocks_share_a_graph_and_follow_their_weights(host):
+    model, reference = offloaded(host, nn.Sequential(*(Chain(1, width=D) for _ in range(3))), share=0.5)
+    x, counts = torch.randn(2, D), torch._dynamo.utils.counters["stats"]
+    graphs = counts["unique_graphs"]
+    for block in *model, *reference:
+        block.compile(fullgraph=True)
+    assert torch.equal(model(x), reference(x)) and counts["unique_graphs"] == graphs + 2
+    for each in model, reference:
+        each[0].layers[0].weight.data = each[0].layers[0].weight * 2
+        each[1].layers[0].weight = each[2].layers[0].weight
+        each[2].layers[0].weight = nn.Parameter(torch.eye(D))
+    assert torch.equal(model(x), reference(x))
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")

@@ -150,11 +150,14 @@ def test_the_compiler_is_made_to_capture_again_only_when_it_must(rig):
     captured = Captured(rig)
     weight, paged = captured.model.layers[0].weight, captured.model.forward.model
 
+    kept = []
+
     def key():
         paged.begin(0)
         keys.flatten(weight)
         paged.end(0, completed=False)
-        return weight.aimdo_key.data_ptr()
+        kept.append(weight.aimdo_key)  # as a graph that has used it does
+        return kept[-1].data_ptr()
 
     first = key()
     rig.pager.vbars[0].evict(4 * LAYER)
