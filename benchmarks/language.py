@@ -10,6 +10,15 @@ from processes import Contender
 MODELS = ("mixture", "dense", "large")
 
 
+def save(results, folder):
+    rows = [each for each in results if each["measure"] == "row"]
+    failures = [each["error"] for each in results if "error" in each]
+    failures += [f"{row} has other logits than plain torch" for row in rows if not row["same"]]
+    card = next(({key: each[key] for key in ("gpu", "link")} for each in results if "gpu" in each), {})
+    result_files.save(folder, "language", "language.py ROUTING", {"rows": rows}, **card, failures=failures)
+    return failures
+
+
 def main():
     parser = result_files.parser(__doc__)
     parser.add_argument("routing", type=Path, help="a route trace of Qwen3-30B-A3B. See docs/benchmarks.md")
@@ -21,11 +30,7 @@ def main():
     for contender in contenders:
         results += (new := contender.ask())
         print(*map(json.dumps, new), sep="\n", file=sys.stderr, flush=True)
-    rows = [each for each in results if each["measure"] == "row"]
-    failures = [each["error"] for each in results if "error" in each]
-    failures += [f"{row} has other logits than plain torch" for row in rows if not row["same"]]
-    card = next(({key: each[key] for key in ("gpu", "link")} for each in results if "gpu" in each), {})
-    result_files.save(options.out, "language", "language.py ROUTING", {"rows": rows}, **card, failures=failures)
+        failures = save(results, options.out)
     print(*failures, sep="\n")
     return int(bool(failures))
 

@@ -179,6 +179,36 @@ def quantized_ram(figures):
     return listing(rows, columns | {"Through a save": "{save_gib:.2f} GiB, {save_s:.0f} s"})
 
 
+@table("language", root="")
+def language_headline(figures):
+    rows = [row | {"fits": f"{row['share']:.0%}"} for row in figures["rows"] if row["routing"] == "real"]
+    rows.sort(key=lambda row: -row["share"])
+    plain = [row | {"fits": "Plain", "token_ms": row["plain_token_ms"]} for row in rows]
+    labels = {"dynamic": "Dynamic cache", "static": "Static cache, in a CUDA graph"}
+    return grid(plain + rows, "Share that fits", "cache", "fits", lambda row: f"{row['token_ms']:.1f} ms", labels)
+
+
+@table("language")
+def language(figures):
+    columns = {"Model": "{model}", "Cache": "{cache}", "Routing": "{routing}", "Fits": "{share:.0%}"}
+    for stage in "token", "prompt":
+        columns[stage.title()] = f"{{{stage}_ms:.1f}} ms ({{{stage}_ratio:.2f}})"
+        columns[f"{stage.title()}'s floor"] = f"{{{stage}_floor_ms:.1f}} ms"
+    columns |= {"Uploaded for a token": "{uploaded_gb:.2f} GB", "Same logits": "{same}"}
+    columns |= {"accelerate: token, prompt": "{accelerate_token_ms:,.0f}, {accelerate_prompt_ms:,.0f} ms"}
+    order = ["mixture", "dense", "large"]
+    rows = sorted(figures["rows"], key=lambda x: (order.index(x["model"]), x["cache"], x["routing"], -x["share"]))
+    return listing([row | {"same": "yes" if row["same"] else "no"} for row in rows], columns)
+
+
+@table("routing")
+def routing(figures):
+    columns = {"Routing": "{routing}", "Fits": "{share:.0%}", "Experts used": "{uses}"}
+    return listing(
+        figures["rows"], columns | {'`"auto"`': "{auto:.1f}", "LRU": "{lru:.1f}", "Ratio": "{ratio:.2f}"}
+    )
+
+
 @table("files")
 def loads(figures):
     labels = {

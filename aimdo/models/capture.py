@@ -83,6 +83,11 @@ class Graph:
     def gather(self, weight: TensorWeight, gather: Gather, out: int) -> None:
         model = weight.model
         table = model.routing.table(weight, 1 if gather.how is How.ROWS else gather.parts)
+        if table is None:
+            raise torch.OutOfMemoryError(
+                f"{model.name} cannot be captured in a CUDA graph, because the driver refuses to allocate and to "
+                "page-lock a few more bytes. Free some memory."
+            )
         self.of(model).tables[table] = weight
         gather.launch(model.device.backend, table.address, table.counts_address, out)
 

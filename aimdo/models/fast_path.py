@@ -25,7 +25,7 @@ from torch.nn import functional
 from aimdo.backends.dynamo import never_compiled
 from aimdo.models import access, capture, compile, gathering, lookups
 from aimdo.models.hits import hit_for
-from aimdo.models.internals import has_function_mode
+from aimdo.models.internals import can_keep_tensors, has_function_mode
 from aimdo.models.kernel_state import without_cast_cache
 from aimdo.models.tensor import WeightTensor
 
@@ -136,6 +136,7 @@ def _fault_and_run(layer: Any, input: Tensor, tensor: WeightTensor) -> Any:
         if type(tensor) is not WeightTensor or tensor.aimdo_use is not use:  # or has converted it
             return forward(layer, input)
         is_lookup = function is _embedding and tensor.is_contiguous() and gathering.are_indices(input, tensor)
+        is_lookup = is_lookup and not can_keep_tensors()  # under a transform, new tensors are wrappers too
         if is_lookup and tensor.ndim == 2 and (rows := lookups.look_up(tensor, input)) is not None:
             return rows
         try:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from aimdo.kernels.gather import Gather, How, has_kernel
 from aimdo.models import capture
+from aimdo.models.internals import is_transformed
 from aimdo.models.view import WeightView
 from aimdo.models.weight import TensorWeight
 
@@ -19,7 +20,7 @@ def are_indices(indices: Any, weight: Tensor) -> bool:
     return (
         is_plain
         and indices.layout is torch.strided
-        and not (indices.is_nested or indices.is_neg())
+        and not (indices.is_nested or indices.is_neg() or is_transformed(indices))
         and (indices.device == weight.device)
     )
 
@@ -44,6 +45,8 @@ def launch(weight: TensorWeight, gather: Gather, out: Tensor) -> bool:
     model, is_lookup = weight.model, gather.how is How.ROWS
     model.check_open()
     backend, table = model.device.backend, model.routing.table(weight, 1 if is_lookup else gather.parts)
+    if table is None:
+        return False
     counts = 0 if is_lookup else table.counts_address
     if not model.routing.launch(
         weight, table, lambda: gather.launch(backend, table.address, counts, out.data_ptr())
@@ -75,7 +78,7 @@ class Stack:
         if not (is_plain and len(indices) == 1 and picks.ndim == 1 and len(picks) and picks.is_contiguous()):
             return None
         with model.streamer.lock:
-            if model.closed or capture.active or not (model.callers and model.device.has_silent_hits):
+            if not table or model.closed or capture.active or not (model.callers and model.device.has_silent_hits):
                 return None
             out = torch.empty(len(picks), *self._shape, dtype=self._dtype, device=self._device)
             gather, backend = Gather(How.PICKS, picks, self._parts, self._size, True), model.device.backend

@@ -44,6 +44,7 @@ from aimdo.models.weight import TensorWeight
 STATE = "_aimdo_layer"
 _WATCHED_CALLS = 3  # a layer may use its extension only for some inputs, such as single tokens
 _MOST_SETBACKS = 3
+_READERS = "Router", "Gate", "Experts", "Conv1D"  # the ends of the names of such layers in transformers
 _SMALL_PART = 1 / 4
 _NEARLY_ALL = 0.9  # a field of packed blocks lacks some bytes at either end of its weight
 
@@ -195,6 +196,13 @@ def _note_reuse(observation: Observation, output: object) -> None:
             weight.note_matmul(output, -1)
 
 
+def _only_reads(layer: nn.Module) -> bool:
+    """Return whether a plain layer is known to do nothing with its weights that a stand-in would change."""
+    kind = type(layer)
+    is_theirs = all(str(each.__module__).startswith("transformers.") for each in (kind, kind.forward))
+    return is_theirs and kind.__name__.endswith(_READERS) and vars(layer)[STATE].replaced is None
+
+
 def _is_a_small_part(weights: Collection[TensorWeight]) -> bool:
     """Return whether pinning them all for a whole call of their layer would still leave enough to evict."""
     table = next((weight.model.table for weight in weights), None)
@@ -204,7 +212,7 @@ def _is_a_small_part(weights: Collection[TensorWeight]) -> bool:
 def _plan(layer: nn.Module, observation: Observation, on_change: Callable[[object], None]) -> DirectCall | None:
     """Return how to run a layer on device tensors, if the observed call shows that to be safe and of use."""
     used = observation.widest
-    if not used or observation.has_edits or len({weight.model for weight in used}) > 1:
+    if not used or observation.has_edits or observation.has_grad or len({weight.model for weight in used}) > 1:
         return None
     with next(iter(used)).model.streamer.lock, without_torch_function():
         slots = [slot for slot in _reached(layer) if slot.tensor.aimdo_use.weight in used]  # type: ignore
@@ -217,7 +225,7 @@ def _plan(layer: nn.Module, observation: Observation, on_change: Callable[[objec
         is_simple = all(weight.region and not weight.encoding.copy for weight in weights) and not any(
             map(weights_in, within)
         )
-        is_simple = is_simple and _is_a_small_part(weights)
+        is_simple = is_simple and _only_reads(layer) and _is_a_small_part(weights)
         is_good = (
             (is_needed or (is_simple and not observation.takes_addresses))
             and weights == used.keys()

@@ -6,7 +6,9 @@ takes those counts later.
 """
 
 import struct
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 
 import numpy
 
@@ -14,6 +16,7 @@ from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.base import bytes_at
 from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.core.last_users import Readers
+from aimdo.errors import DriverError
 from aimdo.streaming.streamer import Streamer
 from aimdo.streaming.weight import Use, Weight
 
@@ -32,15 +35,19 @@ class AddressTable:
         backend, log = self._device.backend, Mapping(16 * parts)
         self._counts = numpy.frombuffer(bytes_at(log.address, log.nbytes), numpy.int64).reshape(parts, 2)
         self._taken = self._counts.copy()
-        allowed = nullcontext() if backend.can_wait() else backend.beside_capture()
-        with Uninterrupted(), allowed, ExitStack() as undo:
-            self.address = backend.allocate(8 * parts)
-            undo.callback(backend.free, self.address, 8 * parts)
-            backend.lock_host(log.address, log.nbytes)
-            undo.callback(backend.unlock_host, log.address)
-            self.counts_address, self._log = backend.device_address(log.address), log
-            self._undo = undo.pop_all()
+        self._log, self._undo, self._stream = log, list[Callable[[], None]](), -1
+        with Uninterrupted():
             self.close = self._device.lock.on_collect(weight, self._free)
+            try:
+                with nullcontext() if backend.can_wait() else backend.beside_capture():
+                    backend.lock_host(log.address, log.nbytes)
+                    self._undo.append(partial(backend.unlock_host, log.address))
+                    self.counts_address = backend.device_address(log.address)
+                    self.address = backend.allocate(8 * parts)
+                    self._undo.append(partial(backend.free, self.address, 8 * parts))
+            except DriverError:
+                self._device.lock.deferred.append(self.close)
+                raise
 
     def part(self, weight: Weight, number: int) -> Use:
         size = weight.stop // self.parts
@@ -76,6 +83,9 @@ class AddressTable:
         for region in weight.regions():
             if readers not in region.readers:
                 region.readers += (readers,)
+        if self._stream not in (-1, stream):  # or the other stream's write could come after this one
+            self._device.backend.synchronize()
+        self._stream = stream
         if any(are_resident):
             self._streamer.await_uploads(stream)
         data = struct.pack(f"{self.parts}Q", *self._addresses(weight, are_resident, self._host))
@@ -102,6 +112,9 @@ class AddressTable:
         return list(zip(change[used, 0].tolist(), used.tolist(), strict=True))
 
     def _free(self) -> None:
-        self._device.backend.synchronize()
+        if self._stream >= 0:
+            self._device.backend.synchronize()
         self._device.users.forget(self._readers)
-        self._undo.close()
+        while self._undo:  # after an error this is called again
+            self._undo[-1]()
+            self._undo.pop()

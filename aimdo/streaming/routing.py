@@ -2,8 +2,10 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from aimdo.errors import DriverError
 from aimdo.pager import count_use
 from aimdo.streaming.address_table import AddressTable
 from aimdo.streaming.events import listener_of
@@ -21,9 +23,13 @@ class Routing:
         self._streamer, self._device = streamer, streamer.device
         self._tables: weakref.WeakKeyDictionary[Weight, dict[int, AddressTable]] = weakref.WeakKeyDictionary()
 
-    def table(self, weight: Weight, parts: int) -> AddressTable:
+    def table(self, weight: Weight, parts: int) -> AddressTable | None:
+        """Return a weight's table, unless the driver refuses the little memory that it takes."""
         tables = self._tables.get(weight) or self._tables.setdefault(weight, {})
-        return tables.get(parts) or tables.setdefault(parts, AddressTable(self._streamer, weight, parts))
+        if parts not in tables:
+            with suppress(DriverError):
+                tables[parts] = AddressTable(self._streamer, weight, parts)
+        return tables.get(parts)
 
     def launch(self, weight: Weight, table: AddressTable, launch: Callable[[], None]) -> bool:
         """Call `launch` with the table up to date. Return false if a part is neither resident nor page-locked."""

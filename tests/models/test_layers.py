@@ -290,3 +290,24 @@ def test_a_triton_kernel_runs_when_half_fits(cuda):
         with mode():
             assert torch.equal(model(x), expected)
     assert cuda.stats().pinned_pages == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_a_layer_that_switches_grad_on_keeps_no_device_memory_in_its_graph(host, dtype):
+    class Force(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(256, 256))
+            self.register_buffer("packed", torch.ones(256, 256, dtype=dtype))
+
+        def forward(self, x):
+            with torch.enable_grad():
+                return x @ self.weight + self.packed.sum()
+
+    reference = nn.Sequential(*(Force() for _ in range(8)))
+    model, x = aimdo.offload(copy.deepcopy(reference), device="cpu"), torch.randn(2, 256)
+    for each in model, reference:
+        *_, output = (each(x) for _ in range(4))
+        aimdo.release(model)
+        output.backward(torch.ones_like(output))
+    assert torch.equal(model[0].weight.grad, reference[0].weight.grad)

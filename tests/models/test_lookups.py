@@ -108,6 +108,13 @@ def test_an_index_out_of_range_is_an_error(host, wrong):
         model(torch.tensor([3, wrong]))
 
 
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.functionalize])
+@pytest.mark.parametrize("how", ["layer", "subclass", "index"])
+def test_under_a_transform(pager, either, transform, how):
+    model, reference = offloaded(pager, Lookup(how), share=0)
+    assert torch.equal(transform(model)(some_ids(pager)), transform(reference)(some_ids(pager)))
+
+
 def test_gradients_are_those_of_the_table(pager, either):
     model, reference = offloaded(pager, Lookup(), share=0)
     with torch.enable_grad():

@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import itertools
 import random
+from contextlib import suppress
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from aimdo.kernels.gather import How
 from tests.backends.fake_kernels import give_gather_kernel
 from tests.streaming.test_slices import EXPERT, EXPERTS, D, Mixture
 from tests.support import allow, counting, keep_resident, offloaded, on_meta, saved, uploads
-from tests.trust.rig import LATE, OTHER_LATE, PAGE, rigged
+from tests.trust.rig import LATE, OTHER_LATE, PAGE, Outage, rigged
 
 with_a_kernel = pytest.mark.parametrize("back_end", ["fake", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -202,6 +204,31 @@ def gathering_late(rig):
         rig.driver.current_stream = 0
 
     return model, gather, lambda: all(torch.equal(*pair) for pair in outputs)
+
+
+@pytest.mark.parametrize("lasts", [False, True])
+def test_any_driver_call_of_a_gather_may_fail(tmp_path, lasts):
+    for position in itertools.count():
+        with rigged(tmp_path) as rig:
+            _, gather, is_right = gathering_late(rig)
+            rig.driver.outage = outage = Outage(position, lasts)
+            with suppress(aimdo.DriverError):
+                gather([1, 2], stream=0)
+            outage.end()
+            gather([1, 5], stream=0)
+            rig.assert_at_rest()
+            assert is_right(), outage.struck
+            rig.assert_all_comes_back()
+        if not outage.struck:
+            return
+
+
+def test_without_page_locked_memory_the_host_reads_the_picks(tmp_path):
+    with rigged(tmp_path) as rig:
+        _, gather, is_right = gathering_late(rig)
+        rig.driver.lockable = 0
+        gather([1, 2], stream=0)
+        assert is_right()
 
 
 def test_queued_gathers_survive_evictions_and_changes_of_stream(tmp_path):

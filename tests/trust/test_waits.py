@@ -29,6 +29,7 @@ from aimdo.settings import Settings
 from aimdo.storage import aio, reader
 from aimdo.storage.checkpoint import Checkpoint
 from aimdo.storage.copies import InMemory
+from aimdo.streaming.weight import Use
 from tests.streaming.test_routing import gathering_late
 from tests.support import Activations, Chain, MiB, saved
 from tests.trust import waits
@@ -138,6 +139,18 @@ def an_address_table_is_freed_under_a_gather(rig):
     model, gather, _ = gathering_late(rig)
     gather([1, 2])
     model.forward.model.routing.close()
+
+
+@needs("address_table.AddressTable._write: synchronize")
+def an_address_table_is_written_on_two_streams(rig):
+    model, gather, _ = gathering_late(rig)
+    gather([1, 2], OTHER_LATE)
+    weight = model.stack.aimdo_use.weight
+    table = model.forward.model.routing.table(weight, 8)
+    access.run([Use(weight, 0, PAGE)], lambda at: None)
+    gather([0, 2], LATE)
+    rig.driver.drain()
+    assert rig.driver.read(table.address, 8) == weight.base().to_bytes(8, "little")
 
 
 @needs("ring.Ring.lend: wait")
