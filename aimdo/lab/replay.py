@@ -151,7 +151,7 @@ class Replay(Journal):
         elif event.kind == "release":
             owner.release()
         else:
-            self._command(owner.table or owner.lay_out(), event)
+            self._command(owner.table or owner.arranger.lay_out(), event)
         self._compute()
 
     def _end_step(self, name: str) -> None:
@@ -197,7 +197,7 @@ class Replay(Journal):
                 self._weights[index] = weight = self._new_weight(owner, index)
                 self._weight_numbers[weight] = number, index
             if isinstance(owner, PagedModel):
-                owner.lay_out()
+                owner.arranger.lay_out()
         return self._owners[number]
 
     def _open_table(self, size: int, name: str, page_size: int) -> PageTable:

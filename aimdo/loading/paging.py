@@ -68,7 +68,7 @@ def page(module: nn.Module, name: str, opened: OpenDevice, load: Load | None, lo
         for table in pageable.embedding_tables(module).values():
             if isinstance(table, WeightTensor) and table.aimdo_use.weight.model is model:
                 model.note_table(table.aimdo_use.weight)
-        model.lay_out()
+        model.arranger.lay_out()
         capture.watch(models)
     patches.patch(module, locate)
     with outside_inference_mode():

@@ -41,7 +41,7 @@ def _stays_whole(model: PagedModel) -> bool:
     """Return whether stacks are better kept whole. One region is quicker than many, if a GPU has room for all."""
     device = model.device
     is_gpu = device.name != "cpu" or has_kernel(device.backend)
-    return is_gpu and not device.is_observed and model.fits()
+    return is_gpu and not device.is_observed and model.arranger.fits()
 
 
 def cut_unless_all_fits(use: TensorUse) -> None:
@@ -58,9 +58,9 @@ def _gathered(stack: WeightView, gather: Gather, use: Callable[[Tensor], Tensor]
     """
     weight, size = stack.aimdo_use.weight, gather.size
     model, device = weight.model, weight.model.device
-    model.note_routing()
+    model.arranger.note_routing()
     if graph := capture.active and capture.current(model):
-        is_needed = gather.how is How.PICKS or not model.fits()
+        is_needed = gather.how is How.PICKS or not model.arranger.fits()
         if not (is_needed and gathering.is_plain(weight) and graph.can_gather(weight)):
             return None
         graph.gather(weight, gather, (out := _empty(stack, gather)).data_ptr())

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from aimdo.kernels.gather import Gather, How, has_kernel
 from aimdo.models import capture
-from aimdo.models.internals import is_transformed
 from aimdo.models.view import WeightView
 from aimdo.models.weight import TensorWeight
 
@@ -20,7 +19,7 @@ def are_indices(indices: Any, weight: Tensor) -> bool:
     return (
         is_plain
         and indices.layout is torch.strided
-        and not (indices.is_nested or indices.is_neg() or is_transformed(indices))
+        and not (indices.is_nested or indices.is_neg())
         and (indices.device == weight.device)
     )
 

@@ -56,11 +56,6 @@ to_copy, grouped_mm = torch.ops.aten._to_copy, torch.ops.aten._grouped_mm
 can_assign_data = torch.ops.aten._has_compatible_shallow_copy_type.default
 
 
-def is_transformed(tensor: Tensor) -> bool:
-    """Return whether a tensor is a wrapper of `torch.func`, which has a plain tensor's type and no memory."""
-    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor))
-
-
 def has_function_mode() -> bool:
     """Return whether one is active, other than that of `torch.set_default_device`, which looks at no tensor."""
     return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())

@@ -44,7 +44,7 @@ def _is_whole_better(weight: TensorWeight, ids: Tensor, count: int) -> bool:
     device = model.device
     if not device.backend.can_wait():
         return True  # which says why that cannot be
-    if ids.numel() > _DENSE * count and 2 * weight.stop <= model.capacity():
+    if ids.numel() > _DENSE * count and 2 * weight.stop <= model.arranger.capacity():
         return True
     if region is None or not gathering.is_plain(weight) or (device.listener and weight.is_table):
         return False  # the whole would have to be decoded, and a trace would show it as needed

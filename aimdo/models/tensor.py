@@ -204,6 +204,8 @@ class WeightTensor(WeightView):
                 values = self.host_values if is_parameter or is_all else self.host_bytes
                 new, meta = adopt(model, weight.name, self.stored_in_files() or values().clone())
             new.is_inner = weight.is_inner
+            if weight.is_looked_up:
+                model.note_table(new)
             if is_all or not is_parameter:
                 memo[id(weight)] = WeightTensor(new, meta)
             if is_all or is_parameter:

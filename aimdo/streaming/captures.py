@@ -22,7 +22,7 @@ class Capture:
 
     def __init__(self, model: Any, is_renewable: bool) -> None:
         self.is_renewable, self.outdated_because = is_renewable, ""
-        self.is_partial, self.settings = not model.fits(), model.device.settings
+        self.is_partial, self.settings = not model.arranger.fits(), model.device.settings
         self.direct: dict[Weight, Use] = {}
         self.tables: dict[AddressTable, Weight] = {}
         self.reach = 0  # the end of the last direct weight
@@ -101,11 +101,11 @@ class Captures:
     def renew_if_due(self, model: Any) -> None:
         """Have graphs captured again if their direct weights no longer fit, or if all could be direct now."""
         for capture in self._current(renewable=True):
-            is_gain = capture.is_partial and self._gains < _MOST_GAINS and model.fits()
+            is_gain = capture.is_partial and self._gains < _MOST_GAINS and model.arranger.fits()
             is_resident = all([weight.region and weight.region.resident for weight in capture.direct])  # noqa: C419
             far = (weight for table, weight in capture.tables.items() if table.needs_host)
             has_host = model.device.settings is capture.settings or model.can_lock(set(far))
-            if is_gain or not has_host or not (is_resident or capture.reach <= model.capacity()):
+            if is_gain or not has_host or not (is_resident or capture.reach <= model.arranger.capacity()):
                 self._gains += is_gain
                 return self._outdate(capture, "the room for its weights has changed")
             capture.settings = model.device.settings
@@ -130,4 +130,4 @@ def can_be_direct(weight: Weight) -> bool:
     model, region = weight.model, weight.places[-1].region
     if region is None or not region.table.addresses.is_virtual:
         return False
-    return bool(end_of(weight) <= model.capacity() * (1 if model.fits() else _DIRECT_SHARE))
+    return bool(end_of(weight) <= model.arranger.capacity() * (1 if model.arranger.fits() else _DIRECT_SHARE))

@@ -8,15 +8,13 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.core.page_table import PageTable, RegionState
 from aimdo.device import Device
 from aimdo.pager import fault
-from aimdo.policy import WeightInfo
+from aimdo.streaming.arranger import Arranger
 from aimdo.streaming.captures import Captures
 from aimdo.streaming.events import listener_of
 from aimdo.streaming.holdings import Holdings
-from aimdo.streaming.layout import Layout
 from aimdo.streaming.plan import Plan
 from aimdo.streaming.routing import Routing
 from aimdo.streaming.slices import cut, is_new_slice
@@ -65,14 +63,10 @@ class PagedModel:
         self._models, self._plan = models, Plan()
         self.note_use = self._plan.seen.append
         self.routing, self.captures = Routing(self.streamer), Captures()
-        self._is_routed, self._unheard = False, 0
         self._holdings = Holdings(self, self.streamer, self.cache)
+        self.arranger = Arranger(self, self.device, self._holdings, self.captures)
         # Each weight, in order, with weak references to its tokens. See `add`.
         self._weights: weakref.WeakKeyDictionary[Weight, list[object]] = weakref.WeakKeyDictionary()
-        self._has_streamed = False
-        self._uses_since_tidying = math.inf
-        self._is_provisional = False  # the layout was made for a weight that had no region
-        self._laid_out_for: object = None
         self._inner: weakref.WeakSet[PagedModel] = weakref.WeakSet()  # the models called within its steps
         self._nested_ranks = -1, math.inf  # at that count of moves, these were all the tables from that rank up
         self._lap: int | None = None  # the device's step at the latest refusal outside a call
@@ -114,13 +108,13 @@ class PagedModel:
         if pins is None and as_layer and not self.callers and self._begin_unannounced():
             pins = self.pin_places(use, stream)
         weight.streamed = pins is None
-        self._has_streamed |= weight.streamed
+        self.arranger.has_streamed |= weight.streamed
         if device.policy.prefetches:
             self.streamer.prefetch_after(use)
         return pins
 
     def pin_places(self, use: Use, stream: int) -> Pins | None:
-        self._place(use.weight)
+        self.arranger.place(use.weight)
         return self.streamer.pin_places(use, stream)
 
     def stream(self, uses: Sequence[Use], work: Callable[[list[int]], T]) -> T:
@@ -130,33 +124,15 @@ class PagedModel:
     def cut_if_sliced(self, use: Use) -> None:
         if is_new_slice(use):
             with self.streamer.lock:
-                self._place(use.weight)
+                self.arranger.place(use.weight)
                 if use.weight.region and not use.weight.region.pins:
                     cut(use.weight, use.stop - use.start)
-
-    def note_streamed(self) -> None:
-        self._has_streamed = True
-
-    def note_routing(self) -> None:
-        """Note that a router chooses among its weights."""
-        self._is_routed = True
-        if table := self.table:
-            table.is_routed = True
 
     def note_table(self, weight: Weight) -> None:
         """Note that only embedding layers have a weight."""
         if not weight.is_looked_up:
             weight.is_looked_up = True
             self._holdings.exempt(weight)
-
-    def capacity(self) -> int:
-        """Return how many of its bytes could be resident."""
-        return self.device.capacity(self.table) if self.table else 0
-
-    def fits(self) -> bool:
-        """Return whether all of it could be resident, apart from its tables."""
-        layout = self._holdings.layout
-        return layout is not None and layout.needed <= self.capacity()
 
     def can_lock(self, weights: Iterable[Weight]) -> bool:
         """Return whether these can be expected to be in page-locked RAM together."""
@@ -190,7 +166,7 @@ class PagedModel:
 
     def forget_plan(self) -> None:
         """Start a new plan, because the old one keeps the weights in it alive."""
-        self._uses_since_tidying += len(self._plan.seen) + 1
+        self.arranger.uses_since_tidying += len(self._plan.seen) + 1
         self._plan = Plan()
         self.note_use = self._plan.seen.append
 
@@ -227,88 +203,14 @@ class PagedModel:
         if listener := listener_of(self.device):
             listener.resized(weight)
 
-    # The layout
+    # Calls
 
     @property
     def table(self) -> PageTable | None:
-        return self._holdings.layout.table if self._holdings.layout else None
-
-    def lay_out(
-        self, cause: str = "its model got a new layout", *, anew: bool = False, with_spare_room: bool = False
-    ) -> PageTable:
-        """Give every weight a region, in the policy's order. A new order means a new page table."""
-        self.check_open()
-        layout = self._holdings.layout
-        weights = {WeightInfo(w.name, w.encoding.region_bytes, w.first_use, w.reuse): w for w in self._weights}
-        with self.device.lock.changing():
-            key = self._layout_key()
-            order = [weights[info] for info in self.device.policy.layout(list(weights))]
-        order.sort(key=lambda weight: weight.is_table)
-        if anew or layout is None or not layout.is_in(order) or layout.is_fine != self._wants_fine_layout():
-            with Uninterrupted():
-                layout = self._holdings.layout = self._move_to_new_table(order, cause, with_spare_room)
-                self._is_provisional = False
-        self._laid_out_for = key
-        return layout.table
-
-    def _layout_key(self) -> object:
-        """Return a value that changes when the policy should be asked for a layout again."""
-        return self.device.policy, self._has_streamed and not self.is_learning, self._wants_fine_layout()
-
-    def _wants_fine_layout(self) -> bool:
-        return self._is_routed and self._has_streamed and self.device.policy.wants_small_pages
-
-    def _move_to_new_table(self, order: list[Weight], cause: str, with_spare_room: bool) -> Layout:
-        old = self.table if self.table and not self.table.closed else None
-        is_fine = self._wants_fine_layout()
-        layout = Layout(self.device, self, self.name, order, with_spare_room=with_spare_room, is_fine=is_fine)
-        layout.table.step_key, layout.table.is_routed = self._holdings, self._is_routed
-        if old:
-            layout.inherit_bounds(old)
-        self._give_up_table(cause)
-        for weight in order:
-            layout.add(weight)
-        if old:
-            layout.inherit_causes(old)
-        return layout
-
-    def _give_up_table(self, cause: str) -> None:
-        table, self._holdings.layout = self.table, None
-        self.captures.outdate("its weights have moved")
-        for weight in self._weights:
-            weight.leave_regions()
-        if table:
-            with self.device.lock.changing():
-                self.device.lock.now_or_later(lambda: table.close(cause))
+        return self.arranger.table
 
     def current_table(self) -> PageTable:
-        """Lay out anew if need be. Tidying takes time for each weight, so it waits for about as many uses."""
-        layout, uses = self._holdings.layout, self._uses_since_tidying + len(self._plan.seen)
-        if layout is None or layout.table.closed or self._is_layout_due():
-            return self.lay_out()
-        if not layout.is_tidy and 2 * uses >= layout.count_weights() and not self.captures.keep_layout:
-            self._uses_since_tidying = -len(self._plan.seen)
-            return self.lay_out()
-        return layout.table
-
-    def _is_layout_due(self) -> bool:
-        return self._laid_out_for != self._layout_key() and not self.captures.keep_layout
-
-    def _place(self, weight: Weight) -> None:
-        """See that a weight has its regions.
-
-        The first to lack them gets the model a new layout. The second gets it one with room for more.
-        """
-        if weight.places[-1].region is None:
-            if (layout := self._holdings.layout) and layout.has_room_for(weight):
-                with Uninterrupted():
-                    layout.is_tidy = False
-                    layout.add(weight)
-            else:
-                self.lay_out(anew=True, with_spare_room=self._is_provisional)
-                self._is_provisional = True
-
-    # Calls
+        return self.arranger.current_table(len(self._plan.seen))
 
     def begin(self, thread: int, *, keeps_layout: bool = False) -> None:
         """Start a call. Whatever happens, `end` must follow."""
@@ -376,20 +278,17 @@ class PagedModel:
 
     def hear(self) -> None:
         """Tell the policy what kernels have picked, if that is due. It waits for a new layout that is due."""
-        if self.routing.is_in_use and not (self.closed or (self.callers and self._is_layout_due())):
-            self._unheard += 1
-            if self._unheard >= (1 if self.device.listener else self.device.policy.hears_every):
-                self._unheard = 0
-                self.routing.hear(self)
+        if self.routing.is_in_use and not (self.closed or (self.callers and self.arranger.is_due())):
+            self.routing.hear_if_due(self)
 
     def _begin_plan(self) -> None:
-        self._uses_since_tidying += len(self._plan.seen)
+        self.arranger.uses_since_tidying += len(self._plan.seen)
         self._plan.begin()
 
     def _learn(self) -> None:
         self._plan.complete()
-        if not self._is_routed and self._plan.is_routed:
-            self.note_routing()
+        if not self.arranger.is_routed and self._plan.is_routed:
+            self.arranger.note_routing()
         if self.is_learning:
             for index, use in reversed(list(enumerate(self._plan.order))):
                 use.weight.first_use = index
@@ -431,11 +330,7 @@ class PagedModel:
             if not self.closed:
                 if listener := listener_of(self.device):
                     listener.dismissed(self, "release")
-                if (table := self.table) and self.captures.keep_layout:
-                    with self.device.lock.changing():
-                        table.discard(range(table.size), "its model was released")
-                else:
-                    table = self.lay_out("its model was released", anew=True)
+                table = self.arranger.empty("its model was released")
                 self.streamer.source.release(self.cache)
                 self.device.demote_and_trim(table)
 
@@ -446,7 +341,7 @@ class PagedModel:
                 listener.dismissed(self, "close")
             self.closed = True
             self.captures.close("that has been restored or closed")
-            self._give_up_table("its model was closed")
+            self.arranger.give_up_table("its model was closed")
             self.routing.close()
             self._holdings.close()
 

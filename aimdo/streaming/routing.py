@@ -20,6 +20,7 @@ class Routing:
 
     def __init__(self, streamer: Streamer) -> None:
         self.is_in_use = False  # a kernel has been launched, and so may have counted something
+        self._unheard = 0  # calls
         self._streamer, self._device = streamer, streamer.device
         self._tables: weakref.WeakKeyDictionary[Weight, dict[int, AddressTable]] = weakref.WeakKeyDictionary()
 
@@ -48,9 +49,15 @@ class Routing:
         table.note_launch(stream)
         self.is_in_use = True
         if table.needs_host and not weight.is_table:
-            weight.model.note_streamed()
+            weight.model.arranger.has_streamed = True
 
-    def hear(self, model: Any) -> None:
+    def hear_if_due(self, model: Any) -> None:
+        self._unheard += 1
+        if self._unheard >= (1 if self._device.listener else self._device.policy.hears_every):
+            self._unheard = 0
+            self._hear(model)
+
+    def _hear(self, model: Any) -> None:
         """Fault the parts that kernels have picked, as far as they have run. The most used go first."""
         device, heard = self._device, []
         for weight, tables in list(self._tables.items()):
@@ -61,7 +68,7 @@ class Routing:
                 if (
                     table.parts > 1
                     and not weight.slices
-                    and (device.is_observed or (is_absent and not model.fits()))
+                    and (device.is_observed or (is_absent and not model.arranger.fits()))
                 ):
                     model.cut_if_sliced(table.part(weight, 0))
                 if len(weight.slices) == table.parts:

@@ -186,13 +186,10 @@ def test_cudnn_benchmark_works_under_pressure_and_residency_recovers(cuda):
     assert settled() >= before - workspaces - 3 * LAYER, cuda.stats()
 
 
-def test_a_cuda_graph_keeps_its_memory_and_an_offloaded_model_refuses_capture(cuda):
-    model, _ = offloaded(cuda, Chain(2))
+def test_a_cuda_graph_keeps_its_memory(cuda):
     x, graph = torch.ones(8 * MiB, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = (x + 1) * 2
-        with pytest.raises(RuntimeError, match="cannot be captured"):
-            model(x)
     torch.cuda.empty_cache()
     others = [torch.zeros_like(x) for _ in range(4)]
     x.fill_(2)

@@ -60,7 +60,7 @@ def test_without_a_gpu_all_is_well():
 def test_on_the_gpu_all_is_well(examine):
     findings = examine()
     assert not not_ok(findings) and "evicted weights" in findings["cuda:0", "allocator"][1]
-    assert findings["cuda:0", "model"][0] == "ok"
+    assert findings["cuda:0", "model"][0] == "ok" and "NVRTC builds" in findings["cuda:0", "kernels"][1]
 
 
 def test_two_sound_cards(on_amd, rocm):

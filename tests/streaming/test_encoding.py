@@ -38,7 +38,7 @@ def widened_model():
         values = numpy.random.default_rng(seed).integers(256, size=PAGE, dtype=numpy.uint8)
         copy = HostCopy(model.cache, PAGE, memory=values, address=values.ctypes.data)
         weights[model.add(Weight(model, f"weight {seed}", Widened(PAGE), copy))] = values
-    model.lay_out()
+    model.arranger.lay_out()
     return model, weights
 
 

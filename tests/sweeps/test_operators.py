@@ -12,10 +12,10 @@ TELLING = [
 
 SPOILED = """
 import os, sys
-from aimdo.models import dispatch, writes
+from aimdo.models import experts, writes
 from tests.sweeps import operator_checks
 writes._STATISTICS = ()
-dispatch.PICKERS[dispatch.aten.index_select.default] = lambda *_: os._exit(3)
+experts.PICKERS["aten::index_select"] = lambda *_: os._exit(3)
 operator_checks.serve(sys.argv[1], int(sys.argv[2]))
 """
 

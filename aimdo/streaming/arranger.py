@@ -1,0 +1,128 @@
+"""When a model gets a new layout, and how it moves there. A new layout costs an upload of all that is resident."""
+
+import math
+import weakref
+from typing import Any
+
+from aimdo.backends.platforms.interrupts import Uninterrupted
+from aimdo.core.page_table import PageTable
+from aimdo.device import Device
+from aimdo.policy import WeightInfo
+from aimdo.streaming.captures import Captures
+from aimdo.streaming.holdings import Holdings
+from aimdo.streaming.layout import Layout
+from aimdo.streaming.weight import Weight
+
+
+class Arranger:
+    """For one `PagedModel`, which it does not keep alive. Its callers hold the streamer's lock."""
+
+    def __init__(self, model: Any, device: Device, holdings: Holdings, captures: Captures) -> None:
+        self.has_streamed = self.is_routed = False
+        self.uses_since_tidying = math.inf  # without those of the call in progress
+        self._model: Any = weakref.ref(model)
+        self._device, self._holdings, self._captures = device, holdings, captures
+        self._is_provisional = False  # the layout was made for a weight that had no region
+        self._laid_out_for: object = None
+
+    @property
+    def table(self) -> PageTable | None:
+        return self._holdings.layout.table if self._holdings.layout else None
+
+    def note_routing(self) -> None:
+        """Note that a router chooses among the model's weights."""
+        self.is_routed = True
+        if table := self.table:
+            table.is_routed = True
+
+    def capacity(self) -> int:
+        """Return how many of the model's bytes could be resident."""
+        return self._device.capacity(self.table) if self.table else 0
+
+    def fits(self) -> bool:
+        """Return whether all of the model could be resident, apart from its tables."""
+        layout = self._holdings.layout
+        return layout is not None and layout.needed <= self.capacity()
+
+    def is_due(self) -> bool:
+        """Return whether the policy should be asked for a layout again."""
+        return self._laid_out_for != self._key() and not self._captures.keep_layout
+
+    def lay_out(
+        self, cause: str = "its model got a new layout", *, anew: bool = False, with_spare_room: bool = False
+    ) -> PageTable:
+        """Give every weight a region, in the policy's order. A new order means a new page table."""
+        model, layout = self._model(), self._holdings.layout
+        model.check_open()
+        weights = {WeightInfo(w.name, w.encoding.region_bytes, w.first_use, w.reuse): w for w in model.weights}
+        with self._device.lock.changing():
+            key = self._key()
+            order = [weights[info] for info in self._device.policy.layout(list(weights))]
+        order.sort(key=lambda weight: weight.is_table)
+        if anew or layout is None or not layout.is_in(order) or layout.is_fine != self._wants_fine_layout():
+            with Uninterrupted():
+                layout = self._holdings.layout = self._move_to_new_table(order, cause, with_spare_room)
+                self._is_provisional = False
+        self._laid_out_for = key
+        return layout.table
+
+    def current_table(self, uses_in_call: int) -> PageTable:
+        """Lay out anew if need be. Tidying takes time for each weight, so it waits for about as many uses."""
+        layout, uses = self._holdings.layout, self.uses_since_tidying + uses_in_call
+        if layout is None or layout.table.closed or self.is_due():
+            return self.lay_out()
+        if not layout.is_tidy and 2 * uses >= layout.count_weights() and not self._captures.keep_layout:
+            self.uses_since_tidying = -uses_in_call
+            return self.lay_out()
+        return layout.table
+
+    def place(self, weight: Weight) -> None:
+        """See that a weight has its regions.
+
+        The first to lack them gets the model a new layout. The second gets it one with room for more.
+        """
+        if weight.places[-1].region is None:
+            if (layout := self._holdings.layout) and layout.has_room_for(weight):
+                with Uninterrupted():
+                    layout.is_tidy = False
+                    layout.add(weight)
+            else:
+                self.lay_out(anew=True, with_spare_room=self._is_provisional)
+                self._is_provisional = True
+
+    def empty(self, cause: str) -> PageTable:
+        """Evict everything. The addresses stay if a graph has them."""
+        if not ((table := self.table) and self._captures.keep_layout):
+            return self.lay_out(cause, anew=True)
+        with self._device.lock.changing():
+            table.discard(range(table.size), cause)
+        return table
+
+    def give_up_table(self, cause: str) -> None:
+        table, self._holdings.layout = self.table, None
+        self._captures.outdate("its weights have moved")
+        for weight in self._model().weights:
+            weight.leave_regions()
+        if table:
+            with self._device.lock.changing():
+                self._device.lock.now_or_later(lambda: table.close(cause))
+
+    def _key(self) -> object:
+        return self._device.policy, self.has_streamed and not self._model().is_learning, self._wants_fine_layout()
+
+    def _wants_fine_layout(self) -> bool:
+        return self.is_routed and self.has_streamed and self._device.policy.wants_small_pages
+
+    def _move_to_new_table(self, order: list[Weight], cause: str, with_spare_room: bool) -> Layout:
+        model, old = self._model(), self.table if self.table and not self.table.closed else None
+        is_fine = self._wants_fine_layout()
+        layout = Layout(self._device, model, model.name, order, with_spare_room=with_spare_room, is_fine=is_fine)
+        layout.table.step_key, layout.table.is_routed = self._holdings, self.is_routed
+        if old:
+            layout.inherit_bounds(old)
+        self.give_up_table(cause)
+        for weight in order:
+            layout.add(weight)
+        if old:
+            layout.inherit_causes(old)
+        return layout
