@@ -70,12 +70,16 @@ def register(kind: type[WeightView]) -> None:
     def positions(ids: torch.Tensor) -> torch.Tensor:
         return torch.arange(ids.numel(), dtype=ids.dtype, device=ids.device).view(ids.shape)
 
+    def one_more(ids: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.pad(ids.flatten(), [0, 1])
+
     exact, unsafe = [torch.Tag.needs_exact_strides], [torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe]
     for schema, kernel, fake, tags in (
         ("apply(Tensor key, Tensor[] tensors, str text) -> Tensor", apply, _apply_fake, exact),
         ("apply_eagerly(Tensor key, Tensor[] tensors, str text) -> Tensor", apply, _apply_fake, unsafe),
         ("fetch(Tensor key, str text) -> Tensor", fetch, _fetch_fake, exact),
         ("fetch_eagerly(Tensor key, str text) -> Tensor", fetch, _fetch_fake, unsafe),
+        ("one_more(Tensor ids) -> Tensor", one_more, lambda ids: ids.new_empty(ids.numel() + 1), exact),
         ("positions(Tensor ids) -> Tensor", positions, lambda ids: ids.new_empty(ids.shape), exact),
     ):
         name = _library.define(schema, tags=tags)

@@ -68,14 +68,18 @@ def _fold(graph: Graph, node: Node, fetch: Node, fold: Fold) -> None:
     if is_fused and not (_is_input(ids) or fetch.meta["val"].nbytes >= _WORTH_A_LOOKUP):
         return
     with graph.inserting_before(node):
-        if (is_opaque or is_fused) and (folded := fold(graph, node, fetch)):
-            folded.meta = node.meta.copy()
-            node.replace_all_uses_with(_picked_again(graph, node, folded, ids) if is_fused else folded)
+        if folded := _in_two_steps(node, fetch, ids, fold) if is_fused else is_opaque and fold(graph, node, fetch):
+            folded.meta = node.meta | folded.meta  # which names its kernel
+            node.replace_all_uses_with(folded)
             graph.erase_node(node)
 
 
-def _picked_again(graph: Graph, node: Node, rows: Node, ids: Node) -> Node:
-    """Return a lookup of each of `rows` by its position, which inductor fuses as it would that in the table."""
+def _in_two_steps(node: Node, table: Node, ids: Node, fold: Fold) -> Node | None:
+    """Fetch the rows of a lookup, and look each up again by its position. inductor fuses that like the original.
+
+    One row more is fetched, or inductor would see that a single one needs no index, and build another kernel.
+    """
+    graph = node.graph
 
     def call(func: Any, *args: Any) -> Node:
         made = graph.call_function(func, args)
@@ -83,13 +87,14 @@ def _picked_again(graph: Graph, node: Node, rows: Node, ids: Node) -> Node:
             made.meta["val"] = func(*torch.fx.node.map_arg(args, lambda each: each.meta["val"]))
         return made
 
-    positions = call(torch.ops.aimdo.positions.default, ids)
-    rank = ids.meta["val"].ndim
-    flat = call(aten.reshape.default, rows, [-1, *map(int, node.meta["val"].shape[rank:])])
-    is_lookup = node.target is aten.embedding.default
-    again = call(node.target, flat, positions if is_lookup else [positions])
-    again.meta = node.meta | again.meta  # which names its kernel, and a kernel is tuned once under each name
-    return again
+    def look_up(rows: Node, indices: Node) -> Node:
+        return call(node.target, rows, indices if node.target is aten.embedding.default else [indices])
+
+    lookup = look_up(table, call(torch.ops.aimdo.one_more.default, ids))
+    if rows := fold(graph, lookup, table):
+        rows.meta = lookup.meta
+    graph.erase_node(lookup)
+    return rows and look_up(rows, call(torch.ops.aimdo.positions.default, ids))
 
 
 def _goes_into_matmuls(node: Node) -> bool:

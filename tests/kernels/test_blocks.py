@@ -25,4 +25,4 @@ def test_without_nvrtc_the_twin_serves(cuda, tmp_path, monkeypatch, caplog, kind
     monkeypatch.setattr(build, "compile_source", lambda *_: __import__("no_nvrtc"))
     expected = write_gguf(path := tmp_path / "model.gguf", {"weight": random_blocks(kind, 37, 768)})
     assert_decodes(cuda, path, expected, torch.bfloat16)
-    assert caplog.text.count("decoded by plain torch") == 1
+    assert caplog.text.count("plain torch takes the place") == 1

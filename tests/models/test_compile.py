@@ -151,7 +151,8 @@ def test_what_cannot_be_traced_is_refused(host):
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
 @pytest.mark.parametrize("back_end", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", ["tied", "mixture"])
-def test_a_language_model_under_inductor_has_the_bits_of_the_plain_compiled_one(pager, kind):
+def test_a_language_model_under_inductor_has_the_bits_of_the_plain_compiled_one(pager, kind, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.shape_padding", False)  # which it decides by timing
     model = small_language_model(kind, layers=1)
     if kind == "mixture":
         model.set_experts_implementation("batched_mm")

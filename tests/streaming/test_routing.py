@@ -85,7 +85,7 @@ def test_experts_that_are_picked_again_come_to_stay_and_displace_others(pager):
 
 def check_that_routes_come_to_stay(pager, model, x, expected):
     for route, output in expected.items():
-        for _ in range(6):
+        for _ in range(12):
             assert torch.equal(settle(model, x, route), output)
         assert uploads(pager, lambda route=route: settle(model, x, route)) == 0
 
