@@ -21,12 +21,11 @@ CASES = {
     "Llama-nf4": ["own"],
     "FLUX-fp8": ["plain"],
 }
-SAVED = ("FLUX-fp8", "Llama-Q4_K")
 
 
-def measure(case, contenders, folder):
+def measure(case, contenders, folder, saves):
     shape, kind = case.split("-")
-    job, results = {"shape": shape, "kind": kind, "layers": CASES[case], "save": case in SAVED}, []
+    job, results = {"shape": shape, "kind": kind, "layers": CASES[case], "save": saves}, []
     for contender in contenders:
         results += (new := contender.ask(json.dumps(job)))
         print(case, *map(json.dumps, new), sep="\n", file=sys.stderr, flush=True)
@@ -67,6 +66,7 @@ def main():
     parser = result_files.parser(__doc__)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), help="the other rows are kept")
+    parser.add_argument("--save", nargs="*", choices=CASES, default=["FLUX-fp8"], help="the cases to save too")
     options, failures = parser.parse_args(), []
     earlier = json.loads((result_files.FOLDER / "quantized.json").read_text("utf-8"))
     rows = [{"commit": earlier["versions"]["commit"]} | row for row in earlier["figures"]["rows"]]
@@ -76,7 +76,7 @@ def main():
         for contender in contenders:
             failures += [each["error"] for each in contender.listen()]
         for case in options.only:
-            results = measure(case, contenders, Path(folder))
+            results = measure(case, contenders, Path(folder), case in options.save)
             new_rows, new_failures = summarize(case, results)
             rows, failures = rows + new_rows, failures + new_failures
             rows.sort(key=lambda row: list(CASES).index(row["case"]))

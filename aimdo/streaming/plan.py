@@ -96,6 +96,8 @@ class Plan:
     @property
     def is_routed(self) -> bool:
         """Whether so many of its uses are forks that a router must be at work."""
+        if len(self._forks) < _FEWEST_FORKS:
+            return False
         lasting = sum(until > self._steps + 1 for until in self._forks.values())
         return lasting >= max(_FEWEST_FORKS, len(self.order) / 4)
 
