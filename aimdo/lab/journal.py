@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, MutableMapping, Sequence
+from typing import Any
 
 from aimdo.core.page_table import PageTable, RegionState
 from aimdo.device import Device
@@ -52,8 +53,8 @@ class Journal(ModelListener[PagedModel], ABC):
     def unmapped(self, table: PageTable, page: int, evicted: Sequence[RegionState], cause: str) -> None:
         model, now = self._note_state(table), self.now_us()
         for region in evicted:
-            weight = region.owner() if table.is_managed else region
-            if weight:
+            weight: Any = region.owner() if table.is_managed else region
+            if weight and not (table.is_managed and weight.is_table):  # a trace has no vocabulary tables
                 numbers, offset = self.weight_numbers(weight), offset_in_weight(region)
                 self.decisions.append(Decision("evict", now, *numbers, offset, region.nbytes, why=cause))
         self.decisions.append(Decision("unmap", now, model, -1, page * table.page_size, table.page_size))

@@ -263,7 +263,7 @@ class Recorder(Journal):
         elif isinstance(owner, PageTable):  # the new ones are at the end
             weights = [*takewhile(lambda each: each not in self._weight_numbers, reversed(owner.regions))][::-1]
         else:
-            weights = owner.weights
+            weights = [each for each in owner.weights if each is wanted or not each.is_table]  # they take no room
         with self._lock:
             for each in weights:
                 if each in self._replaced and each is not wanted:

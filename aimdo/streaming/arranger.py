@@ -54,11 +54,11 @@ class Arranger:
         """Give every weight a region, in the policy's order. A new order means a new page table."""
         model, layout = self._model(), self._holdings.layout
         model.check_open()
-        weights = {WeightInfo(w.name, w.encoding.region_bytes, w.first_use, w.reuse): w for w in model.weights}
+        tables, others = ([each for each in model.weights if each.is_table == side] for side in (True, False))
+        weights = {WeightInfo(w.name, w.encoding.region_bytes, w.first_use, w.reuse): w for w in others}
         with self._device.lock.changing():
             key = self._key()
-            order = [weights[info] for info in self._device.policy.layout(list(weights))]
-        order.sort(key=lambda weight: weight.is_table)
+            order = [weights[info] for info in self._device.policy.layout(list(weights))] + tables
         if anew or layout is None or not layout.is_in(order) or layout.is_fine != self._wants_fine_layout():
             with Uninterrupted():
                 layout = self._holdings.layout = self._move_to_new_table(order, cause, with_spare_room)

@@ -10,7 +10,7 @@ from torch import nn
 import aimdo
 from tests.backends.fake_kernels import give_gather_kernel
 from tests.kernels.files import random_blocks, write_gguf
-from tests.support import MiB, allow, keep_resident, offloaded, on_meta, reads, saved, uploads
+from tests.support import Chain, MiB, allow, keep_resident, offloaded, on_meta, reads, saved, uploads
 
 ROWS, WIDTH = 16384, 128
 ROW = 4 * WIDTH
@@ -141,3 +141,16 @@ def test_a_token_takes_little_more_than_what_does_not_fit(host, is_tied):
     for _ in range(5):
         assert torch.equal(model(token).logits, reference(token).logits)
     assert uploads(host, lambda: model(token)) <= layers // 2 + 4 * MiB and host.stats().staging_bytes < head
+
+
+@pytest.mark.parametrize("policy", ["watermark", "spread", "auto"])
+def test_a_simulation_uploads_what_the_model_does_besides_its_rows(host, tmp_path, policy):
+    model, ids = nn.Sequential(nn.Embedding(2048, 1024), Chain(12)), torch.tensor([[5, 6]])
+    aimdo.offload(model, device="cpu", policy=policy)
+    model(ids), model(ids)
+    with aimdo.record("cpu") as trace:
+        host.budget = 30 * MiB
+        live = [uploads(host, lambda: model(ids)) for _ in range(6)]
+    trace.save(tmp_path / "trace.jsonl")
+    result = aimdo.simulate(tmp_path / "trace.jsonl", policy)
+    assert result.steps[-1].uploaded_bytes == live[-1] - 2 * 4096 and trace.plot()
