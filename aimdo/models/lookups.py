@@ -19,11 +19,9 @@ def look_up(table: WeightView, ids: Tensor, *, wraps: bool = False) -> Tensor | 
         return None
     model, (count, width) = weight.model, table.shape
     graph = capture.active and capture.current(model)
-    if (
-        not (gathering.is_plain(weight) and graph.can_gather(weight))
-        if graph
-        else _is_whole_better(weight, ids, count)
-    ):
+    if graph and not (gathering.is_plain(weight) and graph.can_gather(weight)):
+        return None
+    if not graph and _is_whole_better(weight, ids, count):
         return None
     gather = Gather(How.ROWS, ids.contiguous(), count, width * table.itemsize, wraps)
     out = torch.empty([*ids.shape, width], dtype=table.dtype, device=table.device)

@@ -48,8 +48,9 @@ class Routing:
     def note_launch(self, weight: Weight, table: AddressTable, stream: int) -> None:
         table.note_launch(stream)
         self.is_in_use = True
-        if table.needs_host and not weight.is_table:
-            weight.model.arranger.has_streamed = True
+        arranger = weight.model.arranger
+        if table.needs_host and not (arranger.has_streamed or weight.is_table or arranger.fits()):
+            arranger.has_streamed = True
 
     def hear_if_due(self, model: Any) -> None:
         self._unheard += 1

@@ -154,3 +154,11 @@ def test_a_simulation_uploads_what_the_model_does_besides_its_rows(host, tmp_pat
     trace.save(tmp_path / "trace.jsonl")
     result = aimdo.simulate(tmp_path / "trace.jsonl", policy)
     assert result.steps[-1].uploaded_bytes == live[-1] - 2 * 4096 and trace.plot()
+
+
+@pytest.mark.parametrize("back_end", ["fake"])
+def test_a_tied_table_that_fits_is_uploaded_once(pager, either):
+    model = nn.Sequential(nn.Embedding(2048, 1024), Chain(4), nn.Linear(1024, 2048))
+    model[2].weight, model[1].unused = model[0].weight, nn.Linear(1024, 1024)
+    aimdo.offload(model, device=pager.device)
+    assert [uploads(pager, lambda: model(torch.tensor([5]))) for _ in range(3)] == [24 * MiB + 4096, 0, 0]
