@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from aimdo.backends.base import Backend
-from aimdo.backends.platforms.interrupts import Uninterrupted
+from aimdo.core.event_pool import EventPool
 from aimdo.core.lock import PagerLock
 from aimdo.errors import DriverError
 
@@ -43,8 +43,7 @@ class LastUsers:
         self.is_recording = False
         self._backend, self._lock = backend, lock
         self._events: dict[tuple[Used, int], int] = {}  # each follows the last use of a region on a stream
-        self._all_events: list[int] = []
-        self._spare_events: list[int] = []
+        self._pool = EventPool(backend)
         self._quiet_steps = 0
         self._closed = False
         self._drained: dict[int, int] = {}  # for each stream, the change in which it was last waited for
@@ -108,22 +107,22 @@ class LastUsers:
     def next_step(self) -> None:
         self._quiet_steps += 1
         if self.is_recording and self._quiet_steps > _QUIET_STEPS:
-            self._events, self._spare_events, self.is_recording = {}, list(self._all_events), False
+            self._events, self.is_recording = {}, False
             self._marks.clear()
+            self._pool.give_back_all()
 
     def close(self) -> None:
-        self._events, self._spare_events, self.is_recording = {}, [], False
+        self._events, self.is_recording = {}, False
         self._closed = True
         self._marks.clear()
-        while self._all_events:
-            self._backend.destroy_event(self._all_events.pop())
+        self._pool.close()
 
     def _wait_on(self, stream: int, event: int | None) -> None:
         if event is not None:
             self._backend.finish(event)
         elif self.is_recording and stream in (_DEFAULT_STREAM, self._backend.current_stream()):
             self._backend.finish(event := self._new_event_on(stream))  # another stream may have been destroyed
-            self._spare_events.append(event)
+            self._pool.give_back(event)
             self._drained[stream] = self._lock.changes
         else:
             self.wait_for_device()
@@ -131,9 +130,9 @@ class LastUsers:
     def _wait_for_mark(self, after: int) -> None:
         marks = self._marks
         while marks and (marks[0][0] <= self._passed or len(marks) > _MOST_MARKS):
-            self._spare_events.append(marks.popleft()[1])
+            self._pool.give_back(marks.popleft()[1])
         if self._backend.records_device and self._marked_in != self._lock.changes and not self._closed:
-            self._backend.record_device(event := self._spare_event())
+            self._backend.record_device(event := self._pool.take())
             self.marks, self._marked_in = self.marks + 1, self._lock.changes
             marks.append((self.marks, event))
         if self._passed <= after:
@@ -148,16 +147,9 @@ class LastUsers:
         return self._lock.changes in drained_in or bool(self._backend.pauses)
 
     def _new_event_on(self, stream: int) -> int:
-        self._backend.record(event := self._spare_event(), stream)
+        self._backend.record(event := self._pool.take(), stream)
         return event
-
-    def _spare_event(self) -> int:
-        if not self._spare_events:
-            with Uninterrupted():
-                self._all_events.append(self._backend.create_event())
-                self._spare_events.append(self._all_events[-1])
-        return self._spare_events.pop()
 
     def _drop_event(self, region: Used, stream: int) -> None:
         if (event := self._events.pop((region, stream), None)) is not None:
-            self._spare_events.append(event)
+            self._pool.give_back(event)

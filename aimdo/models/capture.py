@@ -1,7 +1,7 @@
 """CUDA graphs of offloaded models. `torch.cuda.CUDAGraph` tells aimdo of each capture and each replay.
 
 Nothing runs during a capture, so nothing is faulted then. An operation gets the address that its weight will have,
-or a copy that a kernel of the graph makes. A replay is one call of each model in it (streaming/captures.py).
+or a copy that a kernel of the graph makes. A replay is one call of each model in it (streaming/graphs.py).
 """
 
 from __future__ import annotations

@@ -25,7 +25,6 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from aimdo.models import inductor
 from aimdo.models.internals import (
     as_constant,
-    grouped_mm,
     is_for_inductor,
     make_wrapper_subclass,
     run_composite,
@@ -37,8 +36,7 @@ from aimdo.models.view import WeightView
 from aimdo.models.writes import written_arguments
 
 aten = torch.ops.aten
-_OPAQUE = {aten.mm.default, aten.addmm.default, aten.bmm.default, grouped_mm.default}
-_OPAQUE |= {aten.embedding.default, aten.index.Tensor, aten.index_select.default}
+_OPAQUE = {*inductor.OPAQUE_MATMULS, aten.embedding.default, aten.index.Tensor, aten.index_select.default}
 _TENSOR, _WEIGHT = "tensor", "weight"
 _parse = functools.lru_cache(maxsize=4096)(ast.literal_eval)
 _library = torch.library.Library("aimdo", "DEF")

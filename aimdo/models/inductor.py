@@ -17,7 +17,7 @@ from aimdo.models.internals import grouped_mm, is_called_from
 
 aten = torch.ops.aten
 
-_MATMULS = aten.mm.default, aten.addmm.default, aten.bmm.default, grouped_mm.default
+OPAQUE_MATMULS = aten.mm.default, aten.addmm.default, aten.bmm.default, grouped_mm.default
 _VIEWS = aten.view.default, aten.reshape.default, aten.expand.default, aten.permute.default, aten.unsqueeze.default
 _WORTH_A_LOOKUP = 16 << 20  # bytes. A smaller table is copied if that keeps the graph as it is
 
@@ -62,7 +62,7 @@ def _fold(graph: Graph, node: Node, fetch: Node, fold: Fold) -> None:
     is_lookup = node.target is aten.embedding.default and node.args[0] is fetch
     is_pick = node.target is aten.index.Tensor and node.args[0] is fetch and len(node.args[1]) == 1  # type: ignore
     ids: Any = node.args[1] if is_lookup else node.args[1][0] if is_pick else None  # type: ignore[index]
-    is_matmul = node.target in _MATMULS or "grouped_mm_fallback" in str(node.target)
+    is_matmul = node.target in OPAQUE_MATMULS or "grouped_mm_fallback" in str(node.target)
     is_opaque = is_matmul or (is_pick and _goes_into_matmuls(node))
     is_fused = isinstance(ids, Node) and ids.meta["val"].dtype in (torch.int32, torch.int64) and not is_opaque
     if is_fused and not (_is_input(ids) or fetch.meta["val"].nbytes >= _WORTH_A_LOOKUP):
@@ -99,7 +99,8 @@ def _in_two_steps(node: Node, table: Node, ids: Node, fold: Fold) -> Node | None
 
 def _goes_into_matmuls(node: Node) -> bool:
     return all(
-        user.target in _MATMULS or (user.target in _VIEWS and _goes_into_matmuls(user)) for user in node.users
+        user.target in OPAQUE_MATMULS or (user.target in _VIEWS and _goes_into_matmuls(user))
+        for user in node.users
     )
 
 

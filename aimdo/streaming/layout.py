@@ -30,7 +30,7 @@ class Layout:
     ) -> None:
         """Reserve addresses for `order`, whose weights must then be added. Spare room is for later ones.
 
-        A layout that `is_fine` has pages no larger than its usual region, so that experts come and go singly.
+        A layout that `is_fine` has pages of at most half its median region, so that experts come and go singly.
         """
         self.is_fine = is_fine
         self.needed = 0  # the end of the last page with a weight on it that is no table

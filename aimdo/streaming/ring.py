@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.core.budget import RECENT_STEPS
+from aimdo.core.event_pool import EventPool
 from aimdo.core.page_table import ALIGNMENT
 from aimdo.device import Device
 from aimdo.errors import NoRoom
@@ -57,8 +57,7 @@ class Ring:
         self._slots: deque[Slot] = deque()  # all that have not been overwritten
         self._ahead: deque[Slot] = deque()  # those that await their use
         self._in_use: list[Slot] = []
-        self._events: list[int] = []
-        self._spare_events: list[int] = []
+        self._events = EventPool(self._backend)
         # The pager's lock guards these four. A weight goes by its identity.
         self._needs = deque([Largest()], maxlen=RECENT_STEPS + 1)  # those of each weight, in each step
         self._sized_for: object = None
@@ -140,8 +139,8 @@ class Ring:
         while self._slots:
             event = self._slots.popleft().event
             self._backend.wait(stream, event)
-            self._spare_events.append(event)
-        slot = Slot(None, round_up(self._end, self._memory.size), self._memory.address, self._spare_event())
+            self._events.give_back(event)
+        slot = Slot(None, round_up(self._end, self._memory.size), self._memory.address, self._events.take())
         self._slots.append(slot)
         self._end = slot.position + nbytes
         if nbytes >= self._lent[1]:
@@ -202,8 +201,7 @@ class Ring:
 
     def close(self) -> None:
         self.abandon()
-        while self._events:
-            self._backend.destroy_event(self._events.pop())
+        self._events.close()
         self._backend.destroy_stream(self.stream)
 
     def _start_afresh(self) -> None:
@@ -216,7 +214,7 @@ class Ring:
         self._slots.clear()
         self._ahead.clear()
         self._in_use.clear()
-        self._spare_events = list(self._events)
+        self._events.give_back_all()
         self._end = 0
         self._memory = self._staging.addresses
 
@@ -257,13 +255,6 @@ class Ring:
                 raise
             self._resize(at_least, at_least)
 
-    def _spare_event(self) -> int:
-        if not self._spare_events:
-            with Uninterrupted():
-                self._events.append(self._backend.create_event())
-            self._spare_events.append(self._events[-1])
-        return self._spare_events.pop()
-
     def _push(self, use: Use) -> Slot | None:
         """Start the copy of `use`, unless it would overwrite a slot that is still wanted."""
         assert self._memory is not None
@@ -276,9 +267,9 @@ class Ring:
         while self._slots and self._slots[0].position < overwritten:
             event = self._slots.popleft().event
             backend.wait(self.stream, event)
-            self._spare_events.append(event)
+            self._events.give_back(event)
         base = use.base_of_copy(self._memory.address + position % size)
-        slot = Slot(_contents(use), position, base, self._spare_event())
+        slot = Slot(_contents(use), position, base, self._events.take())
         upload(self._source, use, base, self.stream, streamed=True)
         backend.record(slot.event, self.stream)
         self._slots.append(slot)
