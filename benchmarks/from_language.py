@@ -4,6 +4,8 @@ It builds and compiles, waits for a line on its input, measures, and prints each
 """
 
 import copy
+import itertools
+import os
 import statistics
 import sys
 import traceback
@@ -11,6 +13,7 @@ import traceback
 import accelerate
 import routes
 import torch
+import torch._inductor.config
 from language_models import TOKENS, Router, Text, build
 from processes import report, say_ready
 from workloads import empty_caches, machine
@@ -22,7 +25,7 @@ SHARES = {
     "dense": {"dynamic": (1,), "static": (1, 0.75, 0.5)},
     "large": {"dynamic": (0.9,)},
 }
-ROUNDS = 3  # in which the two models take turns, when all fits
+ROUNDS, TURN = 7, 8  # in which the two models take turns when all fits, and the tokens of an eager turn
 
 
 class Bench:
@@ -30,14 +33,14 @@ class Bench:
         self.name, self.plain = name, build(name)
         self.model, device = copy.deepcopy(self.plain), self.plain.device
         self.nbytes = sum(parameter.nbytes for parameter in self.plain.parameters())
-        self.router = Router(len(self.plain.model.layers), device) if name == "mixture" else None
+        self.router = Router(self.plain) if name == "mixture" else None
         # For each routing, one text to warm up on, and another to measure.
-        self.texts = {"own": [Text(seed, device, self.router) for seed in (0, 1)]}
+        self.texts = {"own": [Text(seed, device) for seed in (0, 1)]}
         if self.router:
-            self.router.attach(self.plain), self.router.attach(self.model)
+            Router(self.model)
             real = routes.read(routing)[:, ::4]
             halves = real[: len(real) // 2], real[len(real) // 2 :]
-            self.texts["real"] = [Text(at, device, self.router, halves[at], halves[0]) for at in (0, 1)]
+            self.texts["real"] = [Text(at, device, halves[at], halves[0]) for at in (0, 1)]
         aimdo.offload(self.model, device=device)
         self.pager = aimdo.init(device)
         for cache in SHARES[name]:
@@ -46,44 +49,43 @@ class Bench:
 
     def run(self, link):
         for cache, shares in SHARES[self.name].items():
-            self.pager.budget = None
-            plains = {routing: self.in_turn(cache, routing) for routing in self.texts}
-            for share in [share for share in shares if share < 1]:
-                for routing, plain in plains.items():
-                    yield self.partly(cache, routing, share, plain, link)
-            for routing, (plain, ours, is_same) in plains.items():
-                if 1 in shares:
-                    yield self.row(cache, routing, 1, plain, ours, plain[:2]) | {"same": is_same}
+            for share, routing in itertools.product(shares, self.texts):
+                self.pager.budget = None
+                yield self.whole(cache, routing) if share == 1 else self.partly(cache, routing, share, link)
 
-    def in_turn(self, cache, routing):
-        """Return the median timings of the plain model and of the offloaded one, with room for all."""
-        text, rounds = self.texts[routing][1], ROUNDS if routing == "own" and self.name != "large" else 1
-        self.texts[routing][0].generate(self.model, cache, 4)
-        turns = [[text.generate(model, cache) for model in (self.plain, self.model)] for _ in range(rounds)]
-        plain, ours = (
-            each[0]._replace(
-                **{key: statistics.median(getattr(x, key) for x in each) for key in each[0]._fields[:2]}
-            )
-            for each in zip(*turns, strict=True)
-        )
-        return plain, ours, all(torch.equal(one.logits, other.logits) for one, other in turns)
-
-    def partly(self, cache, routing, share, timings, link):
-        """The budget is that share of the weights, and what torch holds for the plain model's own work."""
-        (plain, *_), (warm_up, text) = timings, self.texts[routing]
+    def both(self, text, cache, tokens):
+        """Return the plain and the offloaded timing. A model that is bound by the link must not get pauses."""
+        if cache == "dynamic" and self.name != "large":
+            return text.side_by_side(self.plain, self.model, tokens)
+        ours = text.generate(self.model, cache, tokens)
         self.pager.budget = None
+        return text.generate(self.plain, cache, tokens), ours
+
+    def whole(self, cache, routing):
+        """With room for all, the two models take turns. The row is of the turn whose ratio is the median."""
+        text, tokens = self.texts[routing][1], TOKENS if cache == "static" else TURN
+        self.texts[routing][0].generate(self.model, cache, 4)
+        turns = [self.both(text, cache, tokens) for _ in range(ROUNDS)]
+        medians = [sorted(turns, key=lambda turn: turn[1][at] / turn[0][at])[ROUNDS // 2] for at in (0, 1)]
+        plain, ours = ([turn[side][at] for at, turn in enumerate(medians)] for side in (0, 1))
+        is_same = all(torch.equal(one.logits, other.logits) for one, other in turns)
+        return self.row(cache, routing, 1, plain, ours, plain) | {"same": is_same}
+
+    def partly(self, cache, routing, share, link):
+        """The budget is that share of the weights, and what torch holds for the plain model's own work."""
+        (warm_up, text), tokens = self.texts[routing], TOKENS if self.router or cache == "static" else TURN
+        missed = self.missed_bytes(routing, share) if self.router else [(1 - share) * self.nbytes] * 2
         aimdo.release(self.model)
         empty_caches()
         text.generate(self.plain, cache, 4)
         self.pager.budget = self.pager.stats().torch_bytes + int(share * self.nbytes)
-        warm_up.generate(self.model, cache, TOKENS if self.router else 8)
+        warm_up.generate(self.model, cache, tokens if self.router else 8)
         before = self.pager.stats().uploaded_bytes
-        ours = text.generate(self.model, cache, TOKENS if self.router else 16)
+        plain, ours = self.both(text, cache, tokens)
         uploaded = self.pager.stats().uploaded_bytes - before
-        missed = self.missed_bytes(routing, share) if self.router else [(1 - share) * self.nbytes] * 2
         floors = [max(ms, nbytes / link * 1e3) for ms, nbytes in zip(plain, missed, strict=False)]
         row = self.row(cache, routing, share, plain, ours, floors)
-        row |= {"same": torch.equal(ours.logits, plain.logits[: len(ours.logits)]), "missed_gb": missed[1] / 1e9}
+        row |= {"same": torch.equal(ours.logits, plain.logits), "missed_gb": missed[1] / 1e9}
         return row | {"uploaded_gb": uploaded / len(ours.logits) / 1e9}
 
     def missed_bytes(self, routing, share):
@@ -125,9 +127,11 @@ class Bench:
 @torch.no_grad()
 def main():
     torch.backends.cuda.enable_cudnn_sdp(False)  # with it, plain torch does not repeat its own logits
+    torch._inductor.config.deterministic = True  # noqa: SLF001  (or it picks the order of a sum by timing)
     bench = Bench(*sys.argv[1:])
     say_ready()
     sys.stdin.readline()
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # cores differ in speed
     report("machine", **(card := machine()))
     rows = []
     try:

@@ -1,6 +1,9 @@
 """Three language models with random weights, and texts that they are made to generate."""
 
+import statistics
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy
@@ -9,6 +12,8 @@ import transformers
 from workloads import on_gpu
 
 PROMPT, TOKENS, PICKS = 512, 64, 8
+
+_thread = ThreadPoolExecutor(1)
 
 
 def build(name):
@@ -34,16 +39,15 @@ def build(name):
 
 
 class Router:
-    """Can force a routing on the models that it is attached to, and can log theirs."""
+    """Can force a routing on a model, and can log its own."""
 
-    def __init__(self, layers, device):
-        self.prompt = torch.full([layers, PROMPT, PICKS], -1, device=device)
-        self.token = torch.full([layers, 1, PICKS], -1, device=device)
+    def __init__(self, model):
+        layers, model.router = model.model.layers, self
+        self.prompt = torch.full([len(layers), PROMPT, PICKS], -1, device=model.device)
+        self.token = torch.full([len(layers), 1, PICKS], -1, device=model.device)
         torch._dynamo.mark_static_address(self.token)  # noqa: SLF001
         self.log = None
-
-    def attach(self, model):
-        for number, layer in enumerate(model.model.layers):
+        for number, layer in enumerate(layers):
             layer.mlp.gate.register_forward_hook(lambda gate, args, output, at=number: self._route(at, *output))
 
     def _route(self, layer, logits, scores, own):
@@ -66,11 +70,11 @@ class Text:
     `routes` has the experts by token, layer and slot. The prompt repeats `prompt_routes`.
     """
 
-    def __init__(self, seed, device, router=None, routes=None, prompt_routes=None):
+    def __init__(self, seed, device, routes=None, prompt_routes=None):
         self._tokens = torch.randint(100_000, [1, PROMPT + TOKENS + 1], generator=torch.manual_seed(seed)).to(
             device
         )
-        self._router, self._routes, self._prompt_routes = router, None, None
+        self._routes = self._prompt_routes = None
         if routes is not None:  # a trace with fewer experts for a token picks some twice
             slots = numpy.arange(PICKS) % routes.shape[2]
             self._routes = torch.tensor(routes[numpy.arange(TOKENS + 1) % len(routes)][:, :, None, slots]).to(
@@ -79,33 +83,51 @@ class Text:
             rows = prompt_routes[numpy.arange(PROMPT) % len(prompt_routes)]
             self._prompt_routes = torch.tensor(rows[:, :, slots]).transpose(0, 1).to(device)
 
-    def generate(self, model, cache, tokens=TOKENS):
-        self._times = []
-        if router := self._router:
+    def generate(self, model, cache, tokens=TOKENS, pause=lambda: None):
+        """`pause` is called before the prompt and after each token, and its time does not count."""
+        if router := getattr(model, "router", None):
             router.token.fill_(-1)
             router.prompt.fill_(-1) if self._routes is None else router.prompt.copy_(self._prompt_routes)
+
+        def choose(ids, scores):
+            at = ids.shape[1]
+            if self._routes is not None:
+                router.token.copy_(self._routes[at - PROMPT])
+            return scores.scatter(1, self._tokens[:, at : at + 1], torch.inf)
+
         options = {"max_new_tokens": tokens + 1, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
         options |= {"output_logits": True, "return_dict_in_generate": True, "cache_implementation": cache}
-        prompt = self._tokens[:, :PROMPT]
+        prompt, clock = self._tokens[:, :PROMPT], Clock(pause)
         output = model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            logits_processor=[self._choose],
-            streamer=self,
-            **options,
+            prompt, attention_mask=torch.ones_like(prompt), logits_processor=[choose], streamer=clock, **options
         )
-        gaps = 1e3 * numpy.diff(self._times)
-        return Timing(gaps[0], gaps[2:].mean(), torch.cat(output.logits).cpu())
+        return Timing(clock.ms[1], statistics.mean(clock.ms[3:]), torch.cat(output.logits).cpu())
 
-    def _choose(self, ids, scores):
-        at = ids.shape[1]
-        if self._routes is not None:
-            self._router.token.copy_(self._routes[at - PROMPT])
-        return scores.scatter(1, self._tokens[:, at : at + 1], torch.inf)
+    def side_by_side(self, plain, offloaded, tokens):
+        """Generate eagerly with both, a token of each in turn, because a host's speed drifts within a second."""
+        turns = threading.Semaphore(0), threading.Semaphore(0)
+
+        def run(model, mine, other):
+            try:
+                return self.generate(model, "dynamic", tokens, lambda: (other.release(), mine.acquire()))
+            finally:
+                other.release(tokens + 2)
+
+        theirs = _thread.submit(lambda: (turns[0].acquire(), run(plain, *turns))[1])
+        ours = run(offloaded, *reversed(turns))
+        return theirs.result(), ours
+
+
+class Clock:
+    """A streamer for generate(), which gives it the prompt, and each token once that is on the host."""
+
+    def __init__(self, pause):
+        self.ms, self._pause, self._start = [], pause, time.perf_counter()
 
     def put(self, tokens):
-        """generate() calls this with the prompt, and with each token once that is on the host."""
-        self._times.append(time.perf_counter())
+        self.ms.append(1e3 * (time.perf_counter() - self._start))
+        self._pause()
+        self._start = time.perf_counter()
 
     def end(self):
         pass

@@ -16,6 +16,7 @@ LAG_SECONDS = 0.5
 """For this long, a reading of free memory that ignores our own maps and unmaps is taken to be late."""
 
 _WORTH_A_TRIM = 4 * MiB
+_STEPS_PER_READING = 8  # while nothing will be trimmed. A reading takes a twentieth of a token in a CUDA graph
 
 
 class TorchUsage(NamedTuple):
@@ -25,6 +26,15 @@ class TorchUsage(NamedTuple):
     """The part of `held` that is under no tensor."""
     traffic: int = 0
     """Bytes of all the tensors ever allocated."""
+
+
+class _Recurring(NamedTuple):
+    """What torch held in a rare kind of step, such as a prompt, that is expected again."""
+
+    owner: object = None
+    held: int = 0
+    since: int = -1
+    until: int = -1
 
 
 class Tenant(Protocol):
@@ -69,6 +79,7 @@ class Budget:
         self._owner: object = None  # whose step it is
         self._held_in_steps: deque[tuple[object, int]] = deque(maxlen=RECENT_STEPS)  # each with its owner
         self._expected = 0  # what torch is expected to hold in this step
+        self._recurring = _Recurring()
         self._traffic_in_steps: deque[int] = deque(maxlen=RECENT_STEPS)
         self._traffic_of_growth = 0  # the most traffic in any step that made torch's cache grow
         self._at_last_step: TorchUsage | None = None
@@ -167,6 +178,10 @@ class Budget:
     def end_call(self, thread: int) -> None:
         self.callers.discard(thread)
 
+    def expect_again(self, steps: int) -> None:
+        """Keep torch's cache, and room for what it holds in this step, for that many more steps."""
+        self._recurring = _Recurring(self._owner, 0, self.step, self.step + steps)
+
     def trim(self) -> None:
         """Take torch's idle memory back."""
         if self.tenant and self.torch.idle and self.backend.can_wait():
@@ -180,7 +195,8 @@ class Budget:
 
     def trim_unless_looping(self) -> None:
         """Trim, unless an earlier step just did: then torch needs its whole cache, and weights must go."""
-        if not (self._in_step and 0 < self.step - self._trimmed_in <= RECENT_STEPS):
+        is_looping = self.step < self._recurring.until or 0 < self.step - self._trimmed_in <= RECENT_STEPS
+        if not (self._in_step and is_looping):
             self.trim()
 
     def trim_for_weights(self) -> None:
@@ -194,10 +210,13 @@ class Budget:
         once steps allocate far less than the one that grew the cache, they no longer need all of it.
         """
         self._held_in_steps.append((self._owner, self._held_in_step))
-        self._expected = max(held for _, held in self._held_in_steps)
+        if self._recurring.since == self.step:
+            self._recurring = self._recurring._replace(held=self._held_in_step)
+        recurring = self._recurring.held if self.step < self._recurring.until else 0
+        self._expected = max(recurring, *(held for _, held in self._held_in_steps))
         self._owner, self._held_in_step = owner, 0
         self.step += 1
-        if not weights_want_room:
+        if not weights_want_room or (self.step < self._recurring.until and self.step % _STEPS_PER_READING):
             return
         self.measure()
         before = self._at_last_step or self.torch
@@ -207,7 +226,8 @@ class Budget:
             self._traffic_of_growth = max(self._traffic_of_growth, traffic)
         decline = self._traffic_of_growth - max(self._traffic_in_steps)
         is_first = self._at_last_step is None  # then no step has made the cache
-        if self.torch.idle > _WORTH_A_TRIM and (is_first or decline > self.torch.idle // 4):
+        is_spare = self.torch.idle > _WORTH_A_TRIM and self.step >= self._recurring.until
+        if is_spare and (is_first or decline > self.torch.idle // 4):
             self.trim()
             self._held_in_steps.clear()  # `_expected` stands for one more step, which shows the true need
         self._at_last_step = self.torch
@@ -216,10 +236,13 @@ class Budget:
         """Keep nothing for torch, because what comes next is unlike what came before."""
         self._held_in_steps.clear()
         self._expected = self._held_in_step = 0
+        self._recurring = _Recurring()
         self._trimmed_in, self.is_lapping = -RECENT_STEPS - 1, False
 
     def forget_steps_of(self, owner: object) -> None:
         """Keep nothing for torch on account of an owner that is gone."""
+        if self._recurring.owner is owner:
+            self._recurring = _Recurring()
         if self._owner is not owner and all(other is not owner for other, _ in self._held_in_steps):
             return
         others = [step for step in self._held_in_steps if step[0] not in (owner, None)]

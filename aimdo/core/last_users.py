@@ -9,7 +9,7 @@ for all streams. It waits for the first mark since its victim was unpinned, whic
 
 from collections import deque
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from aimdo.backends.base import Backend
 from aimdo.core.event_pool import EventPool
@@ -34,6 +34,11 @@ class Readers:
         self.streams: set[int] | None = set()
         self.unpinned_at = 0
         self.evictions = 0  # of those regions
+
+    def join(self, region: Any) -> None:
+        """Have each eviction of a region wait for these kernels, and count it."""
+        if self not in region.readers:
+            region.readers += (self,)
 
 
 class LastUsers:

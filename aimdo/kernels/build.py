@@ -20,10 +20,8 @@ def can_build(backend: Backend) -> TypeGuard[CudaBackend]:
 
 def kernel(backend: Backend, source: str, count: int) -> Launch | None:
     """Return the function `kernel` of `source`, which has `count` arguments, or `None` if its twin must serve."""
-    if not can_build(backend):
-        return None
-    known = _loaded.setdefault(backend, {})
-    if source not in known:
+    known = _loaded.get(backend) or _loaded.setdefault(backend, {})
+    if source not in known and can_build(backend):
         try:
             image = compile_source(source, backend.card.architecture)
             known[source] = backend.load_kernel(image, "kernel", count)
@@ -32,7 +30,7 @@ def kernel(backend: Backend, source: str, count: int) -> Launch | None:
             if None not in known.values():
                 log.warning("plain torch takes the place of aimdo's kernels, and is slower: %s", error)
             known[source] = None
-    return known[source]
+    return known.get(source)
 
 
 def compile_source(source: str, architecture: str) -> bytes:

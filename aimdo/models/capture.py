@@ -10,7 +10,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
@@ -98,19 +97,27 @@ class Graph:
                 raise RuntimeError(f"this CUDA graph uses weights of {name}, which is restored or gone.")
             captures.append((model, capture := self.of(model)))
             capture.check(model)
-        thread = threading.get_ident()
-        with captures[0][0].streamer.lock, ExitStack() as failure:
-            beginning = [model for model, _ in captures if thread not in model.callers]
-            for model in beginning:
-                failure.callback(model.end, thread, completed=False)
-                model.begin(thread, keeps_layout=bool(self.of(model).direct))
+        thread, streamer = threading.get_ident(), captures[0][0].streamer
+        with streamer.lock:
+            beginning = [(model, capture) for model, capture in captures if thread not in model.callers]
             try:
-                replay(captures, launch)
+                _call_all(beginning, thread, lambda: replay(captures, launch))
             except NoRoom as error:
                 raise error.for_user() from None
-            for model in reversed(beginning):
-                model.end(thread, completed=True)
-            failure.pop_all()
+
+
+def _call_all(captures: Sequence[tuple[PagedModel, Capture]], thread: int, work: Callable[[], None]) -> None:
+    """Do `work` within a call of each model."""
+    if not captures:
+        return work()
+    model, capture = captures[0]
+    try:
+        model.begin(thread, keeps_layout=bool(capture.direct))
+        _call_all(captures[1:], thread, work)
+        model.end(thread, completed=True)
+    except BaseException:
+        model.end(thread, completed=False)
+        raise
 
 
 def current(model: PagedModel) -> Graph | None:

@@ -23,13 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from aimdo.models import inductor
-from aimdo.models.internals import (
-    as_constant,
-    is_for_inductor,
-    make_wrapper_subclass,
-    run_composite,
-    set_flags,
-)
+from aimdo.models.internals import make_wrapper_subclass, run_composite, set_flags
 from aimdo.models.keys import Signature, weight_of
 from aimdo.models.spans import Geometry
 from aimdo.models.view import WeightView
@@ -183,23 +177,9 @@ def _origin(node: Any) -> tuple[Node, Geometry]:
     return fetch, Geometry.of(node.target(geometry.meta(), *node.args[1:], **node.kwargs), geometry.device)
 
 
-@as_constant
-def takes_keys() -> bool:
-    """Return whether the graph that dynamo is tracing should use `fetched`."""
-    if is_inductor := is_for_inductor():
-        inductor.install(_is_fetch, _fold)
-    return is_inductor
-
-
-def fetched(tensor: Any) -> Any:
-    """Stand for a parameter in code that dynamo traces without grad.
-
-    The graph then has only the key as an input. Taking each subclass apart would cost a millisecond for each run.
-    """
-    can_capture, text = tensor.aimdo_fetch
-    return (torch.ops.aimdo.fetch if can_capture else torch.ops.aimdo.fetch_eagerly).default(
-        tensor.aimdo_key, text
-    )
+def fold_fetches() -> None:
+    """Have inductor take the copies out of its graphs, where a matmul or a lookup can do without."""
+    inductor.install(_is_fetch, _fold)
 
 
 def trace(func: Any, args: Sequence[Any], kwargs: dict[str, Any], weights: list[Any]) -> Any:
@@ -218,7 +198,7 @@ def trace(func: Any, args: Sequence[Any], kwargs: dict[str, Any], weights: list[
             "writes, call the model twice before you compile it."
         )
     if inductor.is_compiling_for_inference():
-        inductor.install(_is_fetch, _fold)
+        fold_fetches()
     elif func in _OPAQUE and len(weights) == 1 and is_static:
         geometry, can_capture = weights[0].aimdo_traced
         if call := _describe(func, args, kwargs, weights[0], tuple(geometry)):

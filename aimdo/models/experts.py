@@ -34,7 +34,7 @@ def _is_stack(stack: Any) -> bool:
 
 
 def _is_resident(weight: TensorWeight) -> bool:
-    return all([(region := each.region) and region.resident and each.signature for each in weight.places])  # noqa: C419
+    return all((region := each.region) and region.resident and each.signature for each in weight.places)
 
 
 def _stays_whole(model: PagedModel) -> bool:

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch._C import (
+    _get_tracing_state,
     _is_any_autocast_enabled,
-    _is_tracing,
     _len_torch_dispatch_stack,
     _len_torch_function_stack,
 )
@@ -23,7 +23,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from aimdo.backends.dynamo import never_compiled
-from aimdo.models import access, capture, compile, gathering, lookups
+from aimdo.models import access, capture, gathering, key_inputs, lookups
 from aimdo.models.hits import hit_for
 from aimdo.models.internals import can_keep_tensors, has_function_mode
 from aimdo.models.kernel_state import without_cast_cache
@@ -81,7 +81,7 @@ def forward(layer: Any, input: Tensor) -> Any:
         # Each of these could keep the device tensor after the call.
         or is_grad_enabled()
         or type(input) is not Tensor
-        or _is_tracing()
+        or _get_tracing_state()  # a module's call has just asked this, which makes it quicker than `is_tracing`
         or _len_torch_dispatch_stack()
         or (_len_torch_function_stack() and has_function_mode())
         or forward_ad._current_level >= 0
@@ -109,18 +109,13 @@ def forward(layer: Any, input: Tensor) -> Any:
 
 
 def _traced(layer: Any, input: Tensor) -> Any:
-    kind = type(layer)
-    if (
-        (kind is nn.Linear or kind is nn.Embedding)
-        and _FORWARDS.get(kind) is kind.forward
-        and not is_grad_enabled()
-    ):
-        tensor = layer.weight
-        # For other inputs, matmul would choose its algorithm by the weight's `requires_grad`.
-        is_simple = input.is_contiguous() if kind is nn.Linear else layer.max_norm is None
-        if type(tensor) is WeightTensor and type(input) is Tensor and is_simple and compile.takes_keys():
-            return _KNOWN[kind][0](layer, input, compile.fetched(tensor))
-    return kind.forward(layer, input)
+    for kind in nn.Linear, nn.Embedding:  # dynamo checks these classes once, and `type(layer)` for each layer
+        if type(layer) is kind and _FORWARDS.get(kind) is kind.forward and type(input) is Tensor:
+            # For other inputs, matmul would choose its algorithm by the weight's `requires_grad`.
+            is_simple = input.is_contiguous() if kind is nn.Linear else layer.max_norm is None
+            if is_simple and (weight := key_inputs.fetched(layer, "weight")) is not None:
+                return _KNOWN[kind][0](layer, input, weight)
+    return type(layer).forward(layer, input)
 
 
 def _fault_and_run(layer: Any, input: Tensor, tensor: WeightTensor) -> Any:

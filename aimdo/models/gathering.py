@@ -74,12 +74,18 @@ class Stack:
         weight, table, picks = self._weight, self._table, indices[0]
         model = weight.model
         is_plain = type(picks) is Tensor and picks.dtype is torch.int64 and picks.device == self._device
-        if not (is_plain and len(indices) == 1 and picks.ndim == 1 and len(picks) and picks.is_contiguous()):
+        if not (
+            is_plain
+            and len(indices) == 1
+            and (count := picks.numel())
+            and picks.ndim == 1
+            and picks.is_contiguous()
+        ):
             return None
         with model.streamer.lock:
             if not table or model.closed or capture.active or not (model.callers and model.device.has_silent_hits):
                 return None
-            out = torch.empty(len(picks), *self._shape, dtype=self._dtype, device=self._device)
+            out = torch.empty(count, *self._shape, dtype=self._dtype, device=self._device)
             gather, backend = Gather(How.PICKS, picks, self._parts, self._size, True), model.device.backend
             launch = partial(gather.launch, backend, table.address, table.counts_address, out.data_ptr())
             return out if model.routing.launch(weight, table, launch) else None

@@ -72,6 +72,11 @@ def has_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """Return a module's own dict of parameters. Dynamo can take one from it without looking at the tensor."""
+    return module._parameters
+
+
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     """Return a module's own dict of buffers. Unlike `register_buffer`, a change to it runs no hooks."""
     return module._buffers

@@ -4,6 +4,7 @@ A key is known by its address, since reading it would wait for the device. torch
 again when such an input has moved. So a model whose graphs are outdated gets new keys.
 """
 
+import sys
 import weakref
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from aimdo.backends.dynamo import never_compiled
 from aimdo.kernels.gather import has_kernel
 from aimdo.models import capture
 from aimdo.models.internals import mark_static
@@ -20,7 +22,7 @@ from aimdo.models.weight import TensorWeight
 from aimdo.streaming.captures import can_be_direct
 from aimdo.streaming.model import PagedModel
 
-FORMAT = 2
+FORMAT = 3
 """Raise this with any change to what a graph looks like, or the compiler's cache would bring back old ones."""
 
 _by_address: weakref.WeakValueDictionary[int, TensorWeight] = weakref.WeakValueDictionary()
@@ -40,15 +42,10 @@ class _Keys:
     def __init__(self) -> None:
         self.generation = self.checked_at = -1
         self.can_capture = False
+        self.owners: weakref.WeakValueDictionary[int, WeightView] = weakref.WeakValueDictionary()  # by id
 
 
 _keys: weakref.WeakKeyDictionary[PagedModel, _Keys] = weakref.WeakKeyDictionary()
-
-
-class _Known(NamedTuple):
-    keys: _Keys
-    generation: int
-    flattened: tuple[list[str], Signature]
 
 
 def make_key(tensor: WeightView) -> Tensor:
@@ -57,6 +54,7 @@ def make_key(tensor: WeightView) -> Tensor:
         key = torch.full([1], id(weight), dtype=torch.int64, device=tensor.device)
     if isinstance(tensor, torch.nn.Parameter):
         mark_static(key)
+    _keys_of(weight.model).owners[id(tensor)] = tensor
     _by_address[key.data_ptr()] = weight
     weakref.finalize(key.untyped_storage(), _by_address.pop, key.data_ptr(), None).atexit = False
     return key
@@ -76,19 +74,29 @@ def weight_of(key: Tensor) -> TensorWeight:
     return weight
 
 
-def flatten(tensor: WeightView) -> tuple[list[str], Signature]:
-    """Return what `__tensor_flatten__` does. The guards of a compiled graph ask this before each of its runs."""
-    model, known = tensor.aimdo_use.weight.model, tensor.__dict__.get("aimdo_known")
-    keys = known.keys if known else _keys.setdefault(model, _Keys())
+def geometry_of(tensor: WeightView) -> Geometry:
+    return Geometry.of(tensor.aimdo_meta, tensor.device)
+
+
+def text_of(tensor: WeightView) -> str:
+    """Return the geometry as `aimdo::fetch` takes it."""
+    return sys.intern(f"{tuple(geometry_of(tensor))!r}  # {FORMAT}")
+
+
+def _keys_of(model: PagedModel) -> _Keys:
+    return _keys.get(model) or _keys.setdefault(model, _Keys())
+
+
+@never_compiled
+def can_capture(tensor: WeightView) -> bool:
+    """Return whether a CUDA graph can hold the tensor's model. Its graphs ask this before each of their runs.
+
+    So this is also when the model gets new keys, if it needs them.
+    """
+    keys = _keys_of(model := tensor.aimdo_use.weight.model)
     if keys.checked_at != model.device.lock.changes or keys.generation != model.captures.generation:
         _check(model, keys)
-    if known is None or known.generation != keys.generation:
-        if known:
-            vars(tensor).pop("aimdo_key", None)
-        signature = Signature(Geometry.of(tensor.aimdo_meta, tensor.device), keys.can_capture)
-        vars(tensor)["aimdo_fetch"] = keys.can_capture, f"{tuple(signature.geometry)!r}  # {FORMAT}"
-        known = vars(tensor)["aimdo_known"] = _Known(keys, keys.generation, (["aimdo_key"], signature))
-    return known.flattened  # type: ignore[no-any-return]
+    return keys.can_capture
 
 
 def _check(model: PagedModel, keys: _Keys) -> None:
@@ -105,5 +113,7 @@ def _check(model: PagedModel, keys: _Keys) -> None:
             keys.can_capture = is_gpu and (
                 not others or (has_kernel(model.device.backend) and model.can_lock(others))
             )
+            while keys.owners and keys.generation >= 0:
+                vars(keys.owners.popitem()[1]).pop("aimdo_key", None)
             keys.generation = model.captures.generation
         keys.checked_at = model.device.lock.changes

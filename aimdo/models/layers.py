@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from aimdo.backends.dynamo import compile_callees_only, never_compiled
-from aimdo.models import addresses, caches, capture
+from aimdo.models import addresses, caches, capture, key_inputs
 from aimdo.models.direct import DirectCall
 from aimdo.models.extensions import Memory, give_in_backward
 from aimdo.models.internals import (
@@ -101,8 +101,8 @@ def needs_forward(layer: nn.Module) -> bool:
 class Layer:
     """What is known of one layer. `replaced` is the `forward` that the instance had, if it had one."""
 
-    def __init__(self, replaced: Callable[..., Any] | None, has_kinds: bool) -> None:
-        self.replaced, self.has_kinds = replaced, has_kinds
+    def __init__(self, replaced: Callable[..., Any] | None, has_kinds: bool, takes_keys: bool = False) -> None:
+        self.replaced, self.has_kinds, self.takes_keys = replaced, has_kinds, takes_keys
         self._direct: DirectCall | None = None
         self._setbacks = 0  # plans that could not be made, or that the layer did not keep to
         self._watched_calls = 0
@@ -113,7 +113,7 @@ class Layer:
         self._setbacks += bool(direct and direct.was_surprised)
 
     def __reduce__(self) -> Any:
-        return Layer, (self.replaced, self.has_kinds)
+        return Layer, (self.replaced, self.has_kinds, self.takes_keys)
 
     def _dropper(self) -> Callable[[object], None]:
         """Return a function that drops the direct call. It refers to this weakly, so that there is no cycle."""
@@ -196,11 +196,11 @@ def _note_reuse(observation: Observation, output: object) -> None:
             weight.note_matmul(output, -1)
 
 
-def _only_reads(layer: nn.Module) -> bool:
+def _only_reads(layer: nn.Module, replaced: object) -> bool:
     """Return whether a plain layer is known to do nothing with its weights that a stand-in would change."""
     kind = type(layer)
     is_theirs = all(str(each.__module__).startswith("transformers.") for each in (kind, kind.forward))
-    return is_theirs and kind.__name__.endswith(_READERS) and vars(layer)[STATE].replaced is None
+    return is_theirs and kind.__name__.endswith(_READERS) and replaced is None
 
 
 def _is_a_small_part(weights: Collection[TensorWeight]) -> bool:
@@ -225,7 +225,7 @@ def _plan(layer: nn.Module, observation: Observation, on_change: Callable[[objec
         is_simple = all(weight.region and not weight.encoding.copy for weight in weights) and not any(
             map(weights_in, within)
         )
-        is_simple = is_simple and _only_reads(layer) and _is_a_small_part(weights)
+        is_simple = is_simple and _only_reads(layer, vars(layer)[STATE].replaced) and _is_a_small_part(weights)
         is_good = (
             (is_needed or (is_simple and not observation.takes_addresses))
             and weights == used.keys()
@@ -244,6 +244,8 @@ def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
         if state.has_kinds and not must_be_one_graph():  # dynamo cannot follow all that a kind's own code does
             return _between_graphs(state, layer, args, kwargs)
+        if state.takes_keys and key_inputs.uses_whole_weights(layer):
+            return type(layer).forward(key_inputs.WithKeys(layer), *args, **kwargs)
     elif state.has_kinds or not is_dynamo_active():
         return state.call(layer, state.replaced or MethodType(type(layer).forward, layer), args, kwargs)
     if state.replaced is None:
@@ -268,7 +270,9 @@ def _forward_like(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def wrap(layer: nn.Module, replaced: Callable[..., Any] | None) -> Callable[..., Any]:
     """Return the `forward` for a layer, as a bound method: `deepcopy` rebinds it, and dynamo sees one function."""
-    vars(layer)[STATE] = Layer(replaced, any(kind_of(slot.tensor) for slot in _reached(layer)))
+    has_kinds = any(kind_of(slot.tensor) for slot in _reached(layer))
+    takes_keys = _only_reads(layer, replaced) and not has_kinds and key_inputs.takes_any_self(type(layer))
+    vars(layer)[STATE] = Layer(replaced, has_kinds, takes_keys)
     return MethodType(_forward_like(type(layer).forward), layer)
 
 

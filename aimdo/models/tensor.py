@@ -43,6 +43,14 @@ def _reshaping(name: str) -> Any:
     return method
 
 
+class _ForGuards(cached_property[Any]):
+    """A graph's guards read this while dynamo is on, which would compile `cached_property` itself."""
+
+    @never_compiled
+    def __get__(self, tensor: Any, owner: Any = None) -> Any:
+        return super().__get__(tensor, owner)
+
+
 class WeightTensor(WeightView):
     # With a `__torch_function__`, torch's own modules would leave their fused paths and give other bits.
     __torch_function__ = _disabled_torch_function_impl  # type: ignore[assignment]
@@ -57,13 +65,15 @@ class WeightTensor(WeightView):
             return picked
         return Operation(func, args, kwargs or {}, is_kernel=True).dispatch()
 
-    # `torch.compile` takes it apart, and puts it together again, through these four.
+    # `torch.compile` takes it apart, and puts it together again, through these.
 
-    aimdo_key = cached_property(keys.make_key)  # type: ignore[assignment]
+    aimdo_key = _ForGuards(keys.make_key)  # type: ignore[assignment]
+    aimdo_geometry, aimdo_text = _ForGuards(keys.geometry_of), _ForGuards(keys.text_of)
+    aimdo_can_capture = property(keys.can_capture)
 
     @never_compiled
     def __tensor_flatten__(self) -> tuple[list[str], object]:
-        return (["aimdo_key"], self.aimdo_traced) if self.aimdo_traced else keys.flatten(self)
+        return ["aimdo_key"], self.aimdo_traced or keys.Signature(self.aimdo_geometry, keys.can_capture(self))
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Any], signature: keys.Signature, *outer: object) -> torch.Tensor:

@@ -19,8 +19,8 @@ from aimdo.models.weight import TensorUse, TensorWeight, replace
 from aimdo.storage.stored import Stored
 
 _MOST_DEVICE_TENSORS = 6  # in a steady loop, a streamed weight comes back to the same few places in the ring
-_OWN_ATTRIBUTES = {"aimdo_use", "aimdo_meta", "aimdo_key", "aimdo_known", "aimdo_hit", "aimdo_stack"}
-_OWN_ATTRIBUTES |= {"aimdo_fetch", "_device_tensors", "_is_param"}
+_OWN_ATTRIBUTES = {"aimdo_use", "aimdo_meta", "aimdo_key", "aimdo_geometry", "aimdo_hit", "aimdo_stack"}
+_OWN_ATTRIBUTES |= {"aimdo_text", "_device_tensors", "_is_param"}
 # The views of each weight that is no parameter, by id. See caches.py.
 _views: weakref.WeakKeyDictionary[TensorWeight, weakref.WeakValueDictionary[int, WeightView]]
 _views = weakref.WeakKeyDictionary()
@@ -87,7 +87,6 @@ class WeightView(Tensor):
     def rebind_to(self, other: WeightView) -> None:
         """View the bytes that `other` views. The two must have the same geometry."""
         vars(self).pop("aimdo_key", None)
-        vars(self).pop("aimdo_known", None)
         self.drop_device_tensors()
         self.aimdo_use, self.aimdo_meta = other.aimdo_use, other.aimdo_meta
         note_view(self)

@@ -16,7 +16,7 @@ from aimdo.policy.view import ModelView, RegionView, View
 _FADE = 0.03  # heat falls by a factor of exp(-_FADE) in each step
 # The head start of a resident region, in uses. It grows with its heat, from the first of these to the second.
 _HEAD_START = 0.25, 1.5
-_GATHERED_START = 1.5, 4.0  # if kernels gather the misses, an exchange takes as long as about seven of those
+_GATHERED_START = 4.0, 8.0  # if kernels gather the misses, an exchange takes as long as about seven of those
 _MOST_VICTIMS = 256  # for one miss
 
 _WINDOW = 8  # steps

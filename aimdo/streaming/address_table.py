@@ -69,7 +69,7 @@ class AddressTable:
         return True
 
     def _write(self, weight: Weight, stream: int) -> bool:
-        edits, readers = weight.edits(), self._readers
+        edits = weight.edits()
         are_resident = [
             (region := place.region) is not None
             and region.signature is not None
@@ -81,8 +81,7 @@ class AddressTable:
         if self._host is None or weight.encoding.is_doubted:
             return False
         for region in weight.regions():
-            if readers not in region.readers:
-                region.readers += (readers,)
+            self._readers.join(region)
         if self._stream not in (-1, stream):  # or the other stream's write could come after this one
             self._device.backend.synchronize()
         self._stream = stream

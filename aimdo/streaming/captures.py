@@ -9,6 +9,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from aimdo.core.last_users import Readers
 from aimdo.pager import count_use
 from aimdo.streaming.address_table import AddressTable
 from aimdo.streaming.weight import Use, Weight
@@ -26,6 +27,8 @@ class Capture:
         self.direct: dict[Weight, Use] = {}
         self.tables: dict[AddressTable, Weight] = {}
         self.reach = 0  # the end of the last direct weight
+        self._readers: Readers = model.captures.readers
+        self._ready_in = -1, 0, 0  # the state in which the direct weights were last found in place
 
     def add_direct(self, weight: Weight) -> None:
         self.direct[weight] = Use(weight, 0, weight.stop)
@@ -43,23 +46,37 @@ class Capture:
 
     def is_ready(self, stream: int) -> bool:
         """Return whether a replay can be launched now. The caller holds the pager's mutex until it has been."""
-        for weight in self.direct:
-            edits = weight.edits()
-            for place in weight.places:
-                region = place.region
-                if not (region and region.resident and region.signature == place.signature):
-                    return False
-                if place.stream != stream or place.version != edits:
-                    return False
-        return all(table.update(weight, stream) for table, weight in self.tables.items())
+        state = self._readers.evictions, stream, sum([weight.changes + weight.edits() for weight in self.direct])
+        if state != self._ready_in:
+            if not all(self._is_in_place(weight, stream) for weight in self.direct):
+                return False
+            self._ready_in = state
+        return all([table.update(weight, stream) for table, weight in self.tables.items()])  # noqa: C419
+
+    def _is_in_place(self, weight: Weight, stream: int) -> bool:
+        edits = weight.edits()
+        for place in weight.places:
+            region = place.region
+            if not (region and region.resident and region.signature == place.signature):
+                return False
+            if place.stream != stream or place.version != edits:
+                return False
+            self._readers.join(region)
+        return True
+
+    def is_resident(self) -> bool:
+        """Return whether the direct weights are."""
+        is_as_before = self._ready_in[0] == self._readers.evictions
+        return is_as_before or all(weight.region and weight.region.resident for weight in self.direct)
 
     def note_replay(self, model: Any, stream: int, *, is_counted: bool) -> None:
         device = model.device
-        users = device.users
-        for region in [place.region for weight in self.direct for place in weight.places if place.region]:
-            users.add(region, stream)
-            if not is_counted:
-                count_use(device, region)
+        device.users.add(self._readers, stream)
+        if device.users.is_recording:
+            device.users.record(self._readers, stream)
+        for place in [] if is_counted else [place for weight in self.direct for place in weight.places]:
+            assert place.region is not None
+            count_use(device, place.region)
         for table, weight in self.tables.items():
             model.routing.note_launch(weight, table, stream)
 
@@ -71,6 +88,7 @@ class Captures:
         self.generation = 0  # grows when the renewable ones must be captured again
         self._by_graph: weakref.WeakKeyDictionary[object, Capture] = weakref.WeakKeyDictionary()
         self._gains = 0
+        self.readers = Readers()  # the replays, which use direct weights without a pin
 
     def get(self, graph: object) -> Capture | None:
         return self._by_graph.get(graph)
@@ -102,10 +120,13 @@ class Captures:
         """Have graphs captured again if their direct weights no longer fit, or if all could be direct now."""
         for capture in self._current(renewable=True):
             is_gain = capture.is_partial and self._gains < _MOST_GAINS and model.arranger.fits()
-            is_resident = all([weight.region and weight.region.resident for weight in capture.direct])  # noqa: C419
             far = (weight for table, weight in capture.tables.items() if table.needs_host)
             has_host = model.device.settings is capture.settings or model.can_lock(set(far))
-            if is_gain or not has_host or not (is_resident or capture.reach <= model.arranger.capacity()):
+            if (
+                is_gain
+                or not has_host
+                or not (capture.is_resident() or capture.reach <= model.arranger.capacity())
+            ):
                 self._gains += is_gain
                 return self._outdate(capture, "the room for its weights has changed")
             capture.settings = model.device.settings

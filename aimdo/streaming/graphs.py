@@ -25,11 +25,12 @@ def replay(captures: Sequence[tuple[PagedModel, Capture]], launch: Callable[[], 
                         streamer.source.make_locked(weight.stored_copy())
                 capture.check(model)
             with device.mutex:
-                is_quiet = device.has_silent_hits and device.budget.poll(has_deferred_work=False)
+                is_quiet = device.has_silent_hits and device.budget.trusted_until
                 if (is_pinned or is_quiet) and all(capture.is_ready(stream) for _, capture in captures):
                     launch()
                     for model, capture in captures:
                         capture.note_replay(model, stream, is_counted=is_pinned)
+                    device.budget.poll(has_deferred_work=False)  # for the next replay, while the device is busy
                     return
         raise _no_room(captures[0][0], "weights that are neither resident nor in page-locked RAM")
     finally:

@@ -130,8 +130,8 @@ class Ring:
     def lend(self, weight: object, nbytes: int, stream: int) -> int:
         """Return the address of `nbytes` for work on `stream`, on behalf of a weight. `take_back` must follow.
 
-        The ring keeps that size for many steps. A mixture needs it for each prompt, and if experts took its
-        place in between, each prompt would have to evict them.
+        The ring keeps that size for many steps, and torch its memory. A mixture needs both for each prompt, and if
+        experts took their place in between, each prompt would have to evict them.
         """
         self._pin(weight, nbytes)
         assert self._memory is not None
@@ -145,6 +145,7 @@ class Ring:
         self._end = slot.position + nbytes
         if nbytes >= self._lent[1]:
             self._lent = weight, nbytes, _LENT_STEPS
+            self._device.budget.expect_again(_LENT_STEPS)
         return slot.base
 
     def take_back(self, stream: int) -> None:

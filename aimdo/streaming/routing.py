@@ -1,18 +1,23 @@
 """What kernels pick from a model's weights without the host: it launches them, and tells the policy afterwards."""
 
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 from aimdo.errors import DriverError
 from aimdo.pager import count_use
 from aimdo.streaming.address_table import AddressTable
 from aimdo.streaming.events import listener_of
+from aimdo.streaming.pace import Pace
 from aimdo.streaming.streamer import Streamer
-from aimdo.streaming.weight import Use, Weight
+from aimdo.streaming.weight import Place, Use, Weight
 
 _USES = 1 << 32  # a count has its uses below this
+# While misses are free and there is no room, the policy is offered this many of them, after this many calls.
+_OFFERS, _CALLS_WITHOUT_OFFERS = 4, 16
 
 
 class Routing:
@@ -20,7 +25,8 @@ class Routing:
 
     def __init__(self, streamer: Streamer) -> None:
         self.is_in_use = False  # a kernel has been launched, and so may have counted something
-        self._unheard = 0  # calls
+        self._turn = self._unoffered = 0  # both count calls
+        self._pace = Pace(streamer.device.backend, streamer.events)
         self._streamer, self._device = streamer, streamer.device
         self._tables: weakref.WeakKeyDictionary[Weight, dict[int, AddressTable]] = weakref.WeakKeyDictionary()
 
@@ -42,6 +48,7 @@ class Routing:
                 if table.update(weight, stream):
                     launch()
                     self.note_launch(weight, table, stream)
+                    self._pace.note_launch(stream)
                     return True
         return False
 
@@ -53,42 +60,59 @@ class Routing:
             arranger.has_streamed = True
 
     def hear_if_due(self, model: Any) -> None:
-        self._unheard += 1
-        if self._unheard >= (1 if self._device.listener else self._device.policy.hears_every):
-            self._unheard = 0
-            self._hear(model)
+        """At the end of a call, hear of the weights whose turn it is.
 
-    def _hear(self, model: Any) -> None:
-        """Fault the parts that kernels have picked, as far as they have run. The most used go first."""
-        device, heard = self._device, []
-        for weight, tables in list(self._tables.items()):
-            for table in tables.values():
-                if not (counts := table.take_counts()):
-                    continue
-                is_absent = not (weight.region and weight.region.resident)
-                if (
-                    table.parts > 1
-                    and not weight.slices
-                    and (device.is_observed or (is_absent and not model.arranger.fits()))
-                ):
-                    model.cut_if_sliced(table.part(weight, 0))
-                if len(weight.slices) == table.parts:
-                    model.table.is_gathered = True
-                    heard += [(-count, weight, weight.slices[part]) for count, part in counts]
-                else:
-                    heard.append((-1, weight, weight))
-        heard.sort(key=lambda each: each[0])
-        missed, listener = [], listener_of(device)
+        A few in each call take less time than the device needs for a graph, when the host would be idle. But the
+        first to be heard get the free room, so at first all are heard at once.
+        """
+        every = 1 if self._device.listener else self._device.policy.hears_every
+        self._turn, self._unoffered = (self._turn + 1) % every, self._unoffered + 1
+        if every > 1 and model.table and model.table.is_gathered:
+            are_free = self._pace.end_call()
+            self._hear(model, list(self._tables.items())[self._turn :: every], are_free=are_free)
+        elif not self._turn:
+            self._hear(model, list(self._tables.items()), are_free=False)
+
+    def _hear(self, model: Any, weights: list[tuple[Weight, dict[int, AddressTable]]], *, are_free: bool) -> None:
+        """Count the parts that kernels have picked, as far as they have run, and fault those that are absent.
+
+        The most used go first. While misses `are_free`, an exchange only costs the host time, so few are faulted.
+        """
+        device, listener, missed = self._device, listener_of(self._device), []
+        heard = [each for weight, tables in weights for each in self._take_counts(model, weight, tables)]
+        heard.sort(key=itemgetter(0), reverse=True)
         with device.mutex:
+            room = device.budget.room_for_weights if are_free else math.inf
+            offers = _OFFERS if self._unoffered > _CALLS_WITHOUT_OFFERS else 0
             for count, weight, place in heard:
                 if region := place.region:
-                    region.uses += -count % _USES - 1  # the fault or the count below is the last of them
-                if region and region.resident and place.signature and not listener:
+                    region.uses += count % _USES - 1  # the fault or the count below is the last of them
+                if not region or listener:
+                    missed.append(Use(weight, place.start, place.stop))
+                elif (region.resident and place.signature) or (room < region.nbytes and not offers):
                     count_use(device, region)
                 else:
                     missed.append(Use(weight, place.start, place.stop))
+                    if (room := room - region.nbytes) < 0:
+                        offers, self._unoffered = offers - 1, 0
         for use in missed:
             self._fault(model, use)
+
+    def _take_counts(
+        self, model: Any, weight: Weight, tables: dict[int, AddressTable]
+    ) -> Iterator[tuple[int, Weight, Place]]:
+        for table in tables.values():
+            if not (counts := table.take_counts()):
+                continue
+            if table.parts > 1 and not weight.slices:
+                is_absent = not (weight.region and weight.region.resident)
+                if self._device.is_observed or (is_absent and not model.arranger.fits()):
+                    model.cut_if_sliced(table.part(weight, 0))
+            if len(weight.slices) == table.parts:
+                model.table.is_gathered = True
+                yield from [(count, weight, weight.slices[part]) for count, part in counts]
+            else:
+                yield 1, weight, weight
 
     def _fault(self, model: Any, use: Use) -> None:
         try:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from aimdo.backends.platforms.interrupts import Uninterrupted
+from aimdo.core.event_pool import EventPool
 from aimdo.core.page_table import RegionState
 from aimdo.device import Device
 from aimdo.errors import DriverError
@@ -25,6 +26,7 @@ class Streamer:
         self.ring = Ring(device, source)
         self.closed = False
         self._backend, self._verifies = device.backend, device.settings.verify
+        self.events = EventPool(self._backend)  # for its models, which may be dropped without a close
         try:
             self._filled = self._backend.create_event()  # follows the latest upload into a region
         except BaseException:
@@ -168,5 +170,6 @@ class Streamer:
         self.source.close()
         with Uninterrupted():
             self.ring.close()
+            self.events.close()
             self._backend.destroy_event(self._filled)
             self.closed = True

@@ -153,6 +153,7 @@ def test_what_cannot_be_traced_is_refused(host):
 @pytest.mark.parametrize("kind", ["tied", "mixture"])
 def test_a_language_model_under_inductor_has_the_bits_of_the_plain_compiled_one(pager, kind, monkeypatch):
     monkeypatch.setattr("torch._inductor.config.shape_padding", False)  # which it decides by timing
+    monkeypatch.setattr("torch._inductor.config.deterministic", True, raising=False)  # as it does orders of sums
     model = small_language_model(kind, layers=1)
     if kind == "mixture":
         model.set_experts_implementation("batched_mm")
@@ -164,9 +165,12 @@ def test_a_language_model_under_inductor_has_the_bits_of_the_plain_compiled_one(
     for share in 1, 0, 1:
         keep_resident(pager, share)
         assert torch.equal(run(tokens, use_cache=False).logits, expected)
+        model.forward.model.captures.generation += 1  # as when its CUDA graphs are outdated, so it gets new keys
     keep_resident(pager, 0)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         streamed = uploads(pager, lambda: run(tokens, use_cache=False))
+    monkeypatch.setattr("aimdo.models.tensor.WeightTensor.__tensor_flatten__", None)  # no weight is taken apart
+    assert torch.equal(run(tokens, use_cache=False).logits, expected)
     assert not any("aimdo::fetch" in event.name for event in profiler.events())
     assert (
         counts["unique_graphs"] == graphs + 1 and streamed < (2 if kind == "tied" else 0.7) * pager.vbars[0].size

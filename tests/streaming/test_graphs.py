@@ -154,7 +154,7 @@ def test_the_compiler_is_made_to_capture_again_only_when_it_must(rig):
 
     def key():
         paged.begin(0)
-        keys.flatten(weight)
+        keys.can_capture(weight)
         paged.end(0, completed=False)
         kept.append(weight.aimdo_key)  # as a graph that has used it does
         return kept[-1].data_ptr()

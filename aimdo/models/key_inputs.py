@@ -1,0 +1,86 @@
+"""Give the graph that dynamo traces the keys of a layer's weights as its inputs, in the place of the weights.
+
+Before each run of a graph, Python checks each tensor subclass that dynamo has looked at, and takes apart each that
+is an input. That takes longer than a small model's whole token. So where aimdo knows what a layer does with its
+weights, dynamo is shown only their keys, which it checks in C++. This is for inductor, and without grad.
+"""
+
+import dis
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from aimdo.models import compile
+from aimdo.models.internals import as_constant, is_for_inductor, parameters_of
+from aimdo.models.view import WeightView
+
+_FUSED = "batched_mm", "grouped_mm"  # the implementations of experts that take no views of single ones
+
+
+def fetched(layer: nn.Module, name: str) -> Tensor | None:
+    """Stand for a parameter in traced code. Return `None` if that has to use the parameter itself."""
+    try:
+        tensor = parameters_of(layer)[name]  # noqa: F841  (with `get` or `in`, dynamo would look at it)
+    except KeyError:
+        return None
+    key = text = can_capture = None
+    if not torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled() or not _set_locals():
+        return None
+    return (torch.ops.aimdo.fetch if can_capture else torch.ops.aimdo.fetch_eagerly).default(key, text)  # type: ignore
+
+
+@as_constant
+def _set_locals() -> bool:
+    """Set the variables of the `fetched` that is being traced, if its tensor is a weight. Dynamo calls this."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import ConstantVariable, LazyVariableTracker, VariableTracker
+
+    output = InstructionTranslator.current_tx().output
+    variables = output.current_tx.symbolic_locals
+    lazy: Any = variables["tensor"]
+    if not (is_for_inductor() and type(lazy) is LazyVariableTracker) or lazy.is_realized():
+        return False
+    if type(tensor := lazy.peek_value()) is not WeightView.aimdo_class:
+        return False
+    compile.fold_fetches()
+    variables["can_capture"] = ConstantVariable.create(tensor.aimdo_can_capture)  # which may renew the keys
+    variables["text"] = ConstantVariable.create(tensor.aimdo_text)
+    variables["key"] = VariableTracker.build(
+        output.current_tx, tensor.aimdo_key, AttrSource(lazy.source, "aimdo_key")
+    )
+    install_guard(lazy.source.make_guard(GuardBuilder.TYPE_MATCH))
+    install_guard(AttrSource(lazy.source, "aimdo_text").make_guard(GuardBuilder.EQUALS_MATCH))
+    checked = vars(output).setdefault("aimdo_models", set())
+    if (model := id(tensor.aimdo_use.weight.model)) not in checked:  # this guard runs Python, so once must do
+        checked.add(model)
+        install_guard(AttrSource(lazy.source, "aimdo_can_capture").make_guard(GuardBuilder.CONSTANT_MATCH))
+    return True
+
+
+class WithKeys:
+    """The `self` of a traced `forward` that only reads its layer's attributes."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.aimdo_layer = layer
+
+    def __getattr__(self, name: str) -> Any:
+        tensor = fetched(self.aimdo_layer, name)
+        return getattr(self.aimdo_layer, name) if tensor is None else tensor
+
+
+def takes_any_self(kind: type[nn.Module]) -> bool:
+    """Return whether a class's `forward` works on a `WithKeys`, which can only be read, and is no module."""
+    code = inspect.unwrap(kind.forward).__code__
+    return "__class__" not in code.co_freevars and all(
+        x.opname != "STORE_ATTR" for x in dis.get_instructions(code)
+    )
+
+
+def uses_whole_weights(layer: Any) -> bool:
+    """Return whether a layer of transformers takes no views of experts, for which the stack would be copied."""
+    config = getattr(layer, "config", None)
+    return not type(layer).__name__.endswith("Experts") or getattr(config, "_experts_implementation", "") in _FUSED
