@@ -100,10 +100,13 @@ class Device(Services):
         with self.mutex:
             room = table.addresses.mapped_bytes + self.budget.room_for_weights + self.staging.size
             most = table.max_watermark * table.page_size
-            if room < most and len(self.ranking) > 1:
-                others = (each.evictable_bytes() for each in self.ranking.evictable() if each.table is not table)
-                room += add_up(others, enough=most - room)
-            return min(room, most)
+            return min(room + self._evictable_beside(table, enough=most - room), most)
+
+    def _evictable_beside(self, table: PageTable, enough: int) -> int:
+        if len(self.ranking) == 1:  # asking would bring the table's own index up to date, and slow its next hits
+            return 0
+        others = (each.evictable_bytes() for each in self.ranking.evictable() if each.table is not table)
+        return add_up(others, enough)
 
     def reset_watermark_limits(self) -> None:
         with self.lock.changing():
@@ -141,8 +144,7 @@ class Device(Services):
             table.raise_watermark(min(self.policy.regrow(table) // table.page_size, table.max_watermark))
         if absent and self.staging.size and table.watermark >= table.extent:
             lacking = absent - self.budget.room_for_weights
-            others = (other.evictable_bytes() for other in self.ranking.evictable() if other.table is not table)
-            if 0 < lacking - add_up(others, enough=lacking) <= self.staging.size:
+            if 0 < lacking - self._evictable_beside(table, enough=lacking) <= self.staging.size:
                 self.staging.release_if_idle()  # the ring is all that keeps the table from fitting
 
     # Settings

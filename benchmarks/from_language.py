@@ -13,7 +13,6 @@ import traceback
 import accelerate
 import routes
 import torch
-import torch._inductor.config
 from language_models import TOKENS, Router, Text, build
 from processes import report, say_ready
 from workloads import empty_caches, machine
@@ -48,10 +47,10 @@ class Bench:
                 self.texts["own"][0].generate(model, cache)
 
     def run(self, link):
-        for cache, shares in SHARES[self.name].items():
-            for share, routing in itertools.product(shares, self.texts):
-                self.pager.budget = None
-                yield self.whole(cache, routing) if share == 1 else self.partly(cache, routing, share, link)
+        cases = [(cache, share) for cache, shares in SHARES[self.name].items() for share in shares]
+        for (cache, share), routing in itertools.product(sorted(cases, key=lambda x: x[1] < 1), self.texts):
+            self.pager.budget = None
+            yield self.whole(cache, routing) if share == 1 else self.partly(cache, routing, share, link)
 
     def both(self, text, cache, tokens):
         """Return the plain and the offloaded timing. A model that is bound by the link must not get pauses."""
@@ -127,7 +126,6 @@ class Bench:
 @torch.no_grad()
 def main():
     torch.backends.cuda.enable_cudnn_sdp(False)  # with it, plain torch does not repeat its own logits
-    torch._inductor.config.deterministic = True  # noqa: SLF001  (or it picks the order of a sum by timing)
     bench = Bench(*sys.argv[1:])
     say_ready()
     sys.stdin.readline()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy
 import torch
+import torch._inductor.config
 import transformers
 from workloads import on_gpu
 
@@ -88,6 +89,9 @@ class Text:
         if router := getattr(model, "router", None):
             router.token.fill_(-1)
             router.prompt.fill_(-1) if self._routes is None else router.prompt.copy_(self._prompt_routes)
+
+        # Or inductor picks the order of a sum by timing. Each compilation switches this off again.
+        torch._inductor.config.deterministic = True  # noqa: SLF001
 
         def choose(ids, scores):
             at = ids.shape[1]

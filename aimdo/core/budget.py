@@ -15,7 +15,7 @@ RECENT_STEPS = 3
 LAG_SECONDS = 0.5
 """For this long, a reading of free memory that ignores our own maps and unmaps is taken to be late."""
 
-_WORTH_A_TRIM = 4 * MiB
+_WORTH_A_TRIM, _MOST_SLACK = 4 * MiB, 64 * MiB
 _STEPS_PER_READING = 8  # while nothing will be trimmed. A reading takes a twentieth of a token in a CUDA graph
 
 
@@ -99,7 +99,12 @@ class Budget:
     @property
     def room_for_weights(self) -> int:
         """`room`, less what torch is expected to take. Between steps its memory only looks idle."""
-        return self.room - max(0, self._expected - self.torch.held)
+        return self.room - max(self.slack, self._expected - self.torch.held)
+
+    @property
+    def slack(self) -> int:
+        """Bytes to free beyond what torch asks for. After a prompt, each token makes it ask for a little more."""
+        return min(_MOST_SLACK, self.weights.nbytes // 64) if self.step < self._recurring.until else 0
 
     @property
     def _in_step(self) -> bool:

@@ -65,7 +65,8 @@ class Evictor:
             return
         if budget.room < nbytes:
             budget.trim_unless_looping()
-        self._evict(lambda: nbytes - budget.room, cause)
+        wanted = nbytes + (budget.slack if budget.room < nbytes else 0)
+        self._evict(lambda: wanted - budget.room, cause)
         yield
         budget.trim()
         yield

@@ -19,6 +19,7 @@ from aimdo.backends.dynamo import never_compiled
 from aimdo.errors import NoRoom
 from aimdo.kernels.gather import Gather, How, has_kernel
 from aimdo.models.internals import is_called_from
+from aimdo.models.lane import Lane
 from aimdo.models.weight import TensorUse, TensorWeight
 from aimdo.streaming.captures import Capture, can_be_direct
 from aimdo.streaming.graphs import replay
@@ -39,6 +40,7 @@ class Graph:
         self.thread, self.is_renewable = threading.get_ident(), is_called_from("torch._inductor.cudagraph_trees")
         self.keys: list[Tensor] = []  # see keys.py
         self.models: list[tuple[str, weakref.ref[PagedModel]]] = []
+        self._lane: Lane | None = None
 
     def of(self, model: PagedModel) -> Capture:
         if (capture := model.captures.get(self)) is None:
@@ -51,10 +53,14 @@ class Graph:
 
     def run(self, uses: Sequence[TensorUse], work: Callable[[list[int]], T]) -> T:
         """Capture `work`, which only reads the addresses of `uses`."""
-        bases = [self._base(use.weight) for use in uses]
-        return work(
-            [use.weight.encoding.decode(base, *use[1:]) for use, (base, _) in zip(uses, bases, strict=True)]
-        )
+        is_nested = self._lane and self._lane.is_taken
+        try:
+            bases = [self._base(use.weight) for use in uses]
+            pairs = zip(uses, bases, strict=True)
+            return work([use.weight.encoding.decode(base, *use[1:]) for use, (base, _) in pairs])
+        finally:
+            if self._lane and not is_nested:
+                self._lane.give_back()
 
     def _base(self, weight: TensorWeight) -> tuple[int, Tensor | None]:
         """Return where the weight's region begins for the next operation, and the copy there, if it is one."""
@@ -69,15 +75,39 @@ class Graph:
                 "NVIDIA GPU with NVRTC, and room in `host_budget`. Raise `budget` or `host_budget`, or call it "
                 "outside the capture."
             )
-        memory = torch.empty(whole.copy_bytes(), dtype=torch.uint8, device=weight.model.device.name)
-        base, parts = whole.base_of_copy(memory.data_ptr()), len(weight.places)
-        everything = Gather(How.ALL, None, parts, weight.encoding.stored_bytes // parts)
-        self.gather(weight, everything, weight.encoding.stored_at(base, 0, weight.stop))
+        device, is_upload = weight.model.device, weight.model.captures.can_upload(capture, weight)
+        if is_upload and not self._lane:
+            self._lane = Lane(device.backend)
+        shared = self._lane.take(whole.copy_bytes()) if self._lane else None
+        memory = (
+            torch.empty(whole.copy_bytes(), dtype=torch.uint8, device=device.name) if shared is None else shared
+        )
+        base, parts, nbytes = (
+            whole.base_of_copy(memory.data_ptr()),
+            len(weight.places),
+            weight.encoding.stored_bytes,
+        )
+        target = weight.encoding.stored_at(base, 0, weight.stop)
+        if self._lane and is_upload and shared is not None:
+            capture.add_upload(weight)
+            self._lane.upload(target, weight.stored_copy().address, nbytes)
+        else:
+            self.gather(weight, Gather(How.ALL, None, parts, nbytes // parts), target)
         return base, memory
+
+    def end_capture(self, end: Callable[[], None]) -> None:
+        lane, self._lane = self._lane, None
+        try:
+            end()
+        finally:
+            if lane:
+                lane.close()
 
     def can_gather(self, weight: TensorWeight) -> bool:
         model = weight.model
-        return has_kernel(model.device.backend) and model.can_lock({weight, *self.of(model).tables.values()})
+        return has_kernel(model.device.backend) and model.can_lock(
+            {weight, *(capture := self.of(model)).uploads, *capture.tables.values()}
+        )
 
     def gather(self, weight: TensorWeight, gather: Gather, out: int) -> None:
         model = weight.model
@@ -160,11 +190,12 @@ def _wrap(kind: Any) -> None:
 
     @never_compiled
     def capture_end(self: object, *args: Any, **kwargs: Any) -> None:
-        if graph := capturing.pop(self, None):
-            active.remove(graph)
-            if graph.models:
-                _graphs[self] = graph
-        end(self, *args, **kwargs)
+        if not (graph := capturing.pop(self, None)):
+            return end(self, *args, **kwargs)  # type: ignore[no-any-return]
+        active.remove(graph)
+        if graph.models:
+            _graphs[self] = graph
+        graph.end_capture(lambda: end(self, *args, **kwargs))
 
     @never_compiled
     def replay(self: object) -> None:

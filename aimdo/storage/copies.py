@@ -147,6 +147,8 @@ class HostCopy:
     """Whether `memory` is page-locked. It is `None` until the first upload from there."""
     device_address: int = 0
     """Where kernels find it while it is page-locked, once that has been asked."""
+    unlocks: int = 0
+    """How often it has stopped being page-locked. That outdates a CUDA graph that uploads it."""
     is_staged: bool = False
     """Whether it is in a user's mapping of a file, which the device may not copy from."""
     was_read: bool = False

@@ -234,7 +234,7 @@ class HostCache:
         if copy.locked:
             self._backend.unlock_host(copy.address)
             self._counters.locked_bytes -= copy.nbytes
-        copy.locked, copy.device_address = None, 0
+        copy.locked, copy.device_address, copy.unlocks = None, 0, copy.unlocks + 1
 
     def unlock_excess(self) -> None:
         host_budget = self._device.settings.host_budget

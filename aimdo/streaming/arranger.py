@@ -58,7 +58,10 @@ class Arranger:
         weights = {WeightInfo(w.name, w.encoding.region_bytes, w.first_use, w.reuse): w for w in others}
         with self._device.lock.changing():
             key = self._key()
-            order = [weights[info] for info in self._device.policy.layout(list(weights))] + tables
+            order = [weights[info] for info in self._device.policy.layout(list(weights))]
+        if self._wants_fine_layout():  # a CUDA graph counts on the first weights, and each step needs these
+            order.sort(key=lambda weight: bool(weight.slices))
+        order += tables
         if anew or layout is None or not layout.is_in(order) or layout.is_fine != self._wants_fine_layout():
             with Uninterrupted():
                 layout = self._holdings.layout = self._move_to_new_table(order, cause, with_spare_room)

@@ -2,10 +2,12 @@
 
 A weight is *direct* if the graph has the address of its region. It must then be resident for every replay. Any
 other weight is copied by a kernel in the graph, through an address table, from wherever it lies at the time.
+Where that is sure to be RAM, and the graph can be captured again, it is *uploaded* from its host copy instead.
 """
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
@@ -26,7 +28,9 @@ class Capture:
         self.is_partial, self.settings = not model.arranger.fits(), model.device.settings
         self.direct: dict[Weight, Use] = {}
         self.tables: dict[AddressTable, Weight] = {}
+        self.uploads: dict[Weight, object] = {}  # each with the state of its host copy
         self.reach = 0  # the end of the last direct weight
+        self.first_upload = math.inf  # the end of the first uploaded one
         self._readers: Readers = model.captures.readers
         self._ready_in = -1, 0, 0  # the state in which the direct weights were last found in place
 
@@ -34,8 +38,22 @@ class Capture:
         self.direct[weight] = Use(weight, 0, weight.stop)
         self.reach = max(self.reach, end_of(weight))
 
+    def add_upload(self, weight: Weight) -> None:
+        self.uploads[weight] = _host_state(weight)
+        self.first_upload = min(self.first_upload, end_of(weight))
+
+    def uses(self, weight: Weight) -> bool:
+        return weight in self.direct or weight in self.uploads or weight in self.tables.values()
+
+    def read_from_host(self) -> list[Weight]:
+        return [*self.uploads, *(weight for table, weight in self.tables.items() if table.needs_host)]
+
     def outdate(self, cause: str) -> None:
-        self.outdated_because, self.direct, self.tables = self.outdated_because or cause, {}, {}
+        self.outdated_because = self.outdated_because or cause
+        self.direct, self.tables, self.uploads = {}, {}, {}
+
+    def has_uploads_in_place(self) -> bool:
+        return all([_host_state(weight) == state for weight, state in self.uploads.items()])  # noqa: C419
 
     def check(self, model: Any) -> None:
         if self.outdated_because:
@@ -51,7 +69,7 @@ class Capture:
             if not all(self._is_in_place(weight, stream) for weight in self.direct):
                 return False
             self._ready_in = state
-        return all([table.update(weight, stream) for table, weight in self.tables.items()])  # noqa: C419
+        return self.has_uploads_in_place() and all(table.update(w, stream) for table, w in self.tables.items())
 
     def _is_in_place(self, weight: Weight, stream: int) -> bool:
         edits = weight.edits()
@@ -77,6 +95,10 @@ class Capture:
         for place in [] if is_counted else [place for weight in self.direct for place in weight.places]:
             assert place.region is not None
             count_use(device, place.region)
+        for weight in self.uploads:
+            device.counters.uploaded_bytes += weight.encoding.stored_bytes
+            if weight.region:
+                count_use(device, weight.region)
         for table, weight in self.tables.items():
             model.routing.note_launch(weight, table, stream)
 
@@ -109,7 +131,7 @@ class Captures:
     def outdate(self, cause: str, weight: Weight | None = None) -> None:
         """Note that one weight is no longer what graphs have captured, or else that all regions have moved."""
         for capture in self._current(renewable=False) + self._current(renewable=True):
-            if weight in capture.direct or weight in capture.tables.values() or (not weight and capture.direct):
+            if capture.uses(weight) if weight else capture.direct:
                 self._outdate(capture, cause)
 
     def close(self, cause: str) -> None:
@@ -117,11 +139,13 @@ class Captures:
             self._outdate(capture, cause)
 
     def renew_if_due(self, model: Any) -> None:
-        """Have graphs captured again if their direct weights no longer fit, or if all could be direct now."""
+        """Have graphs captured again if their direct weights no longer fit, or if more could be direct now."""
         for capture in self._current(renewable=True):
-            is_gain = capture.is_partial and self._gains < _MOST_GAINS and model.arranger.fits()
-            far = (weight for table, weight in capture.tables.items() if table.needs_host)
-            has_host = model.device.settings is capture.settings or model.can_lock(set(far))
+            is_gain = capture.is_partial and self._gains < _MOST_GAINS and self._would_gain(model, capture)
+            if not capture.has_uploads_in_place():
+                self._gains += 1  # so that a model whose RAM comes and goes is soon left with gathers
+                return self._outdate(capture, "a weight has moved in RAM")
+            has_host = model.device.settings is capture.settings or model.can_lock(set(capture.read_from_host()))
             if (
                 is_gain
                 or not has_host
@@ -131,6 +155,19 @@ class Captures:
                 return self._outdate(capture, "the room for its weights has changed")
             capture.settings = model.device.settings
         return None
+
+    def _would_gain(self, model: Any, capture: Capture) -> bool:
+        arranger = model.arranger
+        return bool(arranger.fits() or capture.first_upload <= arranger.capacity() * _DIRECT_SHARE)
+
+    def can_upload(self, capture: Capture, weight: Weight) -> bool:
+        """Return whether a graph can count on a weight being only in page-locked RAM."""
+        region = weight.region
+        if not (capture.is_renewable and self._gains < _MOST_GAINS and region and _host_state(weight)):
+            return False
+        return (
+            not (region.resident or region.table.is_routed) and end_of(weight) > weight.model.arranger.capacity()
+        )
 
     def _outdate(self, capture: Capture, cause: str) -> None:
         if capture.is_renewable and not capture.outdated_because:
@@ -144,6 +181,13 @@ def end_of(weight: Weight) -> int:
     region = weight.places[-1].region
     assert region is not None
     return region.pages.stop * region.table.page_size
+
+
+def _host_state(weight: Weight) -> object:
+    """Return a value that stays the same while a weight is page-locked at one address, and otherwise `None`."""
+    copy = weight.stored_copy()
+    is_there = weight.model.streamer.source.locked_address(copy) and not weight.encoding.is_doubted
+    return (copy.address, copy.unlocks) if is_there else None
 
 
 def can_be_direct(weight: Weight) -> bool:

@@ -20,9 +20,8 @@ def replay(captures: Sequence[tuple[PagedModel, Capture]], launch: Callable[[], 
             for model, capture in captures:
                 if is_pinned:
                     _pin(model, capture, pinned)
-                for table, weight in capture.tables.items():
-                    if table.needs_host:
-                        streamer.source.make_locked(weight.stored_copy())
+                for weight in capture.read_from_host():
+                    streamer.source.make_locked(weight.stored_copy())
                 capture.check(model)
             with device.mutex:
                 is_quiet = device.has_silent_hits and device.budget.trusted_until
@@ -48,7 +47,7 @@ def _pin(model: PagedModel, capture: Capture, pinned: list[Use]) -> None:
             uses.append(Use(weight, 0, weight.stop))
     for use in uses:
         pinned.append(use)
-        if not (model.pin(use) or _insist(model, use)):
+        if not (model.pin_for_graph(use) or _insist(model, use)):
             raise _no_room(model, f"{use.weight.name!r} ({format_size(use.weight.encoding.stored_bytes)})")
 
 
@@ -57,7 +56,7 @@ def _insist(model: PagedModel, use: Use) -> bool:
     device = model.device
     regions = [place.region for place in use.places() if place.region]
     device.clear_the_way(regions[0].table)
-    return all(prefetch(device, region, admitted=True) for region in regions) and bool(model.pin(use))
+    return all(prefetch(device, region, admitted=True) for region in regions) and bool(model.pin_for_graph(use))
 
 
 def _no_room(model: PagedModel, what: str) -> NoRoom:

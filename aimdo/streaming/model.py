@@ -113,6 +113,12 @@ class PagedModel:
             self.streamer.prefetch_after(use)
         return pins
 
+    def pin_for_graph(self, use: Use) -> RegionState | Pins | None:
+        """Do as `pin`, but leave the use out of the plan. A replay's other order would look like a router's."""
+        pins = self.pin(use)
+        self._plan.seen.pop()
+        return pins
+
     def pin_places(self, use: Use, stream: int) -> Pins | None:
         self.arranger.place(use.weight)
         return self.streamer.pin_places(use, stream)

@@ -112,7 +112,7 @@ class Routing:
                 model.table.is_gathered = True
                 yield from [(count, weight, weight.slices[part]) for count, part in counts]
             else:
-                yield 1, weight, weight
+                yield max(count % _USES for count, _ in counts), weight, weight
 
     def _fault(self, model: Any, use: Use) -> None:
         try:

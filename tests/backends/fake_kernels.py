@@ -1,7 +1,9 @@
 """The gather kernel and CUDA graphs, for the fake driver. Both run as late as their stream allows."""
 
 import ctypes
+import math
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy
 
@@ -9,12 +11,17 @@ from aimdo.kernels import gather
 from aimdo.kernels.gather import How
 from aimdo.models import capture
 from aimdo.streaming.address_table import ON_HOST
+from tests.backends.fake_cuda import FakeBackend
 
 CAPTURING = 2001  # a stream
 
 
 def numbers_at(address, count, kind=ctypes.c_uint64):
     return numpy.ctypeslib.as_array((kind * count).from_address(address))
+
+
+def is_locked(driver, address, nbytes):
+    return any(0 <= address - start <= length - nbytes for start, length in driver.locked.items())
 
 
 def queue(driver, work):
@@ -44,7 +51,7 @@ def give_gather_kernel(driver, patch):
                 entry = int(numbers_at(table, parts)[0 if how == How.ROWS else part])
                 source = entry % ON_HOST + (part * size if how == How.ROWS else 0)
                 if entry >= ON_HOST:
-                    assert any(0 <= source - start <= length - size for start, length in driver.locked.items())
+                    assert is_locked(driver, source, size)
                 ctypes.memmove(out + slot * size, driver.read(source, size), size)
                 if counts and (how == How.ROWS or (slot, part) == next(x for x in pairs if x[1] == part)):
                     log = numbers_at(counts + 16 * part * (how != How.ROWS), 2)
@@ -78,14 +85,46 @@ class Graph:
 capture._wrap(Graph)
 
 
+class Branch:
+    """The uploads on another stream of a capture. In turn, they run as late as they may, and as early."""
+
+    def __init__(self, driver):
+        self.driver, self.marks, self.uploads, self.earliest = driver, {}, [], 0
+
+    def record(self, event, stream):
+        self.marks[event] = len(self.driver.captured if stream == CAPTURING else self.uploads)
+
+    def wait(self, stream, event):
+        if stream != CAPTURING:
+            self.earliest = self.marks[event]
+        for upload in self.uploads[: self.marks[event]] if stream == CAPTURING else ():
+            upload.latest = min(upload.latest, len(self.driver.captured))
+
+    def upload(self, address, source, nbytes, stream):
+        def run():
+            assert is_locked(self.driver, source, nbytes)
+            ctypes.memmove(address, source, nbytes)
+
+        self.uploads.append(SimpleNamespace(run=run, earliest=self.earliest, latest=math.inf))
+
+    def merge(self):
+        work = [(at, 1, each) for at, each in enumerate(self.driver.captured)]
+        work += [(x.earliest if at % 2 else x.latest, 0, x.run) for at, x in enumerate(self.uploads)]
+        self.driver.captured[:] = [each for *_, each in sorted(work, key=lambda each: each[:2])]
+
+
 @contextmanager
 def capturing(driver, patch):
     """Capture a graph, which keeps the memory that is allocated for it."""
     graph, empty = Graph(driver), capture.torch.empty
     graph.capture_begin()
+    branch = Branch(driver)
     try:
         with patch.context() as inner:
+            for name in "record", "wait", "upload":
+                inner.setattr(FakeBackend, name, getattr(branch, name))
             inner.setattr("torch.empty", lambda *a, **k: graph.pool.append(empty(*a, **k)) or graph.pool[-1])
             yield graph
     finally:
+        branch.merge()
         graph.capture_end()

@@ -143,3 +143,22 @@ def test_what_was_in_use_during_a_trim_is_given_back_later(fake, activations):
     for between in None, None, None, None, tune, *[None] * 12:
         model(inputs(fake), between=between)
     assert fake.stats().torch_bytes == 0
+
+
+def test_a_prompts_cache_is_kept_for_the_next_for_a_while(fake, activations):
+    model, _ = offloaded(fake, Chain(32))
+    budget, fake.budget = fake._device.budget, 128 * MiB
+
+    def prompt():
+        model(inputs(fake), between=lambda index: (budget.expect_again(40), activations.spike(48 * MiB)))
+
+    prompt(), prompt(), prompt()
+    with counting(fake._device.backend, "unmap") as calls:
+        for _ in range(30):
+            model(inputs(fake), between=lambda index: activations.spike(MiB // 2))
+        assert fake.stats().torch_bytes >= 48 * MiB and 0 < budget.slack < 2 * MiB
+        calls.clear(), prompt()
+    assert not calls
+    for _ in range(50):
+        model(inputs(fake))
+    assert fake.stats().torch_bytes < 16 * MiB and not budget.slack

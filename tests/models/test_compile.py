@@ -153,7 +153,6 @@ def test_what_cannot_be_traced_is_refused(host):
 @pytest.mark.parametrize("kind", ["tied", "mixture"])
 def test_a_language_model_under_inductor_has_the_bits_of_the_plain_compiled_one(pager, kind, monkeypatch):
     monkeypatch.setattr("torch._inductor.config.shape_padding", False)  # which it decides by timing
-    monkeypatch.setattr("torch._inductor.config.deterministic", True, raising=False)  # as it does orders of sums
     model = small_language_model(kind, layers=1)
     if kind == "mixture":
         model.set_experts_implementation("batched_mm")

@@ -172,6 +172,45 @@ def test_the_compiler_is_made_to_capture_again_only_when_it_must(rig):
         assert captured.is_right() and key() in seen
 
 
+def by_the_compiler(rig, **how):
+    rig.patch.setattr(capture, "is_called_from", lambda module: True)
+    return Captured(rig, **how)
+
+
+def renewed(captured):
+    """Do as a compiled call, and return whether that has to capture again."""
+    paged = captured.model.forward.model
+    paged.begin(0), keys.can_capture(captured.model.layers[0].weight), paged.end(0, completed=False)
+    if is_outdated := not paged.captures._current(renewable=True):
+        captured.capture()
+    return is_outdated
+
+
+@pytest.mark.parametrize("source", ["RAM", "mapped file"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_compiled_graph_uploads_what_does_not_fit_and_is_right_after(rig, source, change):
+    captured = by_the_compiler(rig, source=source, room=10)
+    (first,) = captured.model.forward.model.captures._current(renewable=True)
+    assert len(first.uploads) >= 5 and not renewed(captured)
+    assert uploads(rig.pager, captured.is_right) >= len(first.uploads) * LAYER and captured.is_right()
+    CHANGES[change](rig, captured)
+    renewed(captured)
+    assert captured.is_right()
+
+
+def test_more_room_or_less_page_locked_ram_gets_uploads_captured_again_a_few_times(rig):
+    captured = by_the_compiler(rig, room=6)
+    rig.pager.budget = 12 * LAYER
+    assert renewed(captured) and captured.is_right()
+    results = []
+    for _ in range(4):
+        aimdo.init("cpu", host_budget=LAYER), aimdo.init("cpu", host_budget=None)
+        rig.launch_layers(captured.model, captured.reference, range(LAYERS))
+        results.append(renewed(captured))
+        assert captured.is_right()
+    assert results == [True, True, False, False] and not captured.model.forward.model.table.is_routed
+
+
 def test_experts_in_a_graph_follow_the_routing_of_each_replay(rig):
     reference = Stack()
     model = with_room_for_three(rig, reference, "auto")

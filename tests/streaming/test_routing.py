@@ -160,9 +160,9 @@ def test_a_recording_has_the_routing_of_resident_experts(pager):
 
 
 class Stack(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, experts=8):
         super().__init__()
-        self.stack = torch.nn.Parameter(torch.randn(8, 64, 64))
+        self.stack = torch.nn.Parameter(torch.randn(experts, 64, 64))
 
     def forward(self, picks):
         return self.stack[torch.tensor(picks)]
@@ -184,6 +184,42 @@ def test_a_prompt_gathers_the_busy_experts_into_the_ring_which_then_stays(pager,
             model.forward.model.begin(0), model.forward.model.end(0, completed=True)
         assert torch.equal(model(x, ends), reference(x, ends))
     assert not calls and launches in (None, [How.ENDS] * 21) and pager.stats().staging_bytes >= 4 * EXPERT
+
+
+@pytest.mark.parametrize("keeps_up", [True, False])
+def test_few_experts_are_exchanged_while_the_device_keeps_up_with_the_host(tmp_path, keeps_up):
+    with rigged(tmp_path) as rig:
+        give_gather_kernel(rig.driver, rig.patch)
+        reference = Stack(experts=32)
+        model = aimdo.offload(copy.deepcopy(reference), device="cpu")
+        rig.driver.taken, rig.driver.current_stream = rig.driver.total - 12 * PAGE - 1024, 0 if keeps_up else LATE
+
+        def steps(count, picks):
+            for _ in range(count):
+                output = model(picks)
+                rig.driver.drain()
+                assert torch.equal(output, reference(picks))
+
+        steps(16, list(range(12)))
+        with counting(rig.backend, "unmap") as calls:
+            steps(80, list(range(20, 32)))
+            early = calls["unmap"]
+            steps(200, list(range(20, 32)))
+        assert (0 < early < 12) if keeps_up else early == 12
+        assert calls["unmap"] == 12  # in the end they all come to stay
+        rig.driver.current_stream = 0
+
+
+@with_a_kernel
+def test_the_weights_that_every_step_needs_lie_before_the_experts(pager):
+    model = torch.nn.ModuleDict({f"{n}": Mixture("index") if n % 2 else torch.nn.Linear(D, D) for n in range(6)})
+    model.forward = lambda x: [layer(x, [1, 2]) if int(n) % 2 else layer(x) for n, layer in model.items()]
+    aimdo.offload(model, device=pager.device)
+    keep_resident(pager, 0.5)
+    for _ in range(3):
+        model(torch.randn(3, D, device=pager.device))
+    are_experts = ["stack" in region.name for region in model.forward.model.table.regions]
+    assert are_experts == sorted(are_experts) and are_experts.count(False) == 3
 
 
 def with_room_for_three(rig, reference, policy):

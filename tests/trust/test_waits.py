@@ -30,6 +30,8 @@ from aimdo.storage import aio, reader
 from aimdo.storage.checkpoint import Checkpoint
 from aimdo.storage.copies import InMemory
 from aimdo.streaming.weight import Use
+from tests.backends.fake_kernels import give_gather_kernel
+from tests.streaming.test_graphs import by_the_compiler
 from tests.streaming.test_routing import gathering_late
 from tests.support import Activations, Chain, MiB, saved
 from tests.trust import waits
@@ -429,6 +431,12 @@ def a_recording_starts_on_an_idle_device(rig):
     rig.driver.launch(0, earlier.clear)
     with aimdo.record():
         assert not earlier
+
+
+@needs("lane.Lane.upload: wait", "lane.Lane.upload: wait 2")
+def an_upload_in_a_graph_comes_between_the_last_user_of_its_buffer_and_its_own(rig):
+    give_gather_kernel(rig.driver, rig.patch)
+    assert by_the_compiler(rig, room=10).is_right()
 
 
 def replayed(hardware, warm_up, device_us):
