@@ -102,7 +102,8 @@ def main():
     ]
     figures, (_, last) = {"medians": rows, "checksums": checksums}, results[-1]
     versions = {"ComfyUI": last["comfyui"]}
-    result_files.save(options.out, "comfyui", "comfyui.py FOLDER", figures, gpu=last["gpu"], versions=versions)
+    command = "comfyui.py FOLDER" + " --no-checksums" * options.no_checksums
+    result_files.save(options.out, "comfyui", command, figures, gpu=last["gpu"], versions=versions)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ if NAME == "pluggable":
 
 from hog import hog  # noqa: E402
 from processes import report, say_ready  # noqa: E402
-from workloads import Decoder, Flux, GiB, empty_caches, machine, timed  # noqa: E402
+from workloads import Decoder, Flux, GiB, empty_caches, machine, timed, to_host  # noqa: E402
 
 MiB = 1 << 20
 BLOCKS = {"half": (), "full": (19, 38)}[SIZE]
@@ -50,7 +50,7 @@ def plain(leave_free):
 def offloaded(leave_free):
     flux = Flux(*BLOCKS)
     before = psutil.Process().memory_info().rss
-    flux.model.cpu()
+    to_host(flux.model)
     for share in SHARES:
         squeeze(leave_free, flux, share)
         first, _ = timed(lambda: (aimdo.offload(flux.model, allocator=NAME), flux.step()))
@@ -129,7 +129,7 @@ def comfy(leave_free):
 
 def peer(leave_free):
     flux, (share,) = Flux(*BLOCKS), SHARES
-    model, fits = flux.model.cpu(), int(share * flux.nbytes)
+    model, fits = to_host(flux.model), int(share * flux.nbytes)
     squeeze(leave_free, flux, share)
     if NAME == "accelerate":
         import accelerate

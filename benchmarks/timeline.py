@@ -7,7 +7,7 @@ import result_files
 import torch
 from hog import hog
 from torch.profiler import DeviceType, ProfilerActivity, profile
-from workloads import Flux, GiB, empty_caches, machine, timed
+from workloads import Flux, GiB, empty_caches, machine, timed, to_host
 
 import aimdo
 
@@ -51,7 +51,7 @@ def rows(flux, fits, leave_free):
     name = f"{flux.nbytes / 1e9:.1f} GB"
     yield row(f"{name}, plain", flux)
     aimdo.init().close()
-    flux.model.cpu()
+    to_host(flux.model)
     empty_caches()
     leave_free(fits + GiB)
     aimdo.offload(flux.model)

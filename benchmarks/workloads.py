@@ -23,6 +23,13 @@ def on_gpu(make, seed=0):
     return model
 
 
+def to_host(model):
+    """Do as `model.cpu()`, but let all cores take the new memory's page faults, which is most of the time."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = torch.zeros_like(tensor, device="cpu").copy_(tensor)
+    return model
+
+
 def timed(work):
     """Milliseconds until the result is ready. Copies for the next step may go on, as they do in real use."""
     stream = torch.cuda.current_stream()

@@ -217,6 +217,8 @@ class Budget:
         self._held_in_steps.append((self._owner, self._held_in_step))
         if self._recurring.since == self.step:
             self._recurring = self._recurring._replace(held=self._held_in_step)
+        elif self._recurring.owner and all(each is not self._recurring.owner for each, _ in self._held_in_steps):
+            self._recurring = _Recurring()  # other models have taken over
         recurring = self._recurring.held if self.step < self._recurring.until else 0
         self._expected = max(recurring, *(held for _, held in self._held_in_steps))
         self._owner, self._held_in_step = owner, 0

@@ -73,10 +73,12 @@ def forward(layer: Any, input: Tensor) -> Any:
         return _traced(layer, input)
     if _is_any_autocast_enabled() and torch.is_autocast_cache_enabled() and not is_grad_enabled():
         return without_cast_cache(forward, layer, input)
-    parameters = layer._parameters  # `layer.weight` takes the slow way, through `Module.__getattr__`
+    attributes = layer.__dict__
+    parameters = attributes["_parameters"]  # `layer.weight` takes the slow way, through `Module.__getattr__`
     tensor: object = parameters.get("weight")
     if (
         type(tensor) is not WeightTensor
+        or "weight" in attributes  # which hides the parameter
         or _FORWARDS.get(kind) is not kind.forward  # a parametrization, too, changes the class
         # Each of these could keep the device tensor after the call.
         or is_grad_enabled()

@@ -21,6 +21,8 @@ _FUSED = "batched_mm", "grouped_mm"  # the implementations of experts that take 
 
 def fetched(layer: nn.Module, name: str) -> Tensor | None:
     """Stand for a parameter in traced code. Return `None` if that has to use the parameter itself."""
+    if name in vars(layer):  # which hides the parameter
+        return None
     try:
         tensor = parameters_of(layer)[name]  # noqa: F841  (with `get` or `in`, dynamo would look at it)
     except KeyError:
@@ -47,17 +49,16 @@ def _set_locals() -> bool:
     if type(tensor := lazy.peek_value()) is not WeightView.aimdo_class:
         return False
     compile.fold_fetches()
+    source: Any = lazy.source
     variables["can_capture"] = ConstantVariable.create(tensor.aimdo_can_capture)  # which may renew the keys
     variables["text"] = ConstantVariable.create(tensor.aimdo_text)
-    variables["key"] = VariableTracker.build(
-        output.current_tx, tensor.aimdo_key, AttrSource(lazy.source, "aimdo_key")
-    )
-    install_guard(lazy.source.make_guard(GuardBuilder.TYPE_MATCH))
-    install_guard(AttrSource(lazy.source, "aimdo_text").make_guard(GuardBuilder.EQUALS_MATCH))
+    variables["key"] = VariableTracker.build(output.current_tx, tensor.aimdo_key, AttrSource(source, "aimdo_key"))
+    install_guard(source.make_guard(GuardBuilder.TYPE_MATCH))
+    install_guard(AttrSource(source, "aimdo_text").make_guard(GuardBuilder.EQUALS_MATCH))
     checked = vars(output).setdefault("aimdo_models", set())
     if (model := id(tensor.aimdo_use.weight.model)) not in checked:  # this guard runs Python, so once must do
         checked.add(model)
-        install_guard(AttrSource(lazy.source, "aimdo_can_capture").make_guard(GuardBuilder.CONSTANT_MATCH))
+        install_guard(AttrSource(source, "aimdo_can_capture").make_guard(GuardBuilder.CONSTANT_MATCH))
     return True
 
 

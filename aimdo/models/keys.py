@@ -107,13 +107,17 @@ def _check(model: PagedModel, keys: _Keys) -> None:
         if not (model.callers or model.closed or is_capturing):  # only a part of the model is called
             model.current_table()
         model.captures.renew_if_due(model)
-        if keys.generation != model.captures.generation:
-            others = [weight for weight in model.weights if not can_be_direct(weight)]
-            is_gpu = model.device.name != "cpu"
-            keys.can_capture = is_gpu and (
-                not others or (has_kernel(model.device.backend) and model.can_lock(others))
-            )
-            while keys.owners and keys.generation >= 0:
-                vars(keys.owners.popitem()[1]).pop("aimdo_key", None)
-            keys.generation = model.captures.generation
+        for other, theirs in list(_keys.items()):  # a graph that was traced on one model may run on several
+            is_in_use = other.streamer is model.streamer and theirs.generation >= 0 and not other.closed
+            if (other is model or is_in_use) and theirs.generation != other.captures.generation:
+                _renew(other, theirs)
         keys.checked_at = model.device.lock.changes
+
+
+def _renew(model: PagedModel, keys: _Keys) -> None:
+    others = [weight for weight in model.weights if not can_be_direct(weight)]
+    is_gpu = model.device.name != "cpu"
+    keys.can_capture = is_gpu and (not others or (has_kernel(model.device.backend) and model.can_lock(others)))
+    while keys.owners and keys.generation >= 0:
+        vars(keys.owners.popitem()[1]).pop("aimdo_key", None)
+    keys.generation = model.captures.generation

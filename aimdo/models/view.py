@@ -85,8 +85,9 @@ class WeightView(Tensor):
         return Geometry.of(other.aimdo_meta, other.device) == Geometry.of(self.aimdo_meta, self.device)
 
     def rebind_to(self, other: WeightView) -> None:
-        """View the bytes that `other` views. The two must have the same geometry."""
-        vars(self).pop("aimdo_key", None)
+        """View the bytes that `other` views. The two must have the same geometry by now."""
+        for name in "aimdo_key", "aimdo_geometry", "aimdo_text":
+            vars(self).pop(name, None)
         self.drop_device_tensors()
         self.aimdo_use, self.aimdo_meta = other.aimdo_use, other.aimdo_meta
         note_view(self)

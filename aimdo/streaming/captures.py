@@ -161,9 +161,13 @@ class Captures:
         return bool(arranger.fits() or capture.first_upload <= arranger.capacity() * _DIRECT_SHARE)
 
     def can_upload(self, capture: Capture, weight: Weight) -> bool:
-        """Return whether a graph can count on a weight being only in page-locked RAM."""
+        """Return whether a graph can count on a weight being only in page-locked RAM.
+
+        The start of a call may move it there. So that must come before the compiler asks whether to capture again.
+        """
         region = weight.region
-        if not (capture.is_renewable and self._gains < _MOST_GAINS and region and _host_state(weight)):
+        is_renewed = capture.is_renewable and weight.model.callers and self._gains < _MOST_GAINS
+        if not (is_renewed and region and _host_state(weight)):
             return False
         return (
             not (region.resident or region.table.is_routed) and end_of(weight) > weight.model.arranger.capacity()

@@ -31,6 +31,9 @@ def replay(captures: Sequence[tuple[PagedModel, Capture]], launch: Callable[[], 
                         capture.note_replay(model, stream, is_counted=is_pinned)
                     device.budget.poll(has_deferred_work=False)  # for the next replay, while the device is busy
                     return
+        for model, capture in captures:
+            model.captures.renew_if_due(model)
+            capture.check(model)
         raise _no_room(captures[0][0], "weights that are neither resident nor in page-locked RAM")
     finally:
         streamer.recover(pinned)

@@ -116,7 +116,8 @@ class PagedModel:
     def pin_for_graph(self, use: Use) -> RegionState | Pins | None:
         """Do as `pin`, but leave the use out of the plan. A replay's other order would look like a router's."""
         pins = self.pin(use)
-        self._plan.seen.pop()
+        if self._plan.seen:  # a collection may have started a new plan
+            self._plan.seen.pop()
         return pins
 
     def pin_places(self, use: Use, stream: int) -> Pins | None:

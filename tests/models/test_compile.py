@@ -192,6 +192,29 @@ def test_under_inductor_blocks_share_a_graph_and_follow_their_weights(host):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
+@pytest.mark.filterwarnings("ignore:An output with one or more")
+def test_under_inductor_a_weight_may_be_resized_in_place_or_hidden(host):
+    model, reference = offloaded(host, nn.Sequential(nn.Linear(D, D, bias=False)))
+    x, larger, other, run = torch.randn(2, D), torch.randn(2 * D, D), torch.randn(3, D), torch.compile(model)
+    changes = [lambda layer: None, lambda layer: torch.add(larger, 1, out=layer.weight)]
+    for change in *changes, lambda layer: (vars(layer).update(weight=other), torch._dynamo.reset()):
+        change(model[0]), change(reference[0])
+        assert torch.equal(run(x), reference(x)) and torch.equal(model(x), reference(x))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
+def test_a_graph_that_was_traced_on_one_model_renews_the_keys_of_another(host):
+    (a, _), (b, _) = (offloaded(host, Chain(2, width=D)) for _ in range(2))
+    run, x = torch.compile(lambda first, second, x: second(first(x))), torch.randn(2, D)
+    run(a.layers[0], a.layers[1], x), run(a.layers[0], b.layers[1], x)
+    aimdo.release(b), run(a.layers[0], b.layers[1], x)
+    before = b.layers[1].weight.aimdo_key
+    b.forward.model.captures.generation += 1
+    aimdo.release(b), run(a.layers[0], b.layers[1], x)
+    assert b.layers[1].weight.aimdo_key is not before
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a compiler")
 def test_the_compilers_cache_serves_another_model_without_a_warning(host, recwarn, caplog):
     x, counters = torch.randn(2, D), torch._dynamo.utils.counters["aot_autograd"]
     for _ in range(2):

@@ -27,8 +27,8 @@ def rig(tmp_path):
 class Captured:
     """A graph whose kernels each compare a weight with the reference's."""
 
-    def __init__(self, rig, source="RAM", layers=LAYERS, room=LAYERS, steps=2):
-        self.rig, self.found = rig, []
+    def __init__(self, rig, source="RAM", layers=LAYERS, room=LAYERS, steps=2, in_call=False):
+        self.rig, self.found, self.in_call = rig, [], in_call
         rig.pager.budget = room * LAYER
         self.model, self.reference = rig.model(layers, source)
         for _ in range(steps):
@@ -41,9 +41,13 @@ class Captured:
         def compare(address):
             queue(driver, lambda: self.found.append(driver.read(address, LAYER)))
 
+        if self.in_call:
+            self.model.forward.model.begin(0)
         with capturing(driver, self.rig.patch) as self.graph:
             for layer in self.model.layers:
                 access.run([layer.weight.aimdo_use], lambda at: compare(at[0]))
+        if self.in_call:
+            self.model.forward.model.end(0, completed=False)
 
     def is_right(self, meanwhile=lambda: None):
         self.found.clear()
@@ -172,9 +176,9 @@ def test_the_compiler_is_made_to_capture_again_only_when_it_must(rig):
         assert captured.is_right() and key() in seen
 
 
-def by_the_compiler(rig, **how):
+def by_the_compiler(rig, in_call=True, **how):
     rig.patch.setattr(capture, "is_called_from", lambda module: True)
-    return Captured(rig, **how)
+    return Captured(rig, in_call=in_call, **how)
 
 
 def renewed(captured):
@@ -196,6 +200,22 @@ def test_a_compiled_graph_uploads_what_does_not_fit_and_is_right_after(rig, sour
     CHANGES[change](rig, captured)
     renewed(captured)
     assert captured.is_right()
+
+
+def test_a_graph_that_begins_its_models_call_survives_the_end_of_a_loan(rig):
+    captured = by_the_compiler(rig, source="mapped file", room=10, in_call=False)
+    state = captured.model.state_dict()
+    rig.launch_layers(captured.model, captured.reference, range(LAYERS))
+    captured.capture()
+    del state
+    assert captured.is_right()
+
+
+def test_a_replay_whose_uploads_have_moved_says_so(rig):
+    captured = by_the_compiler(rig, room=10)
+    aimdo.init("cpu", host_budget=LAYER), aimdo.init("cpu", host_budget=None)
+    with pytest.raises(RuntimeError, match="a weight has moved in RAM since it was captured"):
+        captured.is_right()
 
 
 def test_more_room_or_less_page_locked_ram_gets_uploads_captured_again_a_few_times(rig):
