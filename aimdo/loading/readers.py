@@ -49,12 +49,13 @@ class Readers:
     def state_dict(self, path: Location | dict[str, Any], *_: object, **__: object) -> dict[str, Any]:
         if isinstance(path, dict):
             return path
-        if Path(path).suffix == ".gguf":
-            return self._gguf(Path(path))
-        if Path(path).suffix == ".safetensors":
+        path = Path(path)
+        if path.suffix == ".safetensors":
             file = self.safe_open(path)
-            return {key: file.get_tensor(key) for key in file.offset_keys()}
-        return self._pickle(Path(path))
+            return _StateDict(file.get_tensors(), file.metadata() or {})
+        if path.suffix == ".gguf":
+            return _StateDict(self._gguf(path), dict(list(self.checkpoints[path].metadata)))
+        return _StateDict(self._pickle(path), {})
 
     def single_file(self, path: Location, *_: object, **__: object) -> dict[str, Any]:
         """Return a single file for diffusers, with the scales applied that it would drop."""
@@ -161,6 +162,16 @@ def _index_of(shard: Path) -> Path | None:
     return None
 
 
+class _StateDict(dict[str, Any]):
+    """diffusers finds a file's metadata on its state dict, from version 0.44 on."""
+
+    def __init__(self, tensors: dict[str, Any], metadata: dict[str, Any]) -> None:
+        super().__init__(tensors)
+        vars(self).update(
+            getattr(tensors, "__dict__", {}), metadata=metadata
+        )  # torch has its own on a pickled one
+
+
 class _Safetensors:
     """What `safetensors.safe_open` returns. Questions about the header go to that library."""
 
@@ -189,6 +200,9 @@ class _Safetensors:
             return self._readers.tensor(stored, as_mapped=True)
         with safetensors.safe_open(self._path, framework="pt") as file:  # a dtype that aimdo does not know
             return file.get_tensor(key)
+
+    def get_tensors(self) -> dict[str, Any]:
+        return {key: self.get_tensor(key) for key in self._header.offset_keys()}
 
     def get_slice(self, key: str) -> "_Slice":
         return _Slice(self, key, self._header.get_slice(key))

@@ -176,7 +176,7 @@ class Layer:
             give_in_backward(node, tensors + observation.living_views())
         _note_reuse(observation, output)
         if may_plan:
-            self._direct = None if keeps_address else _plan(layer, observation, self._dropper())
+            self._direct = None if keeps_address else _plan(layer, self.replaced, observation, self._dropper())
             self._setbacks += self._direct is None
         return output
 
@@ -209,7 +209,9 @@ def _is_a_small_part(weights: Collection[TensorWeight]) -> bool:
     return table is not None and sum(weight.stop for weight in weights) <= _SMALL_PART * table.allocated
 
 
-def _plan(layer: nn.Module, observation: Observation, on_change: Callable[[object], None]) -> DirectCall | None:
+def _plan(
+    layer: nn.Module, replaced: object, observation: Observation, on_change: Callable[[object], None]
+) -> DirectCall | None:
     """Return how to run a layer on device tensors, if the observed call shows that to be safe and of use."""
     used = observation.widest
     if not used or observation.has_edits or observation.has_grad or len({weight.model for weight in used}) > 1:
@@ -225,7 +227,7 @@ def _plan(layer: nn.Module, observation: Observation, on_change: Callable[[objec
         is_simple = all(weight.region and not weight.encoding.copy for weight in weights) and not any(
             map(weights_in, within)
         )
-        is_simple = is_simple and _only_reads(layer, vars(layer)[STATE].replaced) and _is_a_small_part(weights)
+        is_simple = is_simple and _only_reads(layer, replaced) and _is_a_small_part(weights)
         is_good = (
             (is_needed or (is_simple and not observation.takes_addresses))
             and weights == used.keys()

@@ -12,7 +12,7 @@ import aimdo
 from tests.kernels.files import write_gguf
 from tests.loading.support import assert_same, configure, in_ram, llama, logits, said
 from tests.models.test_pipelines import sdxl
-from tests.support import ROOT
+from tests.support import ROOT, run_child
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -209,6 +209,33 @@ def test_a_single_file_with_comfyuis_scales(device, tmp_path, spelling):
         layers = {"double_blocks.0.img_attn.qkv": {"format": "fp3"}}
         with pytest.raises(ValueError, match=r"img_attn\.qkv\.weight' in .*1\.safetensors.* format 'fp3'"):
             load()
+
+
+@pytest.mark.skipif(
+    not (hasattr(diffusers, "ComfyQuantizationConfig") and (ROOT / "build/comfy-kitchen").exists()),
+    reason="needs diffusers 0.44, and comfy-kitchen from .ci/run",
+)
+def test_diffusers_own_layers_for_comfyuis_files_get_the_files_metadata(tmp_path):
+    state, layers = flux_state(tmp_path), {}
+    for key in [key for key in state if state[key].ndim == 2 and "mlp" in key]:
+        layer, scale = key.removesuffix(".weight"), state[key].abs().max() / 448
+        state |= {key: (state[key] / scale).to(torch.float8_e4m3fn), f"{layer}.weight_scale": scale}
+        layers[layer] = {"format": "float8_e4m3fn"}
+    save_file(state, tmp_path / "flux.safetensors", {"_quantization_metadata": json.dumps({"layers": layers})})
+    code = """
+        import sys; sys.path.insert(0, "build/comfy-kitchen")
+        import aimdo, diffusers, torch
+        from tests.loading.test_library_quantized import denoised
+
+        torch.set_grad_enabled(False)
+        kind, path = diffusers.FluxTransformer2DModel, sys.argv[1] + "/flux.safetensors"
+        keywords = {"config": sys.argv[1], "quantization_config": diffusers.ComfyQuantizationConfig()}
+        model = aimdo.from_pretrained(kind, path, device="cpu", budget="256KiB", page_size="16KiB", **keywords)
+        expected = denoised(kind.from_single_file(path, **keywords), "cpu")
+        print([torch.equal(denoised(model, "cpu"), expected) for _ in range(3)])
+    """
+    child = run_child(code, tmp_path)
+    assert child.stdout.strip() == "[True, True, True]" and "not paged" not in child.stderr, child.stderr
 
 
 @pytest.mark.parametrize("scheme", [pytest.param(x, marks=pytest.mark.gpu) for x in (nf4, int8)] + [torchao])
