@@ -54,14 +54,14 @@ class Readers:
             file = self.safe_open(path)
             return _StateDict(file.get_tensors(), file.metadata() or {})
         if path.suffix == ".gguf":
-            return _StateDict(self._gguf(path), dict(list(self.checkpoints[path].metadata)))
+            return _StateDict(self._gguf(path), dict(list(self._checkpoint(path).metadata)))
         return _StateDict(self._pickle(path), {})
 
     def single_file(self, path: Location, *_: object, **__: object) -> dict[str, Any]:
         """Return a single file for diffusers, with the scales applied that it would drop."""
         state = self.state_dict(path)
         stored = {key: each for key, each in self._stored(Path(path)).items() if key in state}
-        metadata = self.checkpoints[_index_of(Path(path)) or Path(path)].metadata
+        metadata = self._checkpoint(Path(path)).metadata
         listed = scales.comfy_descriptions(metadata, "")
         is_comfyuis = listed or any(key.endswith(_OF_COMFYUI) for key in stored)
         if self._quantization and not (is_comfyuis and self._quantization.quant_method in _DROPPING):
@@ -99,13 +99,17 @@ class Readers:
             return theirs(os.fspath(f), *args, **options, mmap=True)
         return theirs(f, *args, **options)
 
-    def _stored(self, path: Path) -> dict[str, Stored]:
-        """Return the tensors of one file. A shard is opened with all the others, which must be complete too."""
+    def _checkpoint(self, path: Path) -> Checkpoint:
+        """A shard is opened with all the others, which must be complete too."""
         source = _index_of(path) or path
         if source not in self.checkpoints:
             self.checkpoints[source] = Checkpoint(source, may_lack_keys=True)
-        checkpoint, resolved = self.checkpoints[source], path.resolve()
-        if source == path:
+        return self.checkpoints[source]
+
+    def _stored(self, path: Path) -> dict[str, Stored]:
+        """Return the tensors of one file."""
+        checkpoint, resolved = self._checkpoint(path), path.resolve()
+        if checkpoint is self.checkpoints.get(path):
             return checkpoint.tensors
         everything = (*checkpoint.tensors.values(), *checkpoint.unlisted)
         return {each.extents[0].key: each for each in everything if each.extents[0].file.path == resolved}
@@ -167,9 +171,7 @@ class _StateDict(dict[str, Any]):
 
     def __init__(self, tensors: dict[str, Any], metadata: dict[str, Any]) -> None:
         super().__init__(tensors)
-        vars(self).update(
-            getattr(tensors, "__dict__", {}), metadata=metadata
-        )  # torch has its own on a pickled one
+        vars(self).update(getattr(tensors, "__dict__", {}), metadata=metadata)  # a pickled one has torch's own
 
 
 class _Safetensors:

@@ -39,10 +39,15 @@ class Signature(NamedTuple):
 class _Keys:
     """What the keys of one model have in common."""
 
-    def __init__(self) -> None:
-        self.generation = self.checked_at = -1
-        self.can_capture = False
+    def __init__(self, generation: int) -> None:
+        self.generation, self.checked_at = generation, -1
+        self.can_capture: bool | None = None  # until it is asked
         self.owners: weakref.WeakValueDictionary[int, WeightView] = weakref.WeakValueDictionary()  # by id
+
+    def renew(self, generation: int) -> None:
+        while self.owners:
+            vars(self.owners.popitem()[1]).pop("aimdo_key", None)
+        self.generation, self.checked_at, self.can_capture = generation, -1, None
 
 
 _keys: weakref.WeakKeyDictionary[PagedModel, _Keys] = weakref.WeakKeyDictionary()
@@ -84,7 +89,7 @@ def text_of(tensor: WeightView) -> str:
 
 
 def _keys_of(model: PagedModel) -> _Keys:
-    return _keys.get(model) or _keys.setdefault(model, _Keys())
+    return _keys.get(model) or _keys.setdefault(model, _Keys(model.captures.generation))
 
 
 @never_compiled
@@ -96,28 +101,22 @@ def can_capture(tensor: WeightView) -> bool:
     keys = _keys_of(model := tensor.aimdo_use.weight.model)
     if keys.checked_at != model.device.lock.changes or keys.generation != model.captures.generation:
         _check(model, keys)
-    return keys.can_capture
+    return bool(keys.can_capture)
 
 
 def _check(model: PagedModel, keys: _Keys) -> None:
     is_capturing = bool(capture.active and capture.current(model))
-    if is_capturing and keys.generation >= 0:
+    if is_capturing and keys.can_capture is not None:
         return
     with model.streamer.lock:
         if not (model.callers or model.closed or is_capturing):  # only a part of the model is called
             model.current_table()
         model.captures.renew_if_due(model)
         for other, theirs in list(_keys.items()):  # a graph that was traced on one model may run on several
-            is_in_use = other.streamer is model.streamer and theirs.generation >= 0 and not other.closed
-            if (other is model or is_in_use) and theirs.generation != other.captures.generation:
-                _renew(other, theirs)
+            if other.streamer is model.streamer and theirs.generation != other.captures.generation:
+                theirs.renew(other.captures.generation)
+        if keys.can_capture is None:
+            others = [weight for weight in model.weights if not can_be_direct(weight)]
+            is_held = not others or (has_kernel(model.device.backend) and model.can_lock(others))
+            keys.can_capture = model.device.name != "cpu" and is_held
         keys.checked_at = model.device.lock.changes
-
-
-def _renew(model: PagedModel, keys: _Keys) -> None:
-    others = [weight for weight in model.weights if not can_be_direct(weight)]
-    is_gpu = model.device.name != "cpu"
-    keys.can_capture = is_gpu and (not others or (has_kernel(model.device.backend) and model.can_lock(others)))
-    while keys.owners and keys.generation >= 0:
-        vars(keys.owners.popitem()[1]).pop("aimdo_key", None)
-    keys.generation = model.captures.generation
