@@ -139,8 +139,8 @@ class PageTable:
 
     # Regions
 
-    def alloc(self, nbytes: int, name: str) -> RegionState:
-        offset = round_up(self.allocated, ALIGNMENT)
+    def alloc(self, nbytes: int, name: str, alignment: int = ALIGNMENT) -> RegionState:
+        offset = round_up(self.allocated, alignment)
         if offset + nbytes > self.size:
             raise ValueError(
                 f"cannot allocate {format_size(nbytes)} past the end of VBAR {self.name!r}: "

@@ -31,6 +31,7 @@ class Layout:
         """Reserve addresses for `order`, whose weights must then be added. Spare room is for later ones.
 
         A layout that `is_fine` has pages of at most half its median region, so that experts come and go singly.
+        Its stacks begin on a page, or each resident expert would hold one more.
         """
         self.is_fine = is_fine
         self.needed = 0  # the end of the last page with a weight on it that is no table
@@ -62,7 +63,8 @@ class Layout:
     def add(self, weight: Weight) -> None:
         with self._device.lock.changing():
             self.table.check_open()
-            region = self.table.alloc(self._footprint(weight), weight.name)
+            alignment = self.table.page_size if self.is_fine and weight.slices else ALIGNMENT
+            region = self.table.alloc(self._footprint(weight), weight.name, alignment)
             self.needed = self.needed if weight.is_table else region.pages.stop * self.table.page_size
             region.streams = set()  # the streamer reports them
         self._spans[weight.identity] = range(region.offset, region.offset + region.nbytes)
@@ -101,6 +103,7 @@ class Layout:
     def _open_table(self, name: str, order: Sequence[Weight], with_spare_room: bool) -> PageTable:
         size = sum(round_up(self._footprint(weight), ALIGNMENT) for weight in order) or ALIGNMENT
         page_size = self._page_size(min(size // _FEWEST_PAGES, _usual_size(order) if self.is_fine else size))
+        size += page_size * sum(self.is_fine and bool(weight.slices) for weight in order)
         return self._device.open_table(size * (_SPARE_ROOM if with_spare_room else 1), name, page_size)
 
     def _footprint(self, weight: Weight) -> int:

@@ -211,8 +211,10 @@ def test_few_experts_are_exchanged_while_the_device_keeps_up_with_the_host(tmp_p
 
 
 @with_a_kernel
-def test_the_weights_that_every_step_needs_lie_before_the_experts(pager):
-    model = torch.nn.ModuleDict({f"{n}": Mixture("index") if n % 2 else torch.nn.Linear(D, D) for n in range(6)})
+def test_the_weights_that_every_step_needs_lie_before_the_experts_which_begin_on_a_page(pager):
+    model = torch.nn.ModuleDict(
+        {f"{n}": Mixture("index") if n % 2 else torch.nn.Linear(D, D - 1) for n in range(6)}
+    )
     model.forward = lambda x: [layer(x, [1, 2]) if int(n) % 2 else layer(x) for n, layer in model.items()]
     aimdo.offload(model, device=pager.device)
     keep_resident(pager, 0.5)
@@ -220,6 +222,8 @@ def test_the_weights_that_every_step_needs_lie_before_the_experts(pager):
         model(torch.randn(3, D, device=pager.device))
     are_experts = ["stack" in region.name for region in model.forward.model.table.regions]
     assert are_experts == sorted(are_experts) and are_experts.count(False) == 3
+    table = model.forward.model.table
+    assert not any(region.offset % table.page_size for region in table.regions if region.name.endswith("[0]"))
 
 
 def with_room_for_three(rig, reference, policy):
