@@ -139,6 +139,7 @@ class Ring:
         while self._slots:
             event = self._slots.popleft().event
             self._backend.wait(stream, event)
+            self._backend.wait(self.stream, event)  # the next copy may go where the loan does not reach
             self._events.give_back(event)
         slot = Slot(None, round_up(self._end, self._memory.size), self._memory.address, self._events.take())
         self._slots.append(slot)

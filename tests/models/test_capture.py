@@ -107,6 +107,20 @@ def small_language_model(kind, layers=2):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
+@pytest.mark.parametrize("share", [0, 0.3])
+def test_a_mixture_has_its_logits_when_the_device_is_far_behind_the_host(cuda, share):
+    model, reference = offloaded(cuda, small_language_model("mixture", layers=4), share=share)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda *_: torch.cuda._sleep(5_000_000))
+    options = {"min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    for _ in range(4):
+        prompt = torch.randint(4096, (1, 20), device="cuda")
+        ours, plain = (torch.stack(each.generate(prompt, **options).logits) for each in (model, reference))
+        assert torch.equal(ours, plain)
+
+
 @pytest.mark.parametrize("kind", ["dense", "tied", "mixture"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generate_has_the_logits_of_the_plain_model(cuda, allocator, kind, cache):

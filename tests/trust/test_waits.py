@@ -169,6 +169,16 @@ def the_ring_is_lent_under_a_copy_ahead(rig):
     rig.launch_layers(model, reference, range(4), OTHER_LATE)
 
 
+@needs("ring.Ring.lend: wait 2")
+def an_upload_follows_a_loan_of_a_part_of_the_ring_under_late_kernels(rig):
+    rig.driver.new_streams_are_late = False
+    model, reference = rig.model(4, resident=0)
+    rig.launch_layers(model, reference, range(4))
+    ring = model.forward.model.streamer.ring
+    ring.lend(object(), PAGE, LATE), ring.take_back(LATE)
+    rig.launch_layers(model, reference, [3])
+
+
 @needs("addresses.AddressRange.release: synchronize")
 def a_buffer_is_closed_under_a_kernel(rig):
     with rig.pager.buffer(PAGE) as buffer:
