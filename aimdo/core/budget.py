@@ -104,7 +104,11 @@ class Budget:
     @property
     def slack(self) -> int:
         """Bytes to free beyond what torch asks for. After a prompt, each token makes it ask for a little more."""
-        return min(_MOST_SLACK, self.weights.nbytes // 64) if self.step < self._recurring.until else 0
+        return min(_MOST_SLACK, self.weights.nbytes // 64) if self._keeps_cache else 0
+
+    @property
+    def _keeps_cache(self) -> bool:
+        return self.step < self._recurring.until
 
     @property
     def _in_step(self) -> bool:
@@ -200,7 +204,7 @@ class Budget:
 
     def trim_unless_looping(self) -> None:
         """Trim, unless an earlier step just did: then torch needs its whole cache, and weights must go."""
-        is_looping = self.step < self._recurring.until or 0 < self.step - self._trimmed_in <= RECENT_STEPS
+        is_looping = self._keeps_cache or 0 < self.step - self._trimmed_in <= RECENT_STEPS
         if not (self._in_step and is_looping):
             self.trim()
 
@@ -219,11 +223,11 @@ class Budget:
             self._recurring = self._recurring._replace(held=self._held_in_step)
         elif self._recurring.owner and all(each is not self._recurring.owner for each, _ in self._held_in_steps):
             self._recurring = _Recurring()  # other models have taken over
-        recurring = self._recurring.held if self.step < self._recurring.until else 0
+        recurring = self._recurring.held if self._keeps_cache else 0
         self._expected = max(recurring, *(held for _, held in self._held_in_steps))
         self._owner, self._held_in_step = owner, 0
         self.step += 1
-        if not weights_want_room or (self.step < self._recurring.until and self.step % _STEPS_PER_READING):
+        if not weights_want_room or (self._keeps_cache and self.step % _STEPS_PER_READING):
             return
         self.measure()
         before = self._at_last_step or self.torch
@@ -233,7 +237,7 @@ class Budget:
             self._traffic_of_growth = max(self._traffic_of_growth, traffic)
         decline = self._traffic_of_growth - max(self._traffic_in_steps)
         is_first = self._at_last_step is None  # then no step has made the cache
-        is_spare = self.torch.idle > _WORTH_A_TRIM and self.step >= self._recurring.until
+        is_spare = self.torch.idle > _WORTH_A_TRIM and not self._keeps_cache
         if is_spare and (is_first or decline > self.torch.idle // 4):
             self.trim()
             self._held_in_steps.clear()  # `_expected` stands for one more step, which shows the true need
