@@ -102,7 +102,7 @@ def main():
     ]
     figures, (_, last) = {"medians": rows, "checksums": checksums}, results[-1]
     versions = {"ComfyUI": last["comfyui"]}
-    command = "comfyui.py FOLDER" + " --no-checksums" * options.no_checksums
+    command = f"comfyui.py FOLDER --rounds {options.rounds}" + " --no-checksums" * options.no_checksums
     result_files.save(options.out, "comfyui", command, figures, gpu=last["gpu"], versions=versions)
 
 

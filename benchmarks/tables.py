@@ -61,8 +61,7 @@ def caption(name, root):
     """Say where a file's figures come from. `root` leads from the page to the repository's root."""
     content = load(name)
     machine = content["machine"]
-    how = "transcribed from printed output" if content["source"] == "transcribed" else ""
-    parts = [machine["gpu"] or machine["cpu"], machine["link"] and f"link {machine['link']}", how]
+    parts = [machine["gpu"] or machine["cpu"], machine["link"] and f"link {machine['link']}"]
     link = f"[{name}.json]({root}benchmarks/results/{name}.json)"
     return f"\n*{', '.join(filter(None, [link, *parts]))}.*\n"
 
