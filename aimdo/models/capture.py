@@ -64,7 +64,7 @@ class Graph:
 
     def _base(self, weight: TensorWeight) -> tuple[int, Tensor | None]:
         """Return where the weight's region begins for the next operation, and the copy there, if it is one."""
-        capture, whole = self.of(weight.model), Use(weight, 0, weight.stop)
+        capture = self.of(weight.model)
         if weight in capture.direct or can_be_direct(weight):
             capture.add_direct(weight)
             return weight.base(), None
@@ -75,20 +75,21 @@ class Graph:
                 "NVIDIA GPU with NVRTC, and room in `host_budget`. Raise `budget` or `host_budget`, or call it "
                 "outside the capture."
             )
-        device, is_upload = weight.model.device, weight.model.captures.can_upload(capture, weight)
+        return self._copy(capture, weight)
+
+    def _copy(self, capture: Capture, weight: TensorWeight) -> tuple[int, Tensor]:
+        """Have the graph upload or gather a weight. Return the base of the copy, and its memory."""
+        model, whole, nbytes = weight.model, Use(weight, 0, weight.stop), weight.encoding.stored_bytes
+        is_upload = model.captures.can_upload(capture, weight)
         if is_upload and not self._lane:
-            self._lane = Lane(device.backend)
-        shared = self._lane.take(whole.copy_bytes()) if self._lane else None
-        memory = (
-            torch.empty(whole.copy_bytes(), dtype=torch.uint8, device=device.name) if shared is None else shared
-        )
-        base, parts, nbytes = (
-            whole.base_of_copy(memory.data_ptr()),
-            len(weight.places),
-            weight.encoding.stored_bytes,
-        )
+            self._lane = Lane(model.device.backend)
+        memory = self._lane.take(whole.copy_bytes()) if self._lane else None
+        if memory is None:  # an upload needs the lane's buffer
+            is_upload = False
+            memory = torch.empty(whole.copy_bytes(), dtype=torch.uint8, device=model.device.name)
+        base, parts = whole.base_of_copy(memory.data_ptr()), len(weight.places)
         target = weight.encoding.stored_at(base, 0, weight.stop)
-        if self._lane and is_upload and shared is not None:
+        if self._lane and is_upload:
             capture.add_upload(weight)
             self._lane.upload(target, weight.stored_copy().address, nbytes)
         else:

@@ -6,7 +6,9 @@ weights, dynamo is shown only their keys, which it checks in C++. This is for in
 """
 
 import dis
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -73,12 +75,12 @@ class WithKeys:
         return getattr(self.aimdo_layer, name) if tensor is None else tensor
 
 
-def takes_any_self(kind: type[nn.Module]) -> bool:
-    """Return whether a class's `forward` works on a `WithKeys`, which can only be read, and is no module."""
-    code = inspect.unwrap(kind.forward).__code__
-    return "__class__" not in code.co_freevars and all(
-        x.opname != "STORE_ATTR" for x in dis.get_instructions(code)
-    )
+@functools.cache
+def takes_any_self(forward: Callable[..., Any]) -> bool:
+    """Return whether a `forward` works on a `WithKeys`, which can only be read, and is no module."""
+    code = inspect.unwrap(forward).__code__
+    has_stores = any(each.opname == "STORE_ATTR" for each in dis.get_instructions(code))
+    return not has_stores and "__class__" not in code.co_freevars
 
 
 def uses_whole_weights(layer: Any) -> bool:

@@ -273,7 +273,7 @@ def _forward_like(function: Callable[..., Any]) -> Callable[..., Any]:
 def wrap(layer: nn.Module, replaced: Callable[..., Any] | None) -> Callable[..., Any]:
     """Return the `forward` for a layer, as a bound method: `deepcopy` rebinds it, and dynamo sees one function."""
     has_kinds = any(kind_of(slot.tensor) for slot in _reached(layer))
-    takes_keys = _only_reads(layer, replaced) and not has_kinds and key_inputs.takes_any_self(type(layer))
+    takes_keys = _only_reads(layer, replaced) and not has_kinds and key_inputs.takes_any_self(type(layer).forward)
     vars(layer)[STATE] = Layer(replaced, has_kinds, takes_keys)
     return MethodType(_forward_like(type(layer).forward), layer)
 

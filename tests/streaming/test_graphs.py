@@ -150,8 +150,7 @@ def test_what_cannot_be_captured_is_refused(rig):
 
 
 def test_the_compiler_is_made_to_capture_again_only_when_it_must(rig):
-    rig.patch.setattr(capture, "is_called_from", lambda module: True)
-    captured = Captured(rig)
+    captured = by_the_compiler(rig, in_call=False)
     weight, paged = captured.model.layers[0].weight, captured.model.forward.model
 
     kept = []
