@@ -22,6 +22,8 @@ class Attachment(Protocol):
     kind: str
     obstacle: str
     """Why torch's allocations do not reach the pager, if they do not."""
+    place: str
+    """Where they are heard, if they are."""
 
     def serve(self, index: int, device: Device) -> None:
         """From now on, make room with `device` for what torch allocates on GPU `index`."""
@@ -58,7 +60,7 @@ def attach(kind: str | None, index: int, device: Device) -> None:
     """Have `device` make room on GPU `index`. Attach now if need be. Call `check` first."""
     global _attachment
     if _attachment is None or kind not in (None, _attachment.kind):
-        _attachment = _new(kind, device)
+        _attachment = _new(kind, index, device)
     _attachment.serve(index, device)
 
 
@@ -67,15 +69,24 @@ def obstacle() -> str:
     return _attachment.obstacle if _attachment else "nothing is attached"
 
 
-def _new(kind: str | None, device: Device) -> Attachment:
+def place() -> str:
+    return _attachment.place if _attachment else ""
+
+
+def _new(kind: str | None, index: int, device: Device) -> Attachment:
     from aimdo.allocator import trampoline
     from aimdo.allocator.native import Native, Unattached
     from aimdo.allocator.pluggable import Pluggable
 
     if kind != "pluggable":
-        return Unattached() if kind == "off" else Native()
-    if device.has_virtual_memory and trampoline.can_throw():
-        return Pluggable()
-    lack = "cannot raise torch.OutOfMemoryError here" if device.has_virtual_memory else "needs virtual memory"
+        return Unattached() if kind == "off" else Native(index)
+    if not device.has_virtual_memory:
+        lack = "needs virtual memory"
+    elif not trampoline.can_throw():
+        lack = "cannot raise torch.OutOfMemoryError here"
+    elif lack := (pluggable := Pluggable(index)).obstacle:
+        lack = f"was plugged in, but {lack}"
+    else:
+        return pluggable
     log.warning("allocator='pluggable' %s, so 'native' takes its place.", lack)
-    return Native(kind)
+    return Native(index, kind)

@@ -1,8 +1,10 @@
-"""Find what a loaded library imports, and make it call something else."""
+"""Find what a loaded library calls, and make it call something else."""
 
 import ctypes
+from collections.abc import Collection
 
 from aimdo.backends import platforms
+from aimdo.backends.platforms.base import bytes_at
 from aimdo.errors import DriverError
 
 
@@ -25,3 +27,13 @@ def redirect(path: str, symbol: str, target: int) -> None:
         raise DriverError(f"{path} has no import slot for {symbol}")
     for slot in slots:
         platforms.current().write_pointer(slot, target)
+
+
+def pointers(path: str, values: Collection[int]) -> list[int]:
+    """Return the addresses of the variables of the loaded library at `path` that hold one of `values`."""
+    found = []
+    for address, nbytes in platforms.current().data_of(path):
+        skew = min(-address % 8, nbytes)
+        words = bytes_at(address + skew, (nbytes - skew) // 8 * 8).cast("Q")
+        found += [address + skew + 8 * index for index, word in enumerate(words) if word in values]
+    return found

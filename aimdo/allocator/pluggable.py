@@ -12,6 +12,7 @@ import torch
 from aimdo.allocator import cxx, imports, options, trampoline
 from aimdo.allocator.heap import Heap
 from aimdo.allocator.memory_stats import MemoryStats
+from aimdo.allocator.self_check import allocate_once
 from aimdo.backends import platforms
 from aimdo.backends.choice import gpu_backend
 from aimdo.backends.runtime import Runtime, library_name, malloc_name
@@ -40,9 +41,9 @@ def refuse_graph_trees() -> None:
 
 class Pluggable:
     kind = "pluggable"
-    obstacle = ""
+    obstacle, place = "", "aimdo's own heap"
 
-    def __init__(self) -> None:
+    def __init__(self, index: int) -> None:
         options.drop_any_backend(os.environ)
         frees = trampoline.Recorder()
         self._heap = heap = Heap(gpu_backend, frees, on_error=lambda error: trampoline.throwing(str(error)))
@@ -60,6 +61,9 @@ class Pluggable:
         ):
             getattr(allocator, setter)(trampoline.Gate(callback, signature).address)
         torch._C._cuda_changeCurrentAllocator(allocator)
+        if allocate_once(index) and not heap.account(index).usage().traffic:
+            self.obstacle = "heard no allocation"
+            return
         _patch_torch(MemoryStats(heap).replacements())
         refuse_graph_trees()
         self._replace_cache_info()

@@ -36,6 +36,10 @@ def load_driver() -> Any:
     return driver
 
 
+def driver_library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if platforms.system() == "win32" else "libcuda.so.1")
+
+
 class CudaBackend(gpu.GpuBackend):
     locks_files = True
     _unusable = 0, 0.0  # that many of the bytes that are reported as free, until that time
@@ -86,7 +90,7 @@ class CudaBackend(gpu.GpuBackend):
     @cached_property
     def _library(self) -> Any:
         """The driver's own library, for the calls that the binding gets wrong."""
-        return ctypes.CDLL("nvcuda.dll" if platforms.system() == "win32" else "libcuda.so.1")
+        return driver_library()
 
     def driver(self) -> str:
         paths = ", ".join(platforms.current().loaded_libraries(_LIBRARY))

@@ -165,7 +165,7 @@ def _attachment(pager: aimdo.Pager, index: int) -> Finding:
     if not evicted:
         remedy = "Unset PYTORCH_ALLOC_CONF, or pass allocator='off' and a `headroom` that covers the activations."
         return Finding("allocator", PROBLEM, "it is attached, but an allocation evicted nothing", remedy)
-    return Finding("allocator", OK, "native: an allocation by torch evicted weights")
+    return Finding("allocator", OK, f"native, at {allocator.place()}: an allocation by torch evicted weights")
 
 
 def _kernels(backend: Backend) -> Finding:

@@ -10,7 +10,7 @@ from tests.support import PAGE, paged, touch
 
 
 class Runtime:
-    malloc_address = None
+    malloc_address, passes_exceptions = None, True
 
     def __init__(self, driver):
         self.driver, self.device, self.sizes, self.interrupts = driver, 0, [], 0

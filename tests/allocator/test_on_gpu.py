@@ -1,6 +1,8 @@
 """Both attachments under real torch. `--allocator` chooses one, and the last test runs the other."""
 
 import gc
+import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -274,6 +276,64 @@ THREADS = """
 def test_threads_memory_history_a_backward_pass_collections_and_ctrl_c_under_pressure(allocator):
     child = run_child(THREADS, allocator, timeout=60, PYTHONWARNINGS="ignore")
     assert_clean(child)
+
+
+WITHOUT_IMPORT_SLOTS = """
+    from aimdo.backends import platforms
+    platforms.current().import_slots = lambda path, symbol: []
+"""
+
+UNDER_THE_RUNTIME = """
+    assert aimdo.allocator.place().startswith("cuMemAlloc in libcudart")
+    import pytest
+    for nbytes in 1 << 30, 1 << 40:  # past the budget, and past the card
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        doubled = x.detach() * 2
+    graph.replay(), backward(0)
+    assert torch.equal(doubled, x * 2)
+"""
+
+
+def test_the_same_with_the_hook_under_the_runtime_as_on_windows(allocator):
+    if allocator != "native":
+        pytest.skip("runs under the other allocator")
+    code = WITHOUT_IMPORT_SLOTS + THREADS + UNDER_THE_RUNTIME
+    assert_clean(run_child(code, allocator, timeout=90, PYTHONWARNINGS="ignore"))
+
+
+STATIC_RUNTIME = """
+    import ctypes, sys, threading, torch, aimdo
+    from aimdo.allocator import cxx, native
+    from tests.support import *
+    library, usual = ctypes.CDLL(sys.argv[1]), cxx.torch_library
+    cxx.torch_library = lambda name: sys.argv[1] if name == "libc10_cuda.so" else usual(name)
+    native.allocate_once = lambda index: library.borrow(1)
+    pager = aimdo.init("cuda", budget=256 * MiB, page_size=PAGE)
+    vbar, regions = paged(pager, 256 * MiB // PAGE)
+    touch(*regions)
+    print(aimdo.allocator.place(), library.borrow(64 * MiB), vbar.resident_bytes // MiB, library.borrow(512 * MiB))
+    failures = []
+    borrow = lambda: failures.extend(filter(None, map(library.borrow, [32 * MiB] * 200)))
+    threads = [threading.Thread(target=borrow) for _ in range(4)]
+    [thread.start() for thread in threads]
+    while any(thread.is_alive() for thread in threads):
+        vbar.prioritize(), touch(*regions)
+    print(failures)
+"""
+
+
+def test_a_library_with_a_static_runtime_is_heard_from_several_threads(allocator, tmp_path):
+    if allocator != "native" or not shutil.which("nvcc"):
+        pytest.skip("needs nvcc, and runs under the native allocator")
+    source, library = tmp_path / "static.cu", tmp_path / "libstatic.so"
+    source.write_text(
+        'extern "C" int borrow(int n) { void *p; int e = cudaMalloc(&p, n); return e ? e : cudaFree(p); }'
+    )
+    subprocess.run(["nvcc", "-cudart=static", "-shared", "-Xcompiler=-fPIC", "-o", library, source], check=True)
+    assert_clean(run_child(STATIC_RUNTIME, library, timeout=90), "cuMemAlloc in libstatic.so 0 192 2\n[]")
 
 
 SETTINGS = """

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from aimdo.backends.platforms.binaries import elf_slots, pe_slots
+from aimdo.backends.platforms.binaries import elf_slots, pe_data, pe_slots
 from aimdo.errors import DriverError
 
 pefile = pytest.importorskip("pefile")
@@ -60,6 +60,13 @@ def test_a_pe_import_is_found_with_its_dll_and_only_by_its_whole_name(binary):
         b"GetCurrentThreadId",
     )
     assert pe_slots(path, "GetCurrentThreadI") == pe_slots(path, "GetCurrentThreadIdx") == {}
+
+
+def test_the_data_of_a_pe_file_includes_its_zeros_and_leaves_out_its_code():
+    path = shipped(*LAUNCHER)
+    (data,) = [each for each in pefile.PE(path).sections if each.Name.startswith(b".data")]
+    ((offset, nbytes),) = pe_data(path)
+    assert offset == data.VirtualAddress and nbytes > data.SizeOfRawData
 
 
 def test_an_elf_library_needs_no_section_headers(written):

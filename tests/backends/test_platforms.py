@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import aimdo
+from aimdo.allocator import imports
 from aimdo.backends import platforms
 from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms import binaries, glibc_aio, posix, windows
@@ -235,6 +236,14 @@ def test_windows_writes_an_import_slot_and_leaves_it_read_only(kernel32, monkeyp
     (slot,) = platforms.current().import_slots(str(path), "malloc")
     platforms.current().write_pointer(slot, 42)
     assert (shown(library)[16], platforms.current().protection(slot)) == (42, 2)
+
+
+def test_windows_finds_a_pointer_by_its_value_within_the_data(kernel32, monkeypatch, path):
+    monkeypatch.setattr(binaries, "pe_data", lambda path: [(4, 33), (64, 0)])
+    library = Mapping(4096)
+    kernel32.modules[str(path)] = library.address
+    (ctypes.c_uint64 * 5).from_address(library.address)[:] = [42, 42, 7, 43, 42]
+    assert imports.pointers(str(path), {42, 43}) == [library.address + 8, library.address + 24]
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="it has to become another user")

@@ -238,6 +238,10 @@ class Platform(ABC):
         """Return the addresses of the pointers through which the loaded library at `path` calls `symbol`."""
         raise NotImplementedError
 
+    def data_of(self, path: str) -> list[tuple[int, int]]:
+        """Return the address and size of each range in which the loaded library at `path` has its variables."""
+        raise NotImplementedError
+
     def provider(self, path: str, symbol: str) -> ctypes.CDLL | None:
         """Return a library in which to look up `symbol`, as the loaded library at `path` would resolve it."""
         raise NotImplementedError

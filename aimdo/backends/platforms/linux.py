@@ -99,11 +99,12 @@ class Linux(Posix):
         return [(int(start, 16), int(stop, 16)) for start, stop, _, path in _mappings() if path]
 
     def import_slots(self, path: str, symbol: str) -> list[int]:
-        offsets, handle = binaries.elf_slots(path, symbol), ctypes.c_void_p(_open_loaded(path)._handle)
-        link_map = ctypes.POINTER(ctypes.c_uint64)()  # its first field is the load address
-        if ctypes.CDLL("libdl.so.2").dlinfo(handle, _RTLD_DI_LINKMAP, ctypes.byref(link_map)):
-            raise DriverError(f"dlinfo failed for {path}")
-        return [link_map[0] + offset for offset in offsets]
+        offsets, start = binaries.elf_slots(path, symbol), _load_address(path)
+        return [start + offset for offset in offsets]
+
+    def data_of(self, path: str) -> list[tuple[int, int]]:
+        ranges, start = binaries.elf_data(path), _load_address(path)
+        return [(start + offset, nbytes) for offset, nbytes in ranges]
 
     def provider(self, path: str, symbol: str) -> ctypes.CDLL | None:
         """A library's own handle will do, because it also searches the libraries that it was linked to."""
@@ -144,6 +145,13 @@ def _mappings() -> list[tuple[bytes, bytes, bytes, bytes]]:
     """List each mapping's start, stop, permissions and path. psutil reads `smaps`, which walks every page."""
     with open("/proc/self/maps", "rb") as maps:
         return _MAPPING.findall(maps.read())
+
+
+def _load_address(path: str) -> int:
+    handle, link_map = ctypes.c_void_p(_open_loaded(path)._handle), ctypes.POINTER(ctypes.c_uint64)()
+    if ctypes.CDLL("libdl.so.2").dlinfo(handle, _RTLD_DI_LINKMAP, ctypes.byref(link_map)):
+        raise DriverError(f"dlinfo failed for {path}")
+    return int(link_map[0])  # its first field
 
 
 def _open_loaded(path: str) -> ctypes.CDLL:

@@ -181,6 +181,10 @@ class Windows(Platform):
         offsets, start = binaries.pe_slots(path, symbol), self._load_address(path)
         return [start + offset for offset in offsets]
 
+    def data_of(self, path: str) -> list[tuple[int, int]]:
+        ranges, start = binaries.pe_data(path), self._load_address(path)
+        return [(start + offset, nbytes) for offset, nbytes in ranges]
+
     def provider(self, path: str, symbol: str) -> ctypes.CDLL | None:
         """A bare name finds the copy that is loaded. A delay-loaded DLL is searched for as at its first call."""
         dll = next(iter(binaries.pe_slots(path, symbol).values()), None)

@@ -92,7 +92,7 @@ def pretend(patch=setattr):
     c10.allocate.restype, c10.allocate.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
     sizes = {}
 
-    def allocate(nbytes, device=0):
+    def allocate(nbytes, device=0, stream=0):
         before = StandIn().current_device
         c10.hipSetDevice(device)
         address = c10.allocate(nbytes)

@@ -243,13 +243,19 @@ def test_two_devices_have_their_own_books_and_torchs_allocations_evict_on_theirs
 def test_the_pluggable_allocator_maps_through_hip(rocm):
     code = """
     from unittest.mock import Mock
-    torch._C._cuda_customAllocator, torch._C._cuda_changeCurrentAllocator = Mock(), Mock()
-    pager = aimdo.init(1, allocator="pluggable")
-    vbar, addresses = fill(pager), torch._C._cuda_customAllocator.call_args.args
-    allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)(addresses[0])
-    ctypes.memset(address := allocate(512 * MiB, 1, 0), 1, 512 * MiB)
+
+    def plug_in(allocator):
+        allocate, free = torch._C._cuda_customAllocator.call_args.args
+        pointer, cuda = ctypes.c_void_p, torch.cuda
+        cuda.caching_allocator_alloc = ctypes.CFUNCTYPE(pointer, ctypes.c_size_t, ctypes.c_int, pointer)(allocate)
+        cuda.caching_allocator_delete = ctypes.CFUNCTYPE(None, pointer)(free)
+        cuda.empty_cache = ctypes.CFUNCTYPE(None)(allocator.set_reset_fn.call_args.args[0])
+
+    torch._C._cuda_customAllocator, torch._C._cuda_changeCurrentAllocator = Mock(), plug_in
+    vbar = fill(pager := aimdo.init(1, allocator="pluggable"))
+    ctypes.memset(address := torch.cuda.caching_allocator_alloc(512 * MiB, 1, 0), 1, 512 * MiB)
     print(vbar.resident_bytes // MiB, pager.stats().torch_bytes // MiB)
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(addresses[1])(address)
+    torch.cuda.caching_allocator_delete(address)
     pager._device.budget.tenant.trim()
     print(pager.stats().torch_bytes, rocm.state.breaches)
     """
@@ -260,6 +266,11 @@ def test_the_pluggable_allocator_maps_through_hip(rocm):
     ("obstacle", "said", "resident"),
     [
         ("trampoline.can_throw = lambda: False", "cannot raise torch.OutOfMemoryError here, so 'native'", 256),
+        (
+            "torch._C._cuda_customAllocator = torch._C._cuda_changeCurrentAllocator = Mock()",
+            "but heard no allocation, so 'native'",
+            256,
+        ),
         ("rocm.set(no_virtual_memory=1)", "needs virtual memory, so 'native'", 0),
         (
             "trampoline.platforms.platform.machine = lambda: 'riscv64'",
@@ -275,6 +286,7 @@ def test_the_pluggable_allocator_maps_through_hip(rocm):
 )
 def test_an_attachment_that_cannot_work_says_so_and_falls_back(rocm, obstacle, said, resident):
     code = f"""
+    from unittest.mock import Mock
     from aimdo.allocator import trampoline
     {obstacle}
     aimdo.init(0, allocator="pluggable")
