@@ -44,7 +44,8 @@ def _stays_whole(model: PagedModel) -> bool:
     """Return whether stacks are better kept whole. One region is quicker than many, if a GPU has room for all."""
     device = model.device
     is_gpu = device.name != "cpu" or has_kernel(device.backend)
-    return is_gpu and not (device.is_observed or model.arranger.is_fine) and model.arranger.fits()
+    policy_wants_slices = device.is_observed or device.policy.prefetches
+    return is_gpu and not (policy_wants_slices or model.arranger.is_fine) and model.arranger.fits()
 
 
 def cut_unless_all_fits(use: TensorUse) -> None:
