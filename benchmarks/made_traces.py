@@ -80,7 +80,7 @@ def routed(kind, picks, scores):
         events.append(Event("hint", hint=json.dumps(values, separators=(",", ":"))))
 
     layer = None  # whose experts are in use
-    for event in without_kernel(trace.events):
+    for event in without_kernel(trace, [], trace.events)[1]:
         is_expert = event.kind == "use" and trace.weights[event.subject].slice_bytes
         if layer is not None and not is_expert and layer + 1 < picks.size(1):
             hint(layer=layer + 1, scores=scores[step, layer].tolist())

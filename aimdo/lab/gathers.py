@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 
 from aimdo.lab.records import Event
+from aimdo.lab.trace import Trace
 from aimdo.lab.virtual import COMPUTE, COPY, VirtualBackend
 from aimdo.streaming.weight import Use, Weight
 
@@ -22,15 +23,24 @@ def share_a_launch(first: Event | None, second: Event | None) -> bool:
     return first.subject == second.subject and not (first.host_us or first.device_us or first.waits)
 
 
-def without_kernel(events: Sequence[Event]) -> list[Event]:
-    """Return the events as they are if the host waits for the routing."""
+def without_kernel(trace: Trace, warm_up: Sequence[Event], events: Sequence[Event]) -> list[list[Event]]:
+    """Return both lists as they are if the host waits for the routing, and torch holds any whole stack."""
+    stack = max((trace.weights[event.subject].nbytes for event in trace.events if event.grouped), default=0)
+    first = [Event("memory")] * bool(stack)
+    lists = ([*first, *warm_up], events) if warm_up else ([], [*first, *events])
+    return [_waiting(each, stack) for each in lists]
+
+
+def _waiting(events: Sequence[Event], stack_bytes: int) -> list[Event]:
     changed: list[Event] = []
     for before, event in zip([None, *events], events, strict=False):
         if event.gathered:
             if before and not share_a_launch(before, event):
                 changed[-1] = changed[-1]._replace(waits=True)
             host_us, device_us = event.host_us + _EXPERT_US, round(event.device_us + _copy_us(event.nbytes), 1)
-            event = event._replace(host_us=host_us, device_us=device_us, gathered=False)
+            event = event._replace(host_us=host_us, device_us=device_us, gathered=False, grouped=False)
+        elif event.kind == "memory":
+            event = event._replace(nbytes=event.nbytes + stack_bytes)
         changed.append(event)
     return changed
 

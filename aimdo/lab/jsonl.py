@@ -188,6 +188,8 @@ class _Reader:
                 raise ValueError(f"this use ends past the {weight.nbytes} bytes of {weight.name!r}")
         if event.gathered and not (kind in USES and 0 < event.nbytes == weight.slice_bytes):
             raise ValueError("only the use of one slice can be 'gathered'")
+        if event.grouped and not event.gathered:
+            raise ValueError("only a use that is 'gathered' can be 'grouped'")
         return event
 
     def _declare(self, kind: str, fields: dict[str, Any]) -> None:

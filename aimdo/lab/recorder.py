@@ -167,12 +167,13 @@ class Recorder(Journal):
     def faulted(self, region: RegionState) -> None:
         self._demand(Event("use", self.weight_numbers(region)[1], 0, region.nbytes))
 
-    def gathers(self, weight: Weight, picks: Callable[[], Iterable[int]]) -> None:
+    def gathers(self, weight: Weight, picks: Callable[[], Iterable[int]], *, grouped: bool) -> None:
         entered, (model, number) = self._watch.now(), self.weight_numbers(weight)
         if not self._trace.weights[number].slice_bytes:
             self._update_weights(weight.model, weight)
+        size = self._trace.weights[number].slice_bytes
         with self._lock:
-            self._demand(Event("use", number, 0, self._trace.weights[number].slice_bytes, gathered=True), entered)
+            self._demand(Event("use", number, 0, size, gathered=True, grouped=grouped), entered)
             position = len(self._events) - 1
         self._launches.add(position, weight, picks, Decision("stream", self.now_us(), model, number))
 

@@ -82,6 +82,8 @@ class Event(NamedTuple):
     """The keywords of `Pager.hint`, as JSON."""
     gathered: bool = False
     """A kernel picked this expert, without the host. Of one launch's uses, only the last has times."""
+    grouped: bool = False
+    """It was gathered for a grouped matmul, which needs room for the whole stack."""
 
 
 DECISIONS = (

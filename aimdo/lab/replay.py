@@ -143,6 +143,9 @@ class Replay(Journal):
 
     def _gather(self, events: list[Event]) -> None:
         uses: Any = {event.offset: self._uses[event.subject, event.offset, event.nbytes] for event in events}
+        weight, ring = uses[events[0].offset].weight, self._models.streamer.ring
+        if events[0].grouped:
+            ring.lend(weight.identity, weight.stop, COMPUTE)
         missed = gathers.launch(self._backend, list(uses.values()), self._speed)
         for use, start, lasts in missed:
             self.note_copy(use, True, start - self.start_us, lasts)
@@ -152,6 +155,8 @@ class Replay(Journal):
             self.tally.count(self._event.nbytes, is_hit=self._event.offset not in absent)
             self._compute()
             self._ready_us = max(self._backend.host, self._backend.streams[COMPUTE])
+        if events[0].grouped:
+            ring.take_back(COMPUTE)
 
     def _count_useful(self, event: Event) -> None:
         size = self._trace.weights[event.subject].slice_bytes or self._trace.weights[event.subject].nbytes

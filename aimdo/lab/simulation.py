@@ -161,7 +161,7 @@ def simulate(
     played = (warm_up(trace, may_compress=may_compress) if warm else []) + before, events
     try:
         has_kernel = gather and not (replay.device.policy.prefetches or replay.device.future)
-        replay.run(*(played if has_kernel else map(without_kernel, played)))
+        replay.run(*(played if has_kernel else without_kernel(trace, *played)))
     except NoRoom:
         protected = sum(table.limit * table.page_size for table in replay.device.ranking.open())
         raise TooSmall(

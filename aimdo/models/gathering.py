@@ -45,9 +45,8 @@ def launch(weight: TensorWeight, gather: Gather, out: Tensor) -> bool:
         return False
     counts = 0 if is_lookup else table.counts_address
     if listener := None if is_lookup else listener_of(model.device):
-        listener.gathers(
-            weight, gather._replace(indices=None if gather.indices is None else gather.indices.clone()).routes
-        )
+        kept = gather._replace(indices=None if gather.indices is None else gather.indices.clone())
+        listener.gathers(weight, kept.routes, grouped=gather.how is How.ENDS)
     launch = partial(launch_gather, weight, gather, table.address, counts, out.data_ptr())
     is_launched = model.routing.launch(weight, table, launch)
     if listener:

@@ -17,8 +17,11 @@ class ModelListener(Listener[PageTable, RegionState], Generic[Model]):
     def used(self, use: Use, as_layer: bool) -> None:
         """The program asks for a weight."""
 
-    def gathers(self, weight: Weight, picks: Callable[[], Iterable[int]]) -> None:
-        """A kernel is about to gather slices of a weight. `picks` waits for it, and gives their numbers."""
+    def gathers(self, weight: Weight, picks: Callable[[], Iterable[int]], *, grouped: bool) -> None:
+        """A kernel is about to gather slices of a weight. `picks` waits for it, and gives their numbers.
+
+        For a `grouped` matmul they go into a whole stack, which the ring lends.
+        """
 
     def did_not_gather(self) -> None:
         """It could not be launched after all."""

@@ -242,3 +242,22 @@ def test_each_launch_of_a_gather_crosses_the_link():
     trace.events[1:2] = [first, first._replace(offset=0, host_us=5.0)] * 3
     steps = aimdo.simulate(trace, "lru").decisions
     assert sum(each.kind == "stream" for each in steps) == 6
+
+
+@pytest.mark.parametrize("gather", [True, False])
+def test_a_grouped_matmul_takes_the_room_of_a_whole_stack(tmp_path, gather):
+    builder = aimdo.TraceBuilder(page_size="2MiB")
+    model = builder.model("m")
+    stacks = [builder.weight(model, f"layers.{n}.experts", "2MiB", experts=8) for n in range(2)]
+    for step in range(64):
+        with builder.step(model):
+            builder.use(stacks[0], step % 8), builder.use(stacks[1], step % 8)
+    trace, uploaded = builder.build(), []
+    for grouped in False, True:
+        trace.events = [e._replace(gathered=True, grouped=grouped) if e.kind == "use" else e for e in trace.events]
+        trace.save(tmp_path / "t")
+        results = [
+            aimdo.simulate(tmp_path / "t", "lru", size, skip=32, gather=gather) for size in ("32MiB", "64MiB")
+        ]
+        uploaded.append([bool(result.uploaded_bytes) for result in results])
+    assert uploaded == [[False, False], [True, False]]

@@ -121,6 +121,7 @@ def test_a_mixture_that_fits_again_stops_gathering(pager, launches):
         assert torch.equal(settle(model, x, [1, 7]), reference(x, [1, 7]).cpu())
         assert pager.why("stack") == "stack of Mixture is resident."
         before = len(launches or ())
+        settle(model, x, [1, 7])  # the bytes of the last gathers are counted late
         assert uploads(pager, lambda: settle(model, x, [2, 3])) == 0 and len(launches or ()) == before
 
 
