@@ -22,6 +22,7 @@ from hog import hog
 
 MiB = 1 << 20
 STEPS = 48
+_POLL_SECONDS = 2.1  # comfy-aimdo takes this long to notice another program
 CASES = "all fits", "memory is taken", "60% fits"
 
 
@@ -123,7 +124,7 @@ class Watcher:
         import torch
 
         if step == 8:
-            self.leave_free(128 * MiB)
+            self.leave_free(384 * MiB)
         elif step in (16, 32):
             self.taken = torch.full([self.patcher.model_size() // 3], 255, dtype=torch.uint8, device="cuda")
         elif step in (24, 40):
@@ -183,7 +184,12 @@ def in_child(folder, work, *flags):
     drive.after_torch(*started, out)
     sys.stdin.readline()  # its turn has come
     calls = count_graphs()
-    with hog() as leave_free, torch.inference_mode():
+    with hog() as take, torch.inference_mode():
+
+        def leave_free(nbytes):
+            take(nbytes)
+            time.sleep(_POLL_SECONDS)
+
         rows = [row for build, file in files.items() for row in measure(build, file, leave_free, calls)]
     print(json.dumps({"rows": rows, "gpu": torch.cuda.get_device_name(), "ComfyUI": comfyui_version.__version__}))
 
@@ -196,14 +202,15 @@ def main():
         drive.HERE = Path(options.folder)
         list(drive.unpack("wheels", Path(work)))  # now, or the two would race to do it
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        arguments = options.folder, work, "--disable-cuda-malloc"  # so that both have the same allocator
         children = {
-            who: subprocess.Popen([sys.executable, *runner, __file__, "child", options.folder, work], **pipes)
+            who: subprocess.Popen([sys.executable, *runner, __file__, "child", *arguments], **pipes)
             for who, runner in {"comfy-aimdo": [], "aimdo": ["-m", "aimdo", "run"]}.items()
         }
         outputs = {who: child.communicate("\n", timeout=300)[0] for who, child in children.items()}
     for who, output in outputs.items():
         if children[who].returncode:
-            sys.exit(f"the run under {who} failed")
+            sys.exit(f"the run under {who} failed. Their outputs are {outputs}")
         last = json.loads(output.splitlines()[-1])
         rows += [row | {"contender": who} for row in last["rows"]]
     machine = {"gpu": last["gpu"], "versions": {"ComfyUI": last["ComfyUI"]}}

@@ -79,6 +79,7 @@ def measure(workload, folder):
                     "workload": workload.__name__,
                     "policy": policy,
                     "share": share,
+                    "budget": pager.budget,
                     "measured_ms": ms,
                     "simulated_ms": result.step_seconds * 1e3,
                     "time_error": result.step_seconds * 1e3 / ms - 1,
