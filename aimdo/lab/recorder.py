@@ -16,12 +16,13 @@ from aimdo.lab import calibration, records
 from aimdo.lab.journal import AnyModel, AnyWeight, Journal, model_of
 from aimdo.lab.launches import Launches
 from aimdo.lab.records import USES, Decision, Event
-from aimdo.lab.stopwatch import Interval, Mark, Stopwatch, intervals
+from aimdo.lab.stopwatch import BEFORE_A_WAIT, Interval, Mark, Stopwatch, intervals
 from aimdo.lab.trace import PendingEvents, Trace
 from aimdo.lab.virtual_packer import LAUNCH_US
 from aimdo.streaming.model import PagedModel
 from aimdo.streaming.source import Packer
 from aimdo.streaming.weight import Use, Weight
+from aimdo.util.names import layer_and_expert
 
 _SHORTEST_STALL = 20e-6
 _LEAST_SCALE = 0.6  # a recording does not slow the host by more than this makes up for
@@ -99,14 +100,16 @@ class Recorder(Journal):
             self._watch.close()
         for model in list(self._model_numbers):
             self._update_weights(model)
-        times = list(intervals(self._marks, [(event.kind, event.subject) for event in self._events]))
+        expected = () if device.backend.is_ram else set(_expected_waits(self._events, trace.weights))
+        times = list(intervals(self._marks, [(event.kind, event.subject) for event in self._events], expected))
         origin, scale = self._marks[0].arrives, self._host_scale(times)
         for at, (event, mark, (host, gpu, waits, is_idle)) in enumerate(
             zip(self._events, self._marks, times, strict=False)
         ):
             host *= scale
             if is_idle and not device.backend.is_ram:  # then the kernels' time can only be estimated
-                gpu = min(gpu, host, _KERNEL_SHARE * host + (event.kind in USES) * event.nbytes / _MEMORY_RATE)
+                share = 1 - BEFORE_A_WAIT if waits else _KERNEL_SHARE
+                gpu = min(gpu, host, share * host + (event.kind in USES) * event.nbytes / _MEMORY_RATE)
             events = self._launches.uses(at, event) if event.gathered else [event]
             self.decisions += self._launches.copies(at, event.nbytes) if event.gathered else []
             trace.events += events
@@ -340,6 +343,21 @@ class Recorder(Journal):
                     )
                 _, number = self._weight_numbers.setdefault(each, (model, len(entries)))
                 entries[number : number + 1] = [entry]
+
+
+def _expected_waits(events: Sequence[Event], weights: Sequence[records.Weight]) -> Iterator[int]:
+    """Yield the positions of the ends of steps, and of the events before an expert that the host has chosen."""
+    names, latest = [layer_and_expert(weight.name) for weight in weights], None
+    for position, event in enumerate(events):
+        chosen = None
+        if event.kind == "end":
+            yield position
+        elif event.kind in USES and not event.gathered:
+            (layer, expert), size = names[event.subject], weights[event.subject].slice_bytes
+            expert = event.offset // size if size and event.nbytes <= size else expert
+            if expert is not None and (chosen := (layer, expert)) != latest:
+                yield position - 1
+        latest = chosen
 
 
 def _us(seconds: float) -> float:

@@ -6,16 +6,17 @@ the two is paging or a stall. From one mark's resumption to the next one's arriv
 
 The device reaches a timer some time after the host has queued it. That *lag* tells who waited for whom:
 
-- No lag: the device was idle, so its time is no more than the host's.
-- A lag that vanishes within one interval: the host waited for the device. Where that is the rule for a kind of
-  demand, it is taken to hold even when there was no lag to show it.
+- Little lag at the end of an interval: the device has been idle, so its time is no more than the host's.
+- A long lag that vanishes within one interval: the host waited for the device. Where that is the rule for a kind
+  of demand, it is taken to hold even when there was no lag to show it. A short lag vanishes anyway while the host
+  does its own work, so then only a wait that is *expected* counts.
 - A lag of many demands: the host may have been held up by the full queue, so its time is capped.
 """
 
 import statistics
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from time import perf_counter
@@ -23,9 +24,13 @@ from typing import NamedTuple
 
 from aimdo.backends.base import Backend
 
+BEFORE_A_WAIT = 1 / 2
+"""The share of an interval that is taken to precede an expected wait."""
+
 _MOST_TIMERS = 1 << 14
 _BATCH = 64  # making timers one at a time would disturb the program more
 _NO_LAG, _CLEAR_LAG = 25e-6, 100e-6
+_LONG_LAG = 5  # times the host's usual interval
 _DRIFT = 1e-4  # the most that the two clocks drift apart, in seconds a second
 _FULL_QUEUE = 48  # with this many demands queued, the host may have been held up
 
@@ -92,14 +97,14 @@ class Stopwatch:
         del self._unread[: max(count, 0)]
 
 
-def intervals(marks: Sequence[Mark], kinds: Sequence[Hashable]) -> Iterator[Interval]:
-    """Yield the program's own time from each mark to the next. `kinds` has the kind of each mark's demand."""
-    lags = list(_lags(marks))
-    votes: Counter[Hashable] = Counter()
-    for kind, ((_, before), (after, _)) in zip(kinds, pairwise(lags), strict=False):
-        if before > _CLEAR_LAG:
-            votes[kind] += 1 if after < _NO_LAG else -1
+def intervals(
+    marks: Sequence[Mark], kinds: Sequence[Hashable], expected: Container[int] = ()
+) -> Iterator[Interval]:
+    """Yield the program's own time from each mark to the next.
 
+    `kinds` has the kind of each mark's demand, and `expected` the marks after which programs tend to wait.
+    """
+    lags = list(_lags(marks))
     hosts = [max(b.arrives.host - a.resumes.host - a.overhead, 0.0) for a, b in pairwise(marks)]
     reached = [mark.arrives.device for mark in marks]
     queued = [
@@ -107,17 +112,24 @@ def intervals(marks: Sequence[Mark], kinds: Sequence[Hashable]) -> Iterator[Inte
     ]
     usual = statistics.median([host for host, n in zip(hosts, queued, strict=True) if n < _FULL_QUEUE] or [0.0])
 
+    long_lag, votes = max(_CLEAR_LAG, _LONG_LAG * usual), Counter[Hashable]()
+    for kind, ((_, before), (after, _)) in zip(kinds, pairwise(lags), strict=False):
+        if before > long_lag:
+            votes[kind] += 1 if after < _NO_LAG else -1
+
     for index, (mark, following) in enumerate(pairwise(marks)):
         host, device = hosts[index], max(following.arrives.device - mark.resumes.device, 0.0)
         before, after = lags[index][1], lags[index + 1][0]
-        waits = after < _NO_LAG and (before > _CLEAR_LAG or votes[kinds[index]] > 0)
-        if waits:
-            host = min(host, device)
-        elif after < _NO_LAG:
-            device = min(device, host)
+        if after < _NO_LAG and (before > long_lag or votes[kinds[index]] > 0):
+            yield Interval(min(host, device), device, waits=True)
+        elif after < (_CLEAR_LAG if before < host else _NO_LAG):
+            waits = index in expected and votes[kinds[index]] >= 0
+            host -= waits * max(before - BEFORE_A_WAIT * host, 0.0)
+            yield Interval(host, min(device, host), waits, is_idle=True)
         elif queued[index] >= _FULL_QUEUE:
-            host = min(host, max(device, 2 * usual))
-        yield Interval(host, device, waits, max(before, after) < _NO_LAG and not waits)
+            yield Interval(min(host, max(device, 2 * usual)), device, waits=False)
+        else:
+            yield Interval(host, device, waits=False)
 
 
 def _lags(marks: Sequence[Mark]) -> Iterator[tuple[float, float]]:
