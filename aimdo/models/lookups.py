@@ -45,7 +45,7 @@ def _is_whole_better(weight: TensorWeight, ids: Tensor, count: int) -> bool:
         return True  # which says why that cannot be
     if ids.numel() > _DENSE * count and 2 * weight.stop <= model.arranger.capacity():
         return True
-    if region is None or not weight.encoding.is_plain or (device.listener and weight.is_table):
+    if region is None or not weight.encoding.is_plain or device.listener:
         return False  # the whole would have to be decoded, and a trace would show it as needed
     if region.resident:
         return True

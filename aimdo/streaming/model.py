@@ -306,8 +306,9 @@ class PagedModel:
         return thread in self._models.outermost
 
     def unrecorded_seconds(self) -> float | None:
-        """Return the host's time for a call with as many uses as the latest, as it is without a recording."""
-        alike = [seconds for uses, seconds in self._unrecorded if uses == len(self._plan.seen)]
+        """Return the host's time for a call with about as many uses as the latest, without a recording."""
+        latest = len(self._plan.seen)  # which lacks the lookups in resident tables
+        alike = [seconds for uses, seconds in self._unrecorded if 0 <= uses - latest <= latest // 16]
         return median_low(alike) if len(alike) > 2 else None
 
     def let_go(self, weight: Weight) -> None:

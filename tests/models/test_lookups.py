@@ -162,3 +162,13 @@ def test_a_tied_table_that_fits_is_uploaded_once(pager, either):
     model[2].weight, model[1].unused = model[0].weight, nn.Linear(1024, 1024)
     aimdo.offload(model, device=pager.device)
     assert [uploads(pager, lambda: model(torch.tensor([5]))) for _ in range(3)] == [24 * MiB + 4096, 0, 0]
+
+
+def test_a_recording_does_not_take_a_lookup_for_a_use_of_the_whole_tied_table(pager, either):
+    model = nn.Sequential(nn.Embedding(2048, 1024), Chain(4), nn.Linear(1024, 2048))
+    model[2].weight = model[0].weight
+    (model, reference), ids = offloaded(pager, model), torch.tensor([5], device=pager.device)
+    model(ids), model(ids)
+    with aimdo.record() as trace:
+        assert torch.equal(model(ids), reference(ids))
+    assert [event.nbytes // MiB for event in trace.events if event.kind == "use"] == [4, 4, 4, 4, 8]
