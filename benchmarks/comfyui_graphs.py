@@ -1,10 +1,11 @@
 """ComfyUI's CUDA graphs over aimdo and over comfy-aimdo, on GPU 0: `comfyui_graphs.py FOLDER`, as for comfyui.py.
 
 A language model and an audio model generate with random weights, while memory is taken away between replays.
-The exit status is 1 unless every run of a model gives the same hidden states.
+The exit status is 1 unless aimdo runs every case, with the hidden states that comfy-aimdo gives in its own.
 """
 
 import dataclasses
+import gc
 import hashlib
 import json
 import statistics
@@ -12,8 +13,9 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import comfyui_drive as drive
@@ -133,7 +135,7 @@ class Watcher:
             self.patcher._vbar_get().prioritize()  # noqa: SLF001  (loading the model again would do more)
 
 
-def measure(build, file, leave_free, calls):
+def measure(build, file, case, leave_free, calls):
     import comfy.model_management as mm
     import comfy.model_patcher
     import comfy.ops
@@ -144,26 +146,24 @@ def measure(build, file, leave_free, calls):
     mm.archive_model_dtypes(model)
     patcher = comfy.model_patcher.CoreModelPatcher(model, load_device=device, offload_device=torch.device("cpu"))
     model.load_state_dict(comfy.utils.load_torch_file(str(file)), assign=True)
-    forward = model.model.forward
-    for case in CASES:
-        leave_free(patcher.model_size() * 3 // 5 + 256 * MiB if case == "60% fits" else None)
-        calls.clear()
-        model.model.forward = watcher = Watcher(patcher, forward, leave_free, case)
-        mm.load_models_gpu([patcher])
-        generate(device)
-        drive.node_done()
-        mm.unload_all_models()
-        yield {
-            "model": build.__name__,
-            "case": case,
-            "steps": len(watcher.times),
-            "captures": calls["capture_end"],
-            "replays": calls["replay"],
-            "least_mib": min(watcher.resident[3:]),
-            "most_mib": max(watcher.resident),
-            "step_ms": 1e3 * statistics.median(after - before for before, after in pairwise(watcher.times)),
-            "checksum": watcher.hashed.hexdigest()[:16],
-        }
+    leave_free(patcher.model_size() * 3 // 5 + 256 * MiB if case == "60% fits" else None)
+    calls.clear()
+    model.model.forward = watcher = Watcher(patcher, model.model.forward, leave_free, case)
+    mm.load_models_gpu([patcher])
+    generate(device)
+    drive.node_done()
+    mm.unload_all_models()
+    return {
+        "model": build.__name__,
+        "case": case,
+        "steps": len(watcher.times),
+        "captures": calls["capture_end"],
+        "replays": calls["replay"],
+        "least_mib": min(watcher.resident[3:]),
+        "most_mib": max(watcher.resident),
+        "step_ms": 1e3 * statistics.median(after - before for before, after in pairwise(watcher.times)),
+        "checksum": watcher.hashed.hexdigest()[:16],
+    }
 
 
 def in_child(folder, work, *flags):
@@ -176,28 +176,36 @@ def in_child(folder, work, *flags):
     import torch
 
     supply_attention()
-    files = {}
+    files, gpu = {}, torch.cuda.get_device_name()
     for build in gemma, minimax_music:
         weights = build(comfy.ops.manual_cast, torch.bfloat16, "meta")[0].state_dict()
         shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
         files[build] = drive.write_safetensors(work / f"{build.__name__}.safetensors", shapes, 0)
     drive.after_torch(*started, out)
     sys.stdin.readline()  # its turn has come
-    calls = count_graphs()
+    calls, rows, failure = count_graphs(), [], None
     with hog() as take, torch.inference_mode():
 
         def leave_free(nbytes):
             take(nbytes)
-            time.sleep(_POLL_SECONDS)
+            time.sleep(_POLL_SECONDS if nbytes else 0)
 
-        rows = [row for build, file in files.items() for row in measure(build, file, leave_free, calls)]
-    print(json.dumps({"rows": rows, "gpu": torch.cuda.get_device_name(), "ComfyUI": comfyui_version.__version__}))
+        for case, (build, file) in product(CASES, files.items()):
+            gc.collect()  # now, or the last model's graphs could go during a capture
+            try:
+                rows.append(measure(build, file, case, leave_free, calls))
+            except RuntimeError as error:  # CUDA is of no use after that
+                traceback.print_exc()
+                failure = f"{build.__name__}, {case}: {str(error).splitlines()[0]}"
+                break
+    result = {"rows": rows, "failure": failure, "gpu": gpu, "ComfyUI": comfyui_version.__version__}
+    print(json.dumps(result), flush=True)
 
 
 def main():
     parser = result_files.parser(__doc__)
     parser.add_argument("folder")
-    options, rows = parser.parse_args(), []
+    options, rows, failures = parser.parse_args(), [], []
     with tempfile.TemporaryDirectory(dir="/dev/shm") as work:
         drive.HERE = Path(options.folder)
         list(drive.unpack("wheels", Path(work)))  # now, or the two would race to do it
@@ -209,14 +217,17 @@ def main():
         }
         outputs = {who: child.communicate("\n", timeout=300)[0] for who, child in children.items()}
     for who, output in outputs.items():
-        if children[who].returncode:
-            sys.exit(f"the run under {who} failed. Their outputs are {outputs}")
+        if '"rows"' not in output:
+            sys.exit(f"the run under {who} crashed")
         last = json.loads(output.splitlines()[-1])
         rows += [row | {"contender": who} for row in last["rows"]]
-    machine = {"gpu": last["gpu"], "versions": {"ComfyUI": last["ComfyUI"]}}
+        failures += [f"{who}, {last['failure']}"] if last["failure"] else []
+    machine = {"gpu": last["gpu"], "versions": {"ComfyUI": last["ComfyUI"]}, "failures": failures}
     result_files.save(options.out, "comfyui-graphs", "comfyui_graphs.py FOLDER", {"runs": rows}, **machine)
     if len({(row["model"], row["checksum"]) for row in rows}) > len({row["model"] for row in rows}):
         sys.exit("the hidden states differ")
+    if last["failure"] or len({(row["model"], row["contender"]) for row in rows}) < 2 * len(children):
+        sys.exit(f"these failed: {failures}")
 
 
 if __name__ == "__main__":

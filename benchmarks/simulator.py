@@ -1,6 +1,9 @@
 """Compare the simulator's predictions with runs on GPU 0, and measure what recording costs."""
 
+import dataclasses
+import functools
 import gc
+import json
 import os
 import statistics
 from pathlib import Path
@@ -25,21 +28,33 @@ def fused_moe():
     return (*traces.moe(implementation="batched_mm")[:2], 48, "")
 
 
+@functools.cache
+def small_network():
+    layers = (layer for _ in range(40) for layer in (torch.nn.Linear(64, 64), torch.nn.SiLU()))
+    return functools.partial(torch.nn.Sequential(*layers).cuda(), torch.ones(1, 64, device="cuda"))
+
+
 def steps(step, times):
-    """The median time in milliseconds, and the mean bytes uploaded."""
-    pager = aimdo.init()
+    """The median time in milliseconds, the mean bytes uploaded, and the host's pace meanwhile.
+
+    The pace is the time of a small network without aimdo. On a shared host it changes from second to second.
+    """
+    pager, ms, paces = aimdo.init(), [], []
     before = pager.stats().uploaded_bytes
-    ms = statistics.median(timed(step)[0] for _ in range(times))
-    return ms, (pager.stats().uploaded_bytes - before) / times
+    for number in range(times):
+        ms.append(timed(step)[0])
+        if number % 4 == 3:  # seldom, for the copies ahead gain by the pause
+            paces.append(statistics.median(timed(small_network())[0] for _ in range(3)))
+    return statistics.median(ms), (pager.stats().uploaded_bytes - before) / times, statistics.median(paces)
 
 
-def cost_of_recording(step, times):
-    ratios = []
-    for _ in range(3):
-        plain, _ = steps(step, times)
-        with aimdo.record():
-            ratios.append(steps(step, times)[0] / plain)
-    return statistics.median(ratios)
+def at_pace(trace, ratio):
+    """The trace of a host that takes `ratio` times as long."""
+    events = [event._replace(host_us=event.host_us * ratio) for event in trace.events]
+    costs = {
+        name: getattr(trace.hardware, name) * ratio for name in ("map_us", "unmap_us", "miss_us", "stream_us")
+    }
+    return dataclasses.replace(trace, events=events, hardware=trace.hardware._replace(**costs))
 
 
 def measure(workload, folder):
@@ -58,37 +73,29 @@ def measure(workload, folder):
         return aimdo.init()
 
     with start("auto", RECORDED_AT):
-        cost = cost_of_recording(step, times // 2)
+        with aimdo.record():  # the first recording of a process is slow
+            traces.run(step, 2)
+        plain, _, recorded_pace = steps(step, 8)
         with aimdo.record() as trace:
-            traces.run(step, times)
+            cost = statistics.median(timed(step)[0] for _ in range(times)) / plain
     if folder:
         trace.save(folder / f"{workload.__name__}.jsonl.gz")
     rows, skip = [], times // 2 * is_mixture
+    held = next((event.nbytes for event in trace.events[::-1] if event.kind == "memory"), 0)
     for policy in POLICIES:
         for share in SHARES:
             with start(policy, share) as pager:
-                ms, uploaded = steps(step, times // 2 if policy == "lru" or is_mixture else times)
-                held = next((event.nbytes for event in trace.events[::-1] if event.kind == "memory"), 0)
-                cache = pager.stats().torch_bytes - held
-                result, informed = (
-                    aimdo.simulate(trace, policy, pager.budget - less, compress=False, skip=skip)
-                    for less in (0, cache)
-                )
-                errors = [each.uploaded_bytes / len(each.steps) / uploaded - 1 for each in (result, informed)]
-                row = {
-                    "workload": workload.__name__,
-                    "policy": policy,
-                    "share": share,
-                    "budget": pager.budget,
-                    "measured_ms": ms,
-                    "simulated_ms": result.step_seconds * 1e3,
-                    "time_error": result.step_seconds * 1e3 / ms - 1,
-                    "byte_error": errors[0],
-                    "cache_mib": cache / 2**20,
-                    "corrected_byte_error": errors[1],
-                }
-                print(row, flush=True)
-                rows.append(row)
+                ms, uploaded, pace = steps(step, times // 2 if policy == "lru" or is_mixture else times)
+                cache, pace = pager.stats().torch_bytes - held, pace / recorded_pace
+                row = {"workload": workload.__name__, "policy": policy, "share": share, "budget": pager.budget}
+            row |= {"measured_ms": ms, "uploaded": uploaded, "cache_mib": cache / 2**20, "pace": pace}
+            for prefix, each, less in ("", trace, 0), ("corrected_", at_pace(trace, pace), cache):
+                result = aimdo.simulate(each, policy, row["budget"] - less, compress=False, skip=skip)
+                row[f"{prefix}simulated_ms"] = result.step_seconds * 1e3
+                row[f"{prefix}time_error"] = result.step_seconds * 1e3 / ms - 1
+                row[f"{prefix}byte_error"] = result.uploaded_bytes / len(result.steps) / uploaded - 1
+            print(json.dumps(row), flush=True)
+            rows.append(row)
     return cost, rows
 
 
@@ -97,15 +104,17 @@ def main():
     parser = result_files.parser(__doc__)
     parser.add_argument("--traces", type=Path, help="a folder in which to keep the recordings")
     options, card = parser.parse_args(), machine()
+    small_network()()
     gc.freeze()  # or a collection walks through all of torch
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ by more than the errors
     costs, runs = {}, []
     for workload in traces.diffusion, traces.llm, moe, fused_moe:
         costs[workload.__name__], rows = measure(workload, options.traces)
         runs += rows
-    errors = [abs(row["time_error"]) for row in runs]
-    summary = {"median": statistics.median(errors), "worst": max(errors)}
-    figures = {"runs": runs, "time_error": summary, "recording_cost": costs}
+    figures = {"runs": runs, "recording_cost": costs}
+    for name in "time_error", "corrected_time_error":
+        errors = [abs(row[name]) for row in runs]
+        figures[name] = {"median": statistics.median(errors), "worst": max(errors)}
     result_files.save(options.out, "simulator", "simulator.py", figures, **card)
 
 
