@@ -158,9 +158,10 @@ def test_a_language_model_under_inductor_has_the_bits_of_the_plain_compiled_one(
         model.set_experts_implementation("batched_mm")
     model, reference = offloaded(pager, model)
     tokens, counts = torch.randint(4096, (1, 3), device=pager.device), torch._dynamo.utils.counters["stats"]
-    expected = torch.compile(reference, fullgraph=True)(tokens, use_cache=False).logits
+    untimed = {"deterministic": True} if hasattr(torch._inductor.config, "deterministic") else {}  # reductions
+    expected = torch.compile(reference, fullgraph=True, options=untimed)(tokens, use_cache=False).logits
     assert not torch.equal(expected, reference(tokens).logits)  # so the fusions show
-    run, graphs = torch.compile(model, fullgraph=True), counts["unique_graphs"]
+    run, graphs = torch.compile(model, fullgraph=True, options=untimed), counts["unique_graphs"]
     for share in 1, 0, 1:
         keep_resident(pager, share)
         assert torch.equal(run(tokens, use_cache=False).logits, expected)
