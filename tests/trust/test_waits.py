@@ -425,7 +425,7 @@ def the_probe_starts_the_device_before_its_short_time_limit_begins(rig):
 # Measurements
 
 
-@needs("calibration._round: synchronize", "calibration._round: synchronize 2")
+@needs("calibration.measure: synchronize", "calibration._copy: synchronize")
 def the_link_is_measured_behind_a_long_kernel(rig):
     ticks, delays = itertools.count(), []
     rig.patch.setattr(calibration, "perf_counter", lambda: next(ticks) + sum(delays))
