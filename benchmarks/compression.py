@@ -36,7 +36,7 @@ def row_of(ours, results, folder):
         "uncompressed_steps_ms": without["steps_ms"],
         "worst_total": max(one / other for one, other in totals),
         "worst_later_total": max((one - ms[0] + first) / other for one, other in totals),
-        "steady_from": next(at for at, each in enumerate(ms, 1) if each < 1.03 * ours["ms"]),
+        "steady_from": 1 + max(at for at, each in enumerate(ms, 1) if each >= 1.03 * ours["ms"]),
         "simulated_ms": aimdo.simulate(recorded, budget=own.hardware.budget, link=int(link)).step_seconds * 1e3,
     }
     steps = [

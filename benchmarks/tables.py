@@ -195,15 +195,6 @@ def faults(figures):
     return f"{listing(figures['faults'], columns)}\n{layer.format(**figures['tiny_layer_us'])}\n"
 
 
-@table("two_commits")
-def two_commits(figures):
-    def quartiles(key):
-        return f"{{{key}[1]:.4g}} ({{{key}[0]:.4g}} to {{{key}[2]:.4g}})"
-
-    columns = {"Measure": "{measure}", "This checkout": quartiles("this"), figures["other"]: quartiles("other")}
-    return listing(figures["quartiles"], columns)
-
-
 @table("quantized")
 def quantized(figures):
     columns = {"Model": "{case}, {stored_gb:.1f} GB", "Layers": "{layers}", "Floor": "{floor_ms:.0f} ms"}

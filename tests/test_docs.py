@@ -24,8 +24,7 @@ CODE = {page: code for page, text in PAGES.items() if (code := re.findall(r"```p
 def names(tmp_path, monkeypatch):
     """What the examples take for granted. A tiny pipeline plays the large one."""
     monkeypatch.chdir(tmp_path)
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(torch.Tensor, "cuda", lambda self: self)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
     diffusers.DDPMPipeline(diffusers.UNet2DModel(**blocks), diffusers.DDPMScheduler()).save_pretrained("pipeline")
     saved(Chain(2), "model.safetensors"), quantized_chain("model-Q4_K_M.gguf", Chain(2), "Q4_0")
@@ -34,7 +33,7 @@ def names(tmp_path, monkeypatch):
             **{"aimdo": aimdo, "torch": torch, "transformers": transformers, "pool": pool, "MyPolicy": LRU},
             **{"diffusers": SimpleNamespace(WanPipeline=diffusers.DDPMPipeline), "folder": "pipeline"},
             **{"WanPipeline": diffusers.DDPMPipeline, "MyModel": lambda: Chain(2), "model": Chain(8)},
-            **{"x": torch.randn(4, 1024).cuda(), "host": torch.randn(1024, 1024)},
+            **{"x": torch.randn(4, 1024, device=device), "host": torch.randn(1024, 1024)},
         }
 
 
