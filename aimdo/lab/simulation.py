@@ -18,7 +18,7 @@ from aimdo.lab.cards import parse_link
 from aimdo.lab.floor import floor
 from aimdo.lab.gathers import without_kernel
 from aimdo.lab.history import History
-from aimdo.lab.records import Decision, Event
+from aimdo.lab.records import USES, Decision, Event
 from aimdo.lab.replay import Replay, Step
 from aimdo.lab.tally import Stalls
 from aimdo.lab.trace import Trace, finished
@@ -147,7 +147,7 @@ def simulate(
     page_bytes = parse_size(hardware.page_size if page_size is None else page_size, "page_size")
     if page_bytes % (4 * KiB):
         raise ValueError(f"`page_size` must be a multiple of 4 KiB, and {page_bytes} is not.")
-    _check_budget(trace, nbytes := budget_bytes(trace, budget), page_bytes)
+    nbytes = budget_bytes(trace, budget)
     settings = Settings().updated(budget=nbytes, headroom=0, policy=private_copy(policy), page_size=page_bytes)
     settings = settings.updated(compress=False if compress is None and not hardware.unpack else compress)
     may_compress = settings.compress is not False and any(weight.compressed_bytes for weight in trace.weights)
@@ -158,9 +158,10 @@ def simulate(
     warm_models = {n for n, model in enumerate(trace.models) if skip or (warm and model.warm and not model.absent)}
 
     replay = Replay(trace, hardware, settings, speed, own_pages=page_size is None)
+    has_kernel = gather and not (replay.device.policy.prefetches or replay.device.future)
+    _check_budget(trace, nbytes, page_bytes, has_kernel)
     played = (warm_up(trace, may_compress=may_compress) if warm else []) + before, events
     try:
-        has_kernel = gather and not (replay.device.policy.prefetches or replay.device.future)
         replay.run(*(played if has_kernel else without_kernel(trace, *played)))
     except NoRoom:
         protected = sum(table.limit * table.page_size for table in replay.device.ranking.open())
@@ -204,9 +205,16 @@ def budget_bytes(trace: Trace, budget: Size | None) -> int:
     return trace.hardware.budget or 1 << 50 if budget is None else parse_size(budget, "budget")
 
 
-def _check_budget(trace: Trace, nbytes: int, page_bytes: int) -> None:
+def _check_budget(trace: Trace, nbytes: int, page_bytes: int, has_kernel: bool) -> None:
     held = _most_held(trace)
-    paged = (weight.nbytes + weight.skew for weight in trace.weights if not trace.models[weight.model].size)
+    needs = [0 if weight.slice_bytes else weight.nbytes for weight in trace.weights]
+    for event in trace.events:  # a stack needs room only for what is used at once, and a kernel reads it from RAM
+        if event.kind in USES:
+            nbytes_at_once = trace.weights[event.subject].nbytes if event.grouped else event.nbytes
+            if event.grouped or not (event.gathered and has_kernel):
+                needs[event.subject] = max(needs[event.subject], nbytes_at_once)
+    pairs = zip(needs, trace.weights, strict=True)
+    paged = (need + weight.skew for need, weight in pairs if need and not trace.models[weight.model].size)
     largest = round_up(max(paged, default=0), granularity(page_bytes))
     if nbytes < max(held + largest, 1):
         raise TooSmall(

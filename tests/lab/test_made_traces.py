@@ -261,3 +261,21 @@ def test_a_grouped_matmul_takes_the_room_of_a_whole_stack(tmp_path, gather):
         ]
         uploaded.append([bool(result.uploaded_bytes) for result in results])
     assert uploaded == [[False, False], [True, False]]
+
+
+def test_a_stack_needs_room_only_for_what_is_used_at_once():
+    builder = aimdo.TraceBuilder(page_size="2MiB")
+    stack = builder.weight(model := builder.model("m"), "experts", "2MiB", experts=8)
+    builder.memory("8MiB")
+    for step in range(4):
+        with builder.step(model):
+            builder.use(stack, step)
+    trace = builder.build()
+    assert aimdo.simulate(trace, "lru", "10MiB").uploaded_bytes == 8 << 20
+    trace.events = [event._replace(gathered=event.kind == "use") for event in trace.events]
+    assert aimdo.simulate(trace, "lru", "8MiB").uploaded_bytes == 8 << 20
+    with pytest.raises(ValueError, match=r"needs 2\.0 MiB"):
+        aimdo.simulate(trace, "lru", "8MiB", gather=False)
+    trace.events = [event._replace(grouped=event.gathered) for event in trace.events]
+    with pytest.raises(ValueError, match=r"needs 16\.0 MiB"):
+        aimdo.simulate(trace, "lru", "20MiB")

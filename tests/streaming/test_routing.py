@@ -313,6 +313,7 @@ def test_a_recording_keeps_the_kernel_and_its_replay_gathers_too(pager, launches
     layers.forward = lambda x, routes: [layer(x, route) for layer, route in zip(layers, routes, strict=True)]
     steps = [[sorted({rng.randrange(3), rng.randrange(EXPERTS)}) for _ in layers] for _ in range(64)]
     x = torch.randn(3, D, device=pager.device)
+    _kept = torch.empty(EXPERT, device=pager.device)  # or torch's segment for the picks would take all the room
     allow(pager, 20 * EXPERT)
     with aimdo.record() as trace:
         aimdo.offload(layers, device=pager.device, compress=False)
