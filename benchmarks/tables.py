@@ -279,6 +279,14 @@ def comfyui(figures):
     return listing(figures["medians"], columns | {"comfy-aimdo": "{peer:,.0f} {unit}", "Ratio": "{ratio:.2f}"})
 
 
+@table("comfyui-graphs")
+def comfyui_graphs(figures):
+    columns = {"Model": "{model}", "Case": "{case}", "Under": "{contender}"}
+    columns |= {"Resident": "{least_mib:,} to {most_mib:,} MiB", "Captures": "{captures}", "Replays": "{replays}"}
+    rows = sorted(figures["runs"], key=lambda row: row["model"])
+    return listing(rows, columns | {"Step": "{step_ms:.1f} ms", "Hidden states": "`{checksum}`"})
+
+
 @table("simulator")
 def simulator(figures):
     columns = {
@@ -293,7 +301,7 @@ def simulator(figures):
         "Corrected byte error": "{corrected_byte_error:+.1%}",
     }
     errors = "The time error has a median of {median:.1%}, and is {worst:.1%} at worst."
-    costs = " and ".join(f"{ratio:.2f} for `{name}`" for name, ratio in figures["recording_cost"].items())
+    costs = ", ".join(f"{ratio:.2f} for `{name}`" for name, ratio in figures["recording_cost"].items())
     summary = f"{errors.format(**figures['time_error'])} Recording multiplies a step's time by {costs}."
     return f"{listing(figures['runs'], columns)}\n{summary}\n"
 
