@@ -205,7 +205,7 @@ def in_child(folder, work, *flags):
 def main():
     parser = result_files.parser(__doc__)
     parser.add_argument("folder")
-    options, rows, failures = parser.parse_args(), [], []
+    options, rows, failed = parser.parse_args(), [], {}
     with tempfile.TemporaryDirectory(dir="/dev/shm") as work:
         drive.HERE = Path(options.folder)
         list(drive.unpack("wheels", Path(work)))  # now, or the two would race to do it
@@ -221,13 +221,14 @@ def main():
             sys.exit(f"the run under {who} crashed")
         last = json.loads(output.splitlines()[-1])
         rows += [row | {"contender": who} for row in last["rows"]]
-        failures += [f"{who}, {last['failure']}"] if last["failure"] else []
+        failed[who] = last["failure"]
+    figures, failures = {"runs": rows, "peer_failure": failed["comfy-aimdo"]}, filter(None, [failed["aimdo"]])
     machine = {"gpu": last["gpu"], "versions": {"ComfyUI": last["ComfyUI"]}, "failures": failures}
-    result_files.save(options.out, "comfyui-graphs", "comfyui_graphs.py FOLDER", {"runs": rows}, **machine)
+    result_files.save(options.out, "comfyui-graphs", "comfyui_graphs.py FOLDER", figures, **machine)
     if len({(row["model"], row["checksum"]) for row in rows}) > len({row["model"] for row in rows}):
         sys.exit("the hidden states differ")
-    if last["failure"] or len({(row["model"], row["contender"]) for row in rows}) < 2 * len(children):
-        sys.exit(f"these failed: {failures}")
+    if failed["aimdo"] or len({(row["model"], row["contender"]) for row in rows}) < 2 * len(children):
+        sys.exit(f"these failed: {failed}")
 
 
 if __name__ == "__main__":
