@@ -1,6 +1,7 @@
 """Where the hook goes, in small libraries that are linked to their runtime as torch's builds are."""
 
 import ctypes
+import os
 
 import pytest
 import torch
@@ -62,7 +63,8 @@ def attach(tmp_path, monkeypatch, fake):
         else:
             inside = source if linking == "static" else f'#define PATH "{runtime}"\n{LOADER}'
             build(path, inside + TORCH, "-fvisibility=hidden", driver)
-        c10, loaded, usual = ctypes.CDLL(str(path)), platforms.current().mapped_paths, cxx.torch_library
+        c10 = ctypes.CDLL(str(path), os.RTLD_DEEPBIND)  # or a CUDA build of torch would supply cudaMalloc
+        loaded, usual = platforms.current().mapped_paths, cxx.torch_library
         monkeypatch.setattr(platforms.current(), "mapped_paths", lambda: loaded() & {runtime})
         monkeypatch.setattr(cxx, "torch_library", lambda name: str(path) if "cuda" in name else usual(name))
         monkeypatch.setattr(cuda, "driver_library", lambda: ctypes.CDLL(driver))

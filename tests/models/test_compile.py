@@ -152,13 +152,13 @@ def test_what_cannot_be_traced_is_refused(host):
 @pytest.mark.parametrize("back_end", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", ["tied", "mixture"])
 def test_a_language_model_under_inductor_has_the_bits_of_the_plain_compiled_one(pager, kind, monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.shape_padding", False)  # which it decides by timing
     model = small_language_model(kind, layers=1)
     if kind == "mixture":
         model.set_experts_implementation("batched_mm")
     model, reference = offloaded(pager, model)
     tokens, counts = torch.randint(4096, (1, 3), device=pager.device), torch._dynamo.utils.counters["stats"]
-    untimed = {"deterministic": True} if hasattr(torch._inductor.config, "deterministic") else {}  # reductions
+    untimed = {"shape_padding": False}  # inductor decides that by timing, and some reductions too
+    untimed |= {"deterministic": True} if torch.__version__ >= "2.11" else {}
     expected = torch.compile(reference, fullgraph=True, options=untimed)(tokens, use_cache=False).logits
     assert not torch.equal(expected, reference(tokens).logits)  # so the fusions show
     run, graphs = torch.compile(model, fullgraph=True, options=untimed), counts["unique_graphs"]
