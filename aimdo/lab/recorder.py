@@ -1,5 +1,6 @@
 """`aimdo.record`: listen to a pager, and make a `Trace`."""
 
+import functools
 import statistics
 import threading
 import weakref
@@ -347,17 +348,15 @@ class Recorder(Journal):
 
 def _expected_waits(events: Sequence[Event], weights: Sequence[records.Weight]) -> Iterator[int]:
     """Yield the positions of the ends of steps, and of the events before an expert that the host has chosen."""
-    names, latest = [layer_and_expert(weight.name) for weight in weights], None
+    place_of, latest = functools.cache(layer_and_expert), None
     for position, event in enumerate(events):
-        chosen = None
+        is_faulted = event.kind in USES and not event.gathered
+        place = place_of(weights[event.subject].part(event.offset, event.nbytes)) if is_faulted else None
         if event.kind == "end":
             yield position
-        elif event.kind in USES and not event.gathered:
-            (layer, expert), size = names[event.subject], weights[event.subject].slice_bytes
-            expert = event.offset // size if size and event.nbytes <= size else expert
-            if expert is not None and (chosen := (layer, expert)) != latest:
-                yield position - 1
-        latest = chosen
+        elif place and place[1] is not None and place != latest:
+            yield position - 1
+        latest = place
 
 
 def _us(seconds: float) -> float:

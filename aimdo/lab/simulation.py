@@ -205,15 +205,20 @@ def budget_bytes(trace: Trace, budget: Size | None) -> int:
     return trace.hardware.budget or 1 << 50 if budget is None else parse_size(budget, "budget")
 
 
+def _room_needed(trace: Trace, has_kernel: bool) -> list[int]:
+    """Return each weight's bytes that are needed at once. A kernel reads experts from RAM, which takes no room."""
+    needs = [0 if weight.slice_bytes else weight.nbytes for weight in trace.weights]
+    for event in trace.events:
+        if event.grouped:
+            needs[event.subject] = trace.weights[event.subject].nbytes
+        elif event.kind in USES and not (event.gathered and has_kernel):
+            needs[event.subject] = max(needs[event.subject], event.nbytes)
+    return needs
+
+
 def _check_budget(trace: Trace, nbytes: int, page_bytes: int, has_kernel: bool) -> None:
     held = _most_held(trace)
-    needs = [0 if weight.slice_bytes else weight.nbytes for weight in trace.weights]
-    for event in trace.events:  # a stack needs room only for what is used at once, and a kernel reads it from RAM
-        if event.kind in USES:
-            nbytes_at_once = trace.weights[event.subject].nbytes if event.grouped else event.nbytes
-            if event.grouped or not (event.gathered and has_kernel):
-                needs[event.subject] = max(needs[event.subject], nbytes_at_once)
-    pairs = zip(needs, trace.weights, strict=True)
+    pairs = zip(_room_needed(trace, has_kernel), trace.weights, strict=True)
     paged = (need + weight.skew for need, weight in pairs if need and not trace.models[weight.model].size)
     largest = round_up(max(paged, default=0), granularity(page_bytes))
     if nbytes < max(held + largest, 1):
