@@ -101,6 +101,16 @@ def driver(monkeypatch):
 
 
 @pytest.fixture
+def launches(request, monkeypatch):
+    """Gives the fake driver the gather kernel that a GPU has, and lists its launches."""
+    from tests.backends.fake_kernels import give_gather_kernel  # not before the allocator is attached
+
+    if getattr(request.node, "callspec", None) and request.node.callspec.params.get("back_end") == "fake":
+        return give_gather_kernel(request.getfixturevalue("driver"), monkeypatch)
+    return None
+
+
+@pytest.fixture
 def host():
     return aimdo.init("cpu", page_size=PAGE)
 

@@ -13,16 +13,8 @@ from aimdo.lab.conformance import Script
 from aimdo.lab.records import Hardware
 from aimdo.policy import LRU, Auto, Belady, MoEInfinity, Speculative, Spread
 from aimdo.util.names import layer_and_expert
-from tests.backends.fake_kernels import give_gather_kernel
 from tests.streaming.test_slices import EXPERT, D, Mixture
 from tests.support import FUSED_EXPERTS, PAGE, Chain, MiB, allow, inputs, offloaded, paged, touch, uploads
-
-
-@pytest.fixture
-def kernel(request, back_end, monkeypatch):
-    """The fake driver gathers experts, as a GPU does."""
-    if back_end == "fake":
-        give_gather_kernel(request.getfixturevalue("driver"), monkeypatch)
 
 
 class Diary(LRU):
@@ -132,7 +124,7 @@ class Guessing(LRU):
 
 @pytest.mark.parametrize("how", ["modules", "integer", "index"])
 @pytest.mark.parametrize("keeps", [False, True])
-def test_a_guess_crosses_the_link_once_and_maps_nothing(pager, kernel, how, keeps):
+def test_a_guess_crosses_the_link_once_and_maps_nothing(pager, launches, how, keeps):
     pager.policy = Guessing(keeps=False)
     (model, reference), x = offloaded(pager, Mixture(how)), torch.randn(3, D, device=pager.device)
     model(x, [0]), model(x, [1])
@@ -209,7 +201,7 @@ def test_moe_infinity_prefetches_from_a_similar_request():
 
 
 @pytest.mark.parametrize("policy", [Speculative, MoEInfinity, "sieve", "gdsf"])
-def test_each_runs_live_as_it_is_simulated(pager, kernel, policy):
+def test_each_runs_live_as_it_is_simulated(pager, launches, policy):
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 3, "num_key_value_heads": 32}
     reference = transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=64, **sizes))
     reference.set_experts_implementation(FUSED_EXPERTS)

@@ -17,13 +17,7 @@ from tests.support import allow, counting, keep_resident, offloaded, on_meta, sa
 from tests.trust.rig import LATE, OTHER_LATE, PAGE, Outage, rigged
 
 with_a_kernel = pytest.mark.parametrize("back_end", ["fake", pytest.param("cuda", marks=pytest.mark.gpu)])
-
-
-@pytest.fixture(autouse=True)
-def launches(request, monkeypatch):
-    if getattr(request.node, "callspec", None) and request.node.callspec.params.get("back_end") == "fake":
-        return give_gather_kernel(request.getfixturevalue("driver"), monkeypatch)
-    return None
+pytestmark = pytest.mark.usefixtures("launches")
 
 
 class Listening(aimdo.policy.LRU):
