@@ -217,7 +217,7 @@ def main():
         }
         outputs = {who: child.communicate("\n", timeout=300)[0] for who, child in children.items()}
     for who, output in outputs.items():
-        if '"rows"' not in output:
+        if '"rows"' not in output or (who == "aimdo" and children[who].returncode):
             sys.exit(f"the run under {who} crashed")
         last = json.loads(output.splitlines()[-1])
         rows += [row | {"contender": who} for row in last["rows"]]
