@@ -17,7 +17,7 @@ import aimdo
 
 POLICIES = ("auto", "watermark", "lru")
 SHARES, RECORDED_AT = (0.8, 0.5, 0.3), 0.65
-WARM_UP = 6
+WARM_UP, MiB = 6, 1 << 20
 
 
 def moe():
@@ -58,7 +58,7 @@ def at_pace(trace, ratio):
 
 
 def measure(workload, folder):
-    """Return the cost of recording, and a row for each policy and budget."""
+    """Save a recording. Return the cost of recording, and a row for each policy and budget."""
     (model,), step, times, _ = workload()
     weights, others = traces.offload([model], step)
     is_mixture = workload in (moe, fused_moe)
@@ -78,44 +78,58 @@ def measure(workload, folder):
         plain, _, recorded_pace = steps(step, 8)
         with aimdo.record() as trace:
             cost = statistics.median(timed(step)[0] for _ in range(times)) / plain
-    if folder:
-        trace.save(folder / f"{workload.__name__}.jsonl.gz")
-    rows, skip = [], times // 2 * is_mixture
-    held = next((event.nbytes for event in trace.events[::-1] if event.kind == "memory"), 0)
+    trace.save(folder / f"{workload.__name__}.jsonl.gz")
+    rows, held = [], next((event.nbytes for event in trace.events[::-1] if event.kind == "memory"), 0)
     for policy in POLICIES:
         for share in SHARES:
             with start(policy, share) as pager:
                 ms, uploaded, pace = steps(step, times // 2 if policy == "lru" or is_mixture else times)
-                cache, pace = pager.stats().torch_bytes - held, pace / recorded_pace
                 row = {"workload": workload.__name__, "policy": policy, "share": share, "budget": pager.budget}
-            row |= {"measured_ms": ms, "uploaded": uploaded, "cache_mib": cache / 2**20, "pace": pace}
-            for prefix, each, less in ("", trace, 0), ("corrected_", at_pace(trace, pace), cache):
-                result = aimdo.simulate(each, policy, row["budget"] - less, compress=False, skip=skip)
-                row[f"{prefix}simulated_ms"] = result.step_seconds * 1e3
-                row[f"{prefix}time_error"] = result.step_seconds * 1e3 / ms - 1
-                row[f"{prefix}byte_error"] = result.uploaded_bytes / len(result.steps) / uploaded - 1
-            print(json.dumps(row), flush=True)
-            rows.append(row)
+                row |= {"skip": times // 2 * is_mixture, "cache_mib": (pager.stats().torch_bytes - held) / MiB}
+            rows.append(row | {"measured_ms": ms, "uploaded": uploaded, "pace": pace / recorded_pace})
+            print(json.dumps(rows[-1]), flush=True)
     return cost, rows
 
 
+def predict(rows, folder):
+    """Add the simulator's predictions to each row. Return the median and the worst of their errors."""
+    load = functools.cache(lambda name: aimdo.Trace.load(folder / f"{name}.jsonl.gz"))
+    for row in rows:
+        trace, cache = load(row["workload"]), int(row["cache_mib"] * MiB)
+        for prefix, each, less in ("", trace, 0), ("corrected_", at_pace(trace, row["pace"]), cache):
+            result = aimdo.simulate(each, row["policy"], row["budget"] - less, compress=False, skip=row["skip"])
+            row[f"{prefix}simulated_ms"] = result.step_seconds * 1e3
+            row[f"{prefix}time_error"] = result.step_seconds * 1e3 / row["measured_ms"] - 1
+            row[f"{prefix}byte_error"] = result.uploaded_bytes / len(result.steps) / row["uploaded"] - 1
+    errors = {name: [abs(row[name]) for row in rows] for name in ("time_error", "corrected_time_error")}
+    return {name: {"median": statistics.median(each), "worst": max(each)} for name, each in errors.items()}
+
+
 @torch.no_grad()
-def main():
-    parser = result_files.parser(__doc__)
-    parser.add_argument("--traces", type=Path, help="a folder in which to keep the recordings")
-    options, card = parser.parse_args(), machine()
+def run(folder, out):
+    card, costs, runs = machine(), {}, []
     small_network()()
     gc.freeze()  # or a collection walks through all of torch
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ by more than the errors
-    costs, runs = {}, []
     for workload in traces.diffusion, traces.llm, moe, fused_moe:
-        costs[workload.__name__], rows = measure(workload, options.traces)
+        costs[workload.__name__], rows = measure(workload, folder)
         runs += rows
-    figures = {"runs": runs, "recording_cost": costs}
-    for name in "time_error", "corrected_time_error":
-        errors = [abs(row[name]) for row in runs]
-        figures[name] = {"median": statistics.median(errors), "worst": max(errors)}
-    result_files.save(options.out, "simulator", "simulator.py", figures, **card)
+    result_files.save(out, "simulator", "simulator.py TRACES", {"runs": runs, "recording_cost": costs}, **card)
+
+
+def main():
+    parser = result_files.parser(__doc__)
+    parser.add_argument("traces", type=Path, help="a folder for the recordings")
+    parser.add_argument("--only", choices=("run", "predict"), help="only the first needs a GPU")
+    options = parser.parse_args()
+    if options.only != "predict":
+        options.traces.mkdir(parents=True, exist_ok=True)
+        run(options.traces, options.out)
+    if options.only != "run":
+        content = json.loads((path := options.out / "simulator.json").read_text("utf-8"))
+        content["figures"] |= predict(content["figures"]["runs"], options.traces)
+        content["versions"]["predicted by commit"] = result_files.installed_versions()["commit"]
+        result_files.write(path, content)
 
 
 if __name__ == "__main__":
