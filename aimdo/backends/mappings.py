@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import weakref
 from bisect import bisect_right
 
+import numpy
+
 from aimdo.backends import platforms
+from aimdo.backends.platforms.base import bytes_at
 
 # Linux allows 65,530 mappings in all. Anonymous ones merge with their neighbours, and those of files do not.
 _MOST_OF_FILES = 16_384
@@ -46,7 +48,7 @@ class Mapping:
 
     def touch(self) -> None:
         """Give anonymous memory its pages, which takes far longer than page-locking them does."""
-        ctypes.memset(self.address, 0, self.nbytes)
+        numpy.frombuffer(bytes_at(self.address, self.nbytes), numpy.uint8)[:: self._platform.page_size] = 0
 
     def populate(self, start: int, nbytes: int) -> None:
         """Read some of the file's pages in. Unlike touching them, this is harmless if the file has shrunk."""

@@ -15,6 +15,7 @@ from typing import Any
 
 from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.policy import Costs, WeightInfo
+from aimdo.streaming.backlog import Backlog
 from aimdo.streaming.compressed import Compressed
 from aimdo.streaming.events import listener_of
 from aimdo.streaming.holdings import Holdings
@@ -28,9 +29,9 @@ from aimdo.streaming.weight import Use, Weight
 log = logging.getLogger("aimdo")
 
 _SHARE_OF_TIME = 0.02
-_BUSY = 0.7  # the share of a call above which the link no longer hides behind the compute
+_BUSY = 0.8  # the share of a call above which the link no longer hides behind the compute
 _WORTH_IT = 0.95  # of its size
-_UNPACK_LAUNCH = 20e-6  # seconds, for the host
+_UNPACK_LAUNCH, _START_OF_BUILD = 20e-6, 0.03  # seconds, for the host
 _NEW_GRAPH, _NEW_PAGE = 0.5, 100e-6  # the seconds to capture again, and to unmap and map a page
 _NEW_PLACE = 100e-6  # and to compress a weight in place, besides the kernels' time
 _EAGER_CALLS, _LONGEST_WAIT = 6, 32  # the policy is asked before the first calls after a change, and then rarely
@@ -48,6 +49,7 @@ class Compressor:
         self._streamer, self._device, self._holdings = streamer, streamer.device, holdings
         self._packer = streamer.source.packer
         self.meter, self._copies = Meter(streamer), PackedCopies(streamer, holdings)
+        self._backlog = Backlog(streamer)
         self._survey: Survey | None = None
         self._encodings: weakref.WeakKeyDictionary[Weight, Compressed] = weakref.WeakKeyDictionary()
         self._missed: weakref.WeakKeyDictionary[Weight, int] = weakref.WeakKeyDictionary()  # by how many surveys
@@ -59,7 +61,7 @@ class Compressor:
         self._paid_until, self._affordable_at = 0.0, math.inf
         self._asked_with: tuple[object, int] = None, 0  # the settings and the room
         self._plain_bytes = 0
-        self._wants_copies = self._awaits_kernels = False
+        self._wants_copies = self._awaits_kernels = self._has_begun_build = False
 
     @property
     def has_compressed(self) -> bool:
@@ -111,12 +113,16 @@ class Compressor:
         is_telling = self._calls and not self.has_compressed
         absent_bytes = self._absent_bytes(self._model().arranger.capacity()) if is_telling else 0
         self.meter.end(self._resident_bytes(), absent_bytes)
-        if self._survey and self._packer.can_work():
-            if not self._survey.is_closed and self._survey.is_on_its_stream:
-                self._survey.close(uploads=False)
-            elif self._survey.is_done():
-                self._take_survey()
-        if self._wants_copies and self._is_paced and self._packer.can_work():
+        self._backlog.clear()
+        if not (self._survey or self._awaits_kernels or self._wants_copies) or not self._packer.can_work():
+            return
+        if self._survey and not self._survey.is_closed and self._survey.is_on_its_stream:
+            self._survey.close(uploads=False)
+        elif self._survey and self._survey.is_done():
+            self._take_survey()
+        if self._must_begin_build:
+            self._begin_build()
+        if self._wants_copies and self._is_paced:
             self._copies.prepare(_SHARE_OF_TIME * self.meter.step_seconds)
 
     def after_streaming(self, use: Use, slot: int | None, stream: int) -> int:
@@ -127,9 +133,15 @@ class Compressor:
         if not weight.encoding.is_compressed:
             if self._survey:
                 self._survey.count(use, slot)
+            elif self._must_begin_build and self._spare_seconds(use, stream) > _START_OF_BUILD:
+                self._begin_build()
         elif weight.streamed and self._wants_copies and not self._model().captures.uploads(weight):
-            return self._copies.make_from_slot(use, slot, stream, is_paced=self._is_paced)
+            spare_seconds = self._spare_seconds(use, stream) if self._is_paced else math.inf
+            return self._copies.make_from_slot(use, slot, stream, spare_seconds)
         return stream
+
+    def _spare_seconds(self, use: Use, stream: int) -> float:
+        return self._backlog.add(use.stop - use.start, stream) if self._packer.can_work() else 0.0
 
     def after_upload(self, weight: Weight) -> None:
         """Note that all of a weight is pinned and filled. It may be evicted again before the call ends."""
@@ -206,14 +218,17 @@ class Compressor:
             return
         order = sorted(model.weights, key=_address)
         chosen = self._ask(order, room)
+        has_waits = self.meter.wait_seconds is not None or self.has_compressed or self._is_unseen()
+        can_decide = (self.meter.step_seconds and has_waits) or not self._is_paced
         if self._awaits_kernels or any(weight not in self._encodings for weight in chosen):
             if not (self._survey and self._survey.is_closed):
                 self._begin_survey(order)
-            if self._survey and self._survey.is_closed:
+            if self._survey and self._survey.is_closed and can_decide:  # if not, the end of the call takes it
                 self._take_survey()
                 chosen = self._ask(order, room)
-        has_waits = self.meter.wait_seconds is not None or self.has_compressed or self._is_unseen()
-        if (self.meter.step_seconds and has_waits) or not (chosen and self._is_paced):
+        elif self._is_paced and chosen and set(chosen) == set(self._compressed):
+            self._changed_in = min(self._changed_in, self._calls - _EAGER_CALLS)  # it has settled
+        if can_decide or not chosen:
             self._change_to(order, {weight for weight in chosen if weight in self._encodings}, room)
 
     def _ask(self, order: list[Weight], room: int) -> list[Weight]:
@@ -252,7 +267,7 @@ class Compressor:
         if (layout := self._holdings.layout) is None or not self._is_paced:
             return True
         absent_bytes = (layout.needed - self._resident_bytes()) * self._plain_bytes // max(layout.needed, 1)
-        return self.meter.link_seconds(absent_bytes, self._link) > _BUSY * self.meter.step_seconds
+        return self.meter.link_seconds(absent_bytes, self._link) > _BUSY * self.meter.compute_seconds
 
     def _resident_bytes(self) -> int:
         layout = self._holdings.layout
@@ -276,10 +291,20 @@ class Compressor:
         is_seen = not weight.slices and self._missed.get(weight, 0) < _MOST_SURVEYS
         return is_seen or weight in self._encodings or not self._is_paced or self._is_unseen()
 
+    @property
+    def _must_begin_build(self) -> bool:
+        return self._awaits_kernels and not self._has_begun_build
+
+    def _begin_build(self) -> None:
+        """Set threads to build the kernels. That holds up the host, so it is done while the device is busy."""
+        self._has_begun_build = True
+        self._packer.prepare(filter(self.known_bytes, self._model().weights), waits=False)
+
     def _begin_survey(self, order: list[Weight]) -> None:
         """Begin one that uses the next call, or else make one at once."""
         weights = [w for w in order if w not in self._encodings and self._can_survey(w) and self.known_bytes(w)]
-        self._awaits_kernels = not self._packer.prepare(weights, waits=not self._is_paced)
+        may_ask = self._has_begun_build or not self._is_paced
+        self._awaits_kernels = not (may_ask and self._packer.prepare(weights, waits=not self._is_paced))
         if self._awaits_kernels or not self._is_allowed():
             return
         uploads = self._is_unseen() or not self._is_paced

@@ -33,6 +33,7 @@ class Meter:
         self.mark: Callable[[int], None] | None = None  # for `Ring.claim`, while waits are timed
         self._streamer, self._backend = streamer, streamer.device.backend
         self._seconds: deque[float] = deque(maxlen=_RECENT)
+        self._without_waits: deque[float] = deque(maxlen=_RECENT)  # as far as those were timed
         self._traffic: deque[_Traffic] = deque(maxlen=_RECENT)  # for each byte that did not fit
         self._pending: deque[_Call] = deque()
         self._timers: list[int] = []  # of the current call
@@ -46,11 +47,13 @@ class Meter:
                 timers, read_seconds = self._pending.popleft()
                 self._give_back(timers)
                 self.total_seconds += (seconds := between(timers[0], timers[-1]))
+                waits = 0.0
+                if read_seconds is not None:
+                    waits = self.wait_seconds = read_seconds + sum(map(between, timers[1:-1:2], timers[2:-1:2]))
                 if not self._is_first:
                     self._seconds.append(seconds)
+                    self._without_waits.append(seconds - waits)
                 self._is_first = False
-                if read_seconds is not None:
-                    self.wait_seconds = read_seconds + sum(map(between, timers[1:-1:2], timers[2:-1:2]))
 
     def begin(self, resident_bytes: int, *, times_waits: bool = False) -> None:
         timers, self._timers = self._timers, []
@@ -77,6 +80,11 @@ class Meter:
     def step_seconds(self) -> float:
         """The time of the quickest recent call, or 0. The others may have been prompts, or had to upload more."""
         return min(self._seconds, default=0.0)
+
+    @property
+    def compute_seconds(self) -> float:
+        """The least that a recent call would have taken without its waits."""
+        return min(self._without_waits, default=0.0)
 
     def link_seconds(self, absent_bytes: int, link: float) -> float:
         """Return how long a call would keep the link busy, if that many plain bytes did not fit."""

@@ -1,10 +1,11 @@
 """Give compressed weights that are streamed a packed copy in RAM, so that fewer bytes cross the link.
 
-This is done behind the running calls. The host maps and page-locks the memory at the end of a call, while the
-device is still busy with it. When the weight next passes through the ring it is packed there, and goes back on a
-stream of its own, in the direction in which the link is idle.
+This is done behind the running calls. The host maps and page-locks the memory whenever it is far enough ahead of
+the device: within a call, and at its end. When the weight next passes through the ring it is packed there, and
+goes back on a stream of its own, in the direction in which the link is idle.
 """
 
+import math
 import weakref
 
 from aimdo.streaming.compressed import Compressed
@@ -14,6 +15,7 @@ from aimdo.streaming.weight import Use, Weight
 
 _LOCKING_RATE = 15e9  # bytes a second, on a slow host
 _MAPPING_COST = 1 / 8  # of that of locking
+_LEAST_LEAD = 3e-3  # seconds of queued work that the device is left with
 _CALLS_TO_FILL = 8  # if a weight has not been streamed for that many, it needs no copy after all
 
 
@@ -29,10 +31,10 @@ class PackedCopies:
         self._arriving: weakref.WeakKeyDictionary[Weight, int] = weakref.WeakKeyDictionary()
         self._refused_until = 0  # a call. The driver has refused to page-lock a copy
 
-    def make_from_slot(self, use: Use, slot: int, stream: int, *, is_paced: bool) -> int:
+    def make_from_slot(self, use: Use, slot: int, stream: int, spare_seconds: float) -> int:
         """Note a streamed use, whose plain bytes are at `slot`, and whose work is queued on `stream`.
 
-        Return the stream that is the slot's last user.
+        The host may take `spare_seconds` to get its memory ready. Return the stream that is the slot's last user.
         """
         weight, encoding, streamer = use.weight, use.weight.encoding, self._streamer
         assert isinstance(encoding, Compressed)
@@ -41,7 +43,7 @@ class PackedCopies:
         if encoding.is_doubted:  # the use may have been an edit, in the slot
             return stream
         self._wanted[weight] = self._calls
-        if not (_is_locked(encoding) or (not is_paced and self._prepare_now(weight, encoding))):
+        if not (_is_locked(encoding) or self._prepare_within(spare_seconds, weight, encoding)):
             return stream
         packer, nbytes, backend = self._source.packer, encoding.stored_bytes, self._backend
         try:
@@ -62,7 +64,7 @@ class PackedCopies:
     def make_now(self, weight: Weight, encoding: Compressed) -> None:
         """Upload a weight just to pack it, and wait for its copy."""
         self._wanted[weight] = self._calls
-        if self._prepare_now(weight, encoding):
+        if self._prepare_within(math.inf, weight, encoding):
             packer, copy, stream = self._source.packer, encoding.packed_copy, self._backend.current_stream()
             for use, plain in self._streamer.in_pieces(weight, encoding.parts):
                 start, nbytes = encoding.stored_span(use.start, use.stop)
@@ -117,10 +119,14 @@ class PackedCopies:
     def _is_locking_refused(self) -> bool:
         return self._calls < self._refused_until
 
-    def _prepare_now(self, weight: Weight, encoding: Compressed) -> bool:
+    def _prepare_within(self, seconds: float, weight: Weight, encoding: Compressed) -> bool:
+        """Take a copy as far as there is time for. Return whether it is page-locked."""
+        if seconds < _LEAST_LEAD + encoding.stored_bytes / _LOCKING_RATE:
+            return False
         if not _has_memory(encoding) and self._map(weight, encoding):
             self._source.warm_packed(encoding.packed_copy)
-        return _is_locked(encoding) or (_has_memory(encoding) and self._lock(weight, encoding))
+        can_lock = _has_memory(encoding) and (encoding.packed_copy.is_ready or seconds == math.inf)
+        return _is_locked(encoding) or (can_lock and self._lock(weight, encoding))
 
     def _map(self, weight: Weight, encoding: Compressed) -> bool:
         if self._is_locking_refused or not self._source.has_room_to_pack(weight.copy, encoding.stored_bytes):

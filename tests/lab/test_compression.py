@@ -46,6 +46,25 @@ def test_slow_page_locking_holds_up_no_step(monkeypatch, budget):
     assert max(ours[4:]) < plain[-1] and ours[-1] < 0.85 * plain[-1]
 
 
+@pytest.mark.parametrize("host_waits", [False, True])
+def test_copies_are_made_within_a_call_only_while_the_device_has_work_queued(monkeypatch, host_waits):
+    monkeypatch.setattr("aimdo.streaming.packed_copies.PackedCopies.prepare", lambda *arguments: None)
+    script, weights = loop(layers=96)
+    script.steps(weights, 8)
+    script.trace.events = [event._replace(waits=host_waits) for event in script.trace.events]
+    steps = aimdo.simulate(compressible(script.trace), budget="800MiB", link="pcie3", warm=False).steps
+    ratio = steps[-1].uploaded_bytes / steps[2].uploaded_bytes
+    assert ratio == pytest.approx(0.85 if host_waits else 0.6, abs=0.03)
+
+
+def test_no_copies_are_made_if_the_link_hides_the_plain_bytes_that_are_left():
+    trace = compressible(aimdo.Trace.load("diffusion"))
+    for budget, has_copies in ("52%", False), ("25%", True):
+        decisions = aimdo.simulate(trace, budget=budget).decisions
+        assert any(each.kind == "unpack" for each in decisions)
+        assert any(each.kind == "stream" and each.why == "compressed" for each in decisions) == has_copies
+
+
 @pytest.mark.parametrize("budget", ["62%", "65%", "72%", "80%", "110%"])
 def test_nothing_is_compressed_if_the_link_hides_the_copies_or_all_fits(budget):
     assert diffusion(budget)[1] == diffusion(budget, compress=False)[1]

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import aimdo
+from aimdo.policy import auto
 from tests.backends import fake_cuda
 from tests.backends.fake_kernels import give_gather_kernel
 from tests.support import PAGE, Chain, inputs, keep_resident, streamer_of, uploads
@@ -62,6 +63,15 @@ def test_a_slow_link_is_found_and_the_first_call_does_nothing_about_it(run):
     assert not any(each.is_compressed for each in run.encodings())
     run.agree(12)
     assert all(each.is_compressed for each in run.encodings()) and run.count_copies() >= LAYERS // 2
+
+
+def test_the_policy_is_left_alone_once_its_choice_stands(run, monkeypatch):
+    for _ in range(12):
+        run.agree(not any(each.is_compressed for each in run.encodings()))
+    asked, choose = [], auto.fewest_that_fit
+    monkeypatch.setattr(auto, "fewest_that_fit", lambda *arguments: (asked.append(1), choose(*arguments))[1])
+    run.agree(12)
+    assert 1 <= len(asked) <= 3
 
 
 def test_the_link_is_timed_on_uploads_that_are_made_anyway(run):
