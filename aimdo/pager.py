@@ -101,6 +101,8 @@ def _miss(device: Device, region: RegionState, fits: bool) -> int | None:
     region.was_refused = signature is None
     if signature is None:
         region.refused_in = budget.step, table.promotions
+        if device.listener:
+            device.listener.refused(region)
     return signature
 
 

@@ -51,9 +51,7 @@ def steps(step, times):
 def at_pace(trace, ratio):
     """The trace of a host that takes `ratio` times as long."""
     events = [event._replace(host_us=event.host_us * ratio) for event in trace.events]
-    costs = {
-        name: getattr(trace.hardware, name) * ratio for name in ("map_us", "unmap_us", "miss_us", "stream_us")
-    }
+    costs = {name: each * ratio for name, each in trace.hardware._asdict().items() if name.endswith("_us")}
     return dataclasses.replace(trace, events=events, hardware=trace.hardware._replace(**costs))
 
 

@@ -22,6 +22,9 @@ class Listener(Generic[Table, Region]):
     def resumed(self) -> None:
         """The program goes on."""
 
+    def refused(self, region: Region) -> None:
+        """A fault has been refused."""
+
     def mapped(self, region: Region, pages: Sequence[int]) -> None:
         """These pages have been mapped for a region."""
 

@@ -13,6 +13,7 @@ from copy import copy
 from functools import partial
 from itertools import pairwise
 from operator import attrgetter
+from time import perf_counter
 from typing import Any, Protocol
 
 from aimdo.core.addresses import Allocations
@@ -218,7 +219,9 @@ class PageTable:
     def map(self, region: RegionState) -> None:
         """Map all the pages that a region lacks, or none."""
         self._mark_stale(region.pages)
-        pages = self.addresses.map(region.pages)
+        start, pages = perf_counter(), self.addresses.map(region.pages)
+        if pages:
+            self.services.prices.timed_maps.append((perf_counter() - start) / len(pages))
         self.services.budget.note_taken()
         if self.services.listener:
             self.services.listener.mapped(region, pages)

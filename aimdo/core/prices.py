@@ -1,5 +1,6 @@
 """What a miss costs on a device. The link is timed on uploads that are made anyway, so that costs no memory."""
 
+from collections import deque
 from contextlib import suppress
 
 from aimdo.backends.base import Backend
@@ -10,6 +11,7 @@ from aimdo.util.sizes import MiB
 USUAL_LINK = 25e9
 KERNEL_RATE, TWIN_RATE = 1.5e12, 1e8  # plain bytes a second that a kernel unpacks, and its twin in plain torch
 _SAMPLES = 4  # the quickest counts, for the host may be held up between a timer and its copy
+_MAPS = 64
 _LARGE = 16 * MiB  # a copy of this size runs at the link's full rate
 
 
@@ -17,10 +19,12 @@ class Prices:
     """Times are in seconds. Those of the host are an H100 machine's, unless a simulation sets its trace's."""
 
     map_page = unmap_page = 75e-6
-    miss, streamed_use = 250e-6, 100e-6  # the host's time for each, without mapping
+    # The host's time for each, without mapping. `lab.records.Hardware` says what they include.
+    streamed_use, miss, eviction, refusal, event = 100e-6, 250e-6, 230e-6, 130e-6, 25e-6
 
     def __init__(self, backend: Backend) -> None:
         self.timed_link = 0.0
+        self.timed_maps: deque[float] = deque(maxlen=_MAPS)  # each for one page. In a tight loop it takes far less
         self._backend, self._pool = backend, EventPool(backend, timed=True)
         self._timed: tuple[int, int, int] | None = None  # the size of a copy, and the timers around it
         self._size = self._samples = 0  # that many copies of about this size have been timed

@@ -28,14 +28,23 @@ class Card(NamedTuple):
 
     def hardware(self) -> Hardware:
         """The host is taken to be as quick as those that aimdo was measured on."""
-        return Hardware(
-            *(self.name, self.link, self.memory),
-            map_us=Prices.map_page * 1e6,
-            unmap_us=Prices.unmap_page * 1e6,
-            miss_us=Prices.miss * 1e6,
-            stream_us=Prices.streamed_use * 1e6,
-            unpack=0.45 * self.memory_rate,
-        )
+        hardware = Hardware(self.name, self.link, self.memory, unpack=0.45 * self.memory_rate)
+        return with_host(hardware._replace(map_us=Prices.map_page * 1e6, unmap_us=Prices.unmap_page * 1e6))
+
+
+def with_host(hardware: Hardware, pace: float = 1.0) -> Hardware:
+    """Fill in the pager's own costs, for a host that takes `pace` times as long as those of `Prices`."""
+
+    def us(seconds: float) -> float:
+        return round(pace * seconds * 1e6, 1)
+
+    return hardware._replace(
+        stream_us=us(Prices.streamed_use),
+        miss_us=us(Prices.miss),
+        evict_us=us(Prices.eviction),
+        refuse_us=us(Prices.refusal),
+        event_us=us(Prices.event),
+    )
 
 
 CARDS = [

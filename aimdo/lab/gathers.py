@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from aimdo.lab.records import Event
 from aimdo.lab.trace import Trace
 from aimdo.lab.virtual import COMPUTE, COPY, VirtualBackend
+from aimdo.lab.virtual_packer import LAUNCH_US
 from aimdo.streaming.weight import Use, Weight
 
-_LAUNCH_US, _EXPERT_US = 25.0, 30.0  # the host's time to gather with a kernel, and to copy one expert without
+_EXPERT_US = 30.0  # the host's time to copy one expert without the kernel
 _KERNEL_US, _COPIED_IN_A_MICROSECOND = 2.0, 1.2e6  # on the device
 
 
@@ -53,7 +54,7 @@ def launch(backend: VirtualBackend, uses: Sequence[Use], speed: float) -> list[t
 
     def kernel() -> None:
         counts, streams = (ctypes.c_int64 * 2 * table.parts).from_address(table.counts_address), backend.streams
-        backend.spend("paging", _LAUNCH_US)
+        backend.spend("paging", LAUNCH_US)
         backend.spent["packing"] += (lasts := _copy_us(sum(use.stop - use.start for use in uses)) / speed)
         streams[COMPUTE] = max(backend.host, streams[COMPUTE]) + lasts
         for use in uses:

@@ -11,9 +11,11 @@ from typing import Any
 
 from aimdo import registry
 from aimdo.core.page_table import PageTable, RegionState
+from aimdo.core.prices import Prices
 from aimdo.device import Device
 from aimdo.errors import DriverError
 from aimdo.lab import calibration, records
+from aimdo.lab.cards import with_host
 from aimdo.lab.journal import AnyModel, AnyWeight, Journal, model_of
 from aimdo.lab.launches import Launches
 from aimdo.lab.records import USES, Decision, Event
@@ -28,7 +30,6 @@ from aimdo.util.names import layer_and_expert
 _SHORTEST_STALL = 20e-6
 _LEAST_SCALE = 0.6  # a recording does not slow the host by more than this makes up for
 _MEMORY_RATE, _KERNEL_SHARE = 2.5e12, 0.2  # bytes a second, and a small kernel's time over that of its launch
-_MISS_OVER_STREAM = 2.5  # a miss's cost is estimated from a streamed use's, as few recorded misses are typical
 
 
 @contextmanager
@@ -67,7 +68,10 @@ class Recorder(Journal):
         self._events: list[Event] = []  # without their times, which `finish` works out from the marks
         self._marks: list[Mark] = []
         self._paging = 0.0  # the host's seconds of paging for the latest event, without the recording's own
-        self._streamed: list[float] = []  # the same for each streamed use
+        self._streamed: list[float] = []  # the same for each streamed use, without the policy's part
+        self._weighing = 0.0  # that part, for the latest event
+        self._other_paging = 0.0  # all those parts, the misses that were granted, and the events after uses
+        self._is_miss = False  # the latest event has queued an upload into a region
         self._paused_at: float | None = None
         self._unpacks = 0
         self._unrecorded: list[float | None] = []  # for each step, the host's time without a recording
@@ -134,6 +138,7 @@ class Recorder(Journal):
         paging = (
             len(self._streamed) * statistics.median(self._streamed or [0])
             + (self._unpacks + len(self._launches)) * LAUNCH_US / 1e6
+            + self._other_paging
         )
         depth, program = 0, 0.0
         for event, interval in zip(self._events, times, strict=False):
@@ -146,10 +151,11 @@ class Recorder(Journal):
         hardware = records.Hardware(backend.product(), overlaps=not backend.is_ram)
         with suppress(DriverError):  # without the memory to measure them, these keep their defaults
             link, mapping, unmapping = calibration.measure(device)
+            mapping = max(mapping, statistics.median(device.prices.timed_maps or [0]))
             hardware = hardware._replace(link=link, map_us=_us(mapping), unmap_us=_us(unmapping))
-        if self._streamed and hardware.overlaps:
-            stream_us = _us(scale * statistics.median(self._streamed))
-            hardware = hardware._replace(stream_us=stream_us, miss_us=round(_MISS_OVER_STREAM * stream_us, 1))
+        if hardware.overlaps:  # streamed uses give the host's pace, for a recording has few typical misses
+            pace = scale * statistics.median(self._streamed) / Prices.streamed_use if self._streamed else 1.0
+            hardware = with_host(hardware, pace)
         if (packer := self._packer) and packer.is_quick:
             hardware = hardware._replace(unpack=packer.rate)
         budget = max(device.budget.room + device.budget.used, 0)
@@ -165,6 +171,7 @@ class Recorder(Journal):
         number = self.weight_numbers(weight)[1]
         if weight.slices and not self._trace.weights[number].slice_bytes:
             self._update_weights(weight.model, weight)
+        self._other_paging += self.device.users.is_recording * Prices.event
         kind = "use" if as_layer or weight.model.callers else "look"
         self._demand(Event(kind, number, *use.uncompressed_span()), entered=entered)
 
@@ -231,6 +238,12 @@ class Recorder(Journal):
         self._unpacks += 1
         self.resumed()  # so it counts as paging, which a replay may do without
 
+    def refused(self, region: RegionState) -> None:
+        with self._lock:
+            if self._marks and not region.is_above_watermark():
+                mark = self._marks[-1]
+                self._weighing = self._watch.now() - mark.resumes.host - mark.overhead
+
     def paused(self) -> None:
         self._paused_at = self._watch.now()
 
@@ -239,10 +252,13 @@ class Recorder(Journal):
             if self._marks and self._paused_at is not None:
                 pause = self._watch.now() - self._paused_at
                 self._marks[-1].overhead += pause
-                self._streamed.append(self._paging + pause)
+                self._streamed.append(self._paging + pause - self._weighing)
+                self._other_paging += self._weighing
             elif self._marks:
                 mark, moment = self._marks[-1], self._watch.moment()
                 self._paging = moment.host - mark.resumes.host - mark.overhead
+                self._other_paging += self._paging * self._is_miss
+                self._is_miss = False
                 mark.resumes, mark.overhead = moment, self._watch.now() - moment.host
             self._paused_at = None
 
@@ -259,6 +275,7 @@ class Recorder(Journal):
     def copied(self, use: Use, *, streamed: bool) -> None:
         entered = self._watch.now()
         super().copied(use, streamed=streamed)
+        self._is_miss |= not streamed
         if self._paused_at is not None:
             self._paging -= self._watch.now() - entered
 
@@ -281,7 +298,7 @@ class Recorder(Journal):
             for each in *overdue, event:
                 self._marks.append(Mark(moment, moment))
                 self._events.append(each)
-            self._paused_at = None
+            self._paused_at, self._weighing = None, 0.0
             self._marks[-1].overhead = self._watch.now() - moment.host
 
     # The trace's numbers for models and weights, which are declared when they are first seen

@@ -24,6 +24,12 @@ class Hardware(NamedTuple):
     """Whether copies run beside the compute. On the host back end they do not."""
     unpack: float = 0.0
     """The plain bytes that a kernel unpacks in a second. 0 if there is no kernel, and so no compression."""
+    evict_us: float = 0.0
+    """The host's time to choose a victim and evict it, without unmapping its pages."""
+    refuse_us: float = 0.0
+    """The host's time for a policy to weigh a miss and refuse it. Above the watermark that takes none."""
+    event_us: float = 0.0
+    """The host's time for the event that follows each hit, as long as there are evictions."""
 
 
 class Model(NamedTuple):

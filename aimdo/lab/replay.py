@@ -25,6 +25,7 @@ from aimdo.vbar import VBAR
 
 _SHORTEST_STALL_US = 1.0
 _GUESS = _CLAIM = 0.65  # the host's time to copy a guess into the ring, and to use it, over a streamed use's
+_HEARD = 0.5  # and to fault an expert that a kernel has gathered
 _ADOPTING_RATE = 12e9  # bytes a second. A real first call page-locks the weights, which pays for compression
 
 
@@ -51,11 +52,8 @@ class Replay(Journal):
         super().__init__(Device(self._backend, settings, self._future))
         self.device.policy.is_strict = True
         prices = self.device.prices
-        prices.timed_link, prices.miss, prices.streamed_use = (
-            hardware.link,
-            hardware.miss_us / 1e6,
-            hardware.stream_us / 1e6,
-        )
+        prices.timed_link, prices.streamed_use = hardware.link, hardware.stream_us / 1e6
+        prices.miss, prices.eviction = hardware.miss_us / 1e6, hardware.evict_us / 1e6
         prices.map_page, prices.unmap_page = hardware.map_us / 1e6, hardware.unmap_us / 1e6
         self.device.budget.tenant = self._torch = VirtualTorch()
         self.device.listen(self)
@@ -132,6 +130,8 @@ class Replay(Journal):
                     self._models.streamer.address(use, pins.address)
                 compute()
                 pins.unpin()
+                if self.device.users.is_recording:
+                    backend.spend("paging", backend.hardware.event_us)
             else:
                 self._missed = True
                 is_guessed = tally.unused and event[1:3] in tally.unused
@@ -319,6 +319,17 @@ class Replay(Journal):
     def mapped(self, region: RegionState, pages: Sequence[int]) -> None:
         self._backend.spend("paging", self._backend.hardware.miss_us)
         super().mapped(region, pages)
+
+    def unmapped(self, table: PageTable, page: int, evicted: Sequence[RegionState], cause: str) -> None:
+        self._backend.spend("paging", len(evicted) * self._backend.hardware.evict_us)
+        super().unmapped(table, page, evicted, cause)
+
+    def refused(self, region: RegionState) -> None:
+        hardware = self._backend.hardware
+        if not region.is_above_watermark():
+            self._backend.spend("paging", hardware.refuse_us)
+        if self._event.kind == "end":
+            self._backend.spend("paging", _HEARD * hardware.stream_us)
 
     def packed(self, use: Use) -> None:
         super().packed(use)

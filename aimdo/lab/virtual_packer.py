@@ -7,7 +7,7 @@ from aimdo.core.prices import KERNEL_RATE, TWIN_RATE
 from aimdo.lab.virtual import VirtualBackend
 from aimdo.streaming.weight import Weight
 
-LAUNCH_US, _KERNEL_US = 20.0, 3.0  # the fixed costs of a kernel, for the host and for the device
+LAUNCH_US, _KERNEL_US = 50.0, 3.0  # the fixed costs of a kernel, for the host and for the device
 _COUNT, _PACK, _MOVE = 2.0, 0.5, 1.25  # the speed of each, over that of unpacking
 
 

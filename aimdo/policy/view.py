@@ -279,7 +279,8 @@ class RegionView:
         """The host's time for a miss that is admitted, with that of mapping its pages and unmapping as many."""
         region = self.__wrapped__
         prices = region.table.services.prices
-        return prices.miss + self._nbytes / region.table.page_size * (prices.map_page + prices.unmap_page)
+        pages = self._nbytes / region.table.page_size
+        return prices.miss + prices.eviction + pages * (prices.map_page + prices.unmap_page)
 
     @property
     def stream_seconds(self) -> float:

@@ -11,6 +11,7 @@ from torch import nn
 
 import aimdo
 from aimdo.lab import stopwatch
+from aimdo.streaming.ring import Ring
 from tests.backends.fake_kernels import give_gather_kernel
 from tests.support import (
     FUSED_EXPERTS,
@@ -183,6 +184,30 @@ def test_the_calls_before_a_recording_show_how_much_it_slows_the_host(fake, monk
         steps(2, 0.001)
     times = [(event.host_us, event.device_us) for event in trace.events if event.kind == "use"]
     assert times[:2] == [pytest.approx((host_us, host_us / 5), rel=0.01)] * 2  # the device was idle
+
+
+def test_the_policys_time_is_neither_the_programs_nor_that_of_a_streamed_use(fake, monkeypatch):
+    model, x, clock = aimdo.offload(Chain(3, width=128), device="cpu"), torch.randn(1, 128), [0.0]
+    for module in "aimdo.lab.stopwatch", "aimdo.streaming.model":
+        monkeypatch.setattr(f"{module}.perf_counter", lambda: clock[0])
+    monkeypatch.setattr(stopwatch.Stopwatch, "moment", lambda watch: stopwatch.Moment(watch.now(), watch.now()))
+    claim = Ring.claim
+
+    def spend(seconds):
+        clock[0] += seconds
+
+    class Slow(aimdo.policy.LRU):
+        def admit(self, view, region):
+            return spend(0.003)
+
+    fake.policy = Slow()
+    monkeypatch.setattr(Ring, "claim", lambda *arguments: (spend(0.0002), claim(*arguments))[1])
+    for _ in range(4):
+        model(x, between=lambda index: spend(0.001))
+    with aimdo.record() as trace:
+        model(x, between=lambda index: spend(0.001))
+    assert [event.host_us for event in trace.events if event.kind == "use"][:2] == pytest.approx([1000] * 2)
+    assert (trace.hardware.stream_us, trace.hardware.miss_us) == pytest.approx((200, 500))
 
 
 class Experts(nn.Module):

@@ -46,6 +46,28 @@ def test_the_copy_of_a_miss_overlaps_earlier_kernels_unless_the_host_waits_for_t
     assert waiting.step_seconds == pytest.approx(0.080, rel=0.01) and waiting.stall_seconds > 0.25
 
 
+@pytest.mark.parametrize(
+    ("cost", "policy", "count"),
+    [("evict_us", "lru", 40), ("event_us", "lru", 40), ("event_us", "spread", 0), ("refuse_us", "spread", 0)],
+)
+def test_the_host_pays_for_evictions(cost, policy, count):
+    trace = loop(host_waits=True)
+    before = aimdo.simulate(trace, policy, 24 * PAGE, skip=5).step_seconds
+    trace.hardware = FREE._replace(**{cost: 5000})
+    more = aimdo.simulate(trace, policy, 24 * PAGE, skip=5).step_seconds - before
+    assert more == pytest.approx(count * 0.005, rel=0.21, abs=1e-9)  # an event can hide a copy
+
+
+def test_the_host_pays_for_a_refusal_that_the_policy_has_weighed():
+    class Refuses(LRU):
+        def admit(self, view, region):
+            return False
+
+    trace = loop(device_us=0)
+    trace.hardware = FREE._replace(refuse_us=5000)
+    assert aimdo.simulate(trace, Refuses(), 24 * PAGE).step_seconds == pytest.approx(40 * 0.005, rel=0.01)
+
+
 def test_link_speed_and_page_size_can_be_changed():
     trace = loop(device_us=100)
     usual = aimdo.simulate(trace, budget="50%")

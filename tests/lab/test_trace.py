@@ -148,7 +148,8 @@ def test_a_file_that_the_first_release_wrote_loads_whole_and_replays(tmp_path, n
     path = ROOT / ("tests/data" if name == "released" else "aimdo/lab/traces") / f"{name}.jsonl.gz"
     (trace := aimdo.Trace.load(path)).save(tmp_path / "again.gz")
     (header, hardware, *rest), again = lines(path), lines(tmp_path / "again.gz")
-    assert header["version"] == 1 and again == [header | {"version": 2}, hardware | {"unpack": 0}, *rest]
+    new_fields = dict.fromkeys(["unpack", "evict_us", "refuse_us", "event_us"], 0)
+    assert header["version"] == 1 and again == [header | {"version": 2}, hardware | new_fields, *rest]
     assert aimdo.simulate(trace, "spread").used_bytes == sum(e.nbytes for e in trace.events if e.kind in USES)
 
 
