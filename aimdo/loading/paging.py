@@ -136,7 +136,7 @@ def _values(module: nn.Module, parameters: Mapping[int, Tensor]) -> dict[int, Te
         model.release()  # so that the cache and the values are not both in RAM
     for weight in [weight for weight, count in Counter(stored).items() if count > 1]:
         with weight.model.streamer.lock:
-            weight.store.own(weight.copy)  # so that its tensors go on sharing memory
+            weight.store.access.own(weight.copy)  # so that its tensors go on sharing memory
     stored = [weight for weight in stored if weight.copy.stored]
     progress = Progress(type(module).__name__, sum(weight.copy.nbytes for weight in stored))
 

@@ -46,7 +46,7 @@ def run(
         result = work(addresses)
         for (weight, start, stop), address in zip(uses, addresses, strict=True) if written else ():
             if weight in written:
-                weight.store.download(weight.host_copy(), start, stop - start, address)
+                weight.store.access.download(weight.host_copy(), start, stop - start, address)
         return result
 
     with streamer.lock:

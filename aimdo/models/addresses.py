@@ -176,5 +176,5 @@ def _keep_writes(claim: _Claim) -> None:
             _checked[weight] = _checked.get(weight, 0) + 1
         else:
             weight.before_edit()
-            weight.store.download(weight.host_copy(), 0, nbytes, claim.address)
+            weight.store.access.download(weight.host_copy(), 0, nbytes, claim.address)
             caches.note_edit(weight, is_cache=True)

@@ -252,7 +252,7 @@ class DirectCall:
                 try:
                     if is_edited:
                         weight.before_edit()
-                        weight.store.download(weight.host_copy(), 0, weight.stop, stand_ins.address)
+                        weight.store.access.download(weight.host_copy(), 0, weight.stop, stand_ins.address)
                         caches.note_edit(weight)
                 finally:
                     stand_ins.put_right([x for x in tensors if not isinstance(x, WeightView)])

@@ -62,6 +62,6 @@ def _fetch_from_host(table: WeightView, gather: Gather, out: Tensor) -> None:
     if lowest < -gather.parts * gather.wraps or highest >= gather.parts:
         raise IndexError(f"index out of range in self: {weight.name!r} has {gather.parts} rows")
     numbers, slots = (ids % gather.parts).unique(return_inverse=True)
-    rows = weight.store.read_rows(weight.host_copy(), numbers, gather.size)
+    rows = weight.store.access.read_rows(weight.host_copy(), numbers, gather.size)
     torch.index_select(rows.to(out.device), 0, slots.to(out.device), out=out.view(torch.uint8))
     weight.model.device.counters.uploaded_bytes += rows.nbytes

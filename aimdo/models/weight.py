@@ -58,7 +58,7 @@ class TensorWeight(Weight):
     def before_edit(self) -> None:
         """Make the host copy writable, and stop trusting the copies on the device."""
         self.model.invalidate(self)
-        self.store.prepare_edit(self.copy)
+        self.store.access.prepare_edit(self.copy)
         torch.autograd.graph.increment_version(self._host)  # another model may share these bytes
 
     def use_by(self, view: torch.Tensor) -> TensorUse:
@@ -76,7 +76,7 @@ class TensorWeight(Weight):
         with self.model.streamer.lock:
             _, start, stop = self.use_by(view)
             if self.copy.stored:
-                return tensor_in(self.store.read(self.copy, start, stop - start), 0, view)
+                return tensor_in(self.store.access.read(self.copy, start, stop - start), 0, view)
             host = self.copy.host
             return tensor_in(host.untyped_storage(), int(host.storage_offset()) + start, view)
 
@@ -84,14 +84,14 @@ class TensorWeight(Weight):
         """Return `view` on the CPU for a user. Its storage borrows the bytes, and so cannot move or free them."""
         with self.model.streamer.lock:
             copy = self.host_copy()
-            storage = self.store.lend(copy) if copy.stored else self._lend_own(copy)
+            storage = self.store.access.loans.lend(copy) if copy.stored else self._lend_own(copy)
         with outside_inference_mode():
             alias = self._host.detach()  # shares its version counter
             alias.data = tensor_in(storage, self.use_by(view).start, view)
         return alias
 
     def _lend_own(self, copy: HostCopy) -> torch.UntypedStorage:
-        self.store.forget_reads(copy)
+        self.store.spiller.forget_reads(copy)
         storage, address = self._lent_storage(), copy.host.data_ptr()
         if storage is None or storage.data_ptr() != address:
             with outside_inference_mode():

@@ -174,6 +174,12 @@ class HostCopy:
         with outside_inference_mode(), outside_transforms():
             self.host.data = host
 
+    def file_bytes(self, nbytes: int) -> int:
+        """Return how many bytes are read from files for that many of its own, if it is not cached."""
+        if self.loan:
+            return 0
+        return nbytes * self.stored.file_bytes // self.nbytes if self.stored else nbytes
+
     @property
     def backing(self) -> Stored | Spilled | None:
         """Where the bytes are when they are not in RAM."""

@@ -19,7 +19,7 @@ import torch
 from torch._C import _storage_Use_Count  # type: ignore[attr-defined]
 
 from aimdo.backends import platforms
-from aimdo.backends.mappings import Mapping
+from aimdo.backends.mappings import MappedFiles, Mapping
 from aimdo.backends.platforms.interrupts import raise_if_from_handler
 from aimdo.device import Device
 from aimdo.storage import scratch
@@ -41,8 +41,11 @@ class Spiller:
         self._in_ram: OrderedDict[HostCopy, None] = OrderedDict()  # the next to be spilled comes first
         self._sharers: dict[int, set[HostCopy]] = {}  # the copies in each storage
         self._untrimmed = 0  # the bytes that were spilled, and that `malloc` may still hold
+        self._backend = device.backend
+        self._mapped_files: MappedFiles | None = None  # listed on demand, and again once a copy has new memory
 
     def add(self, copy: HostCopy) -> None:
+        self._mapped_files = None
         if not copy.stored and copy in self._host_cache.copies:
             self._sharers.setdefault(_storage_id(copy), set()).add(copy)
             if not copy.spilled:
@@ -64,6 +67,15 @@ class Spiller:
                 self._host_cache.move(copy, host, is_spilled=is_spilled)
             finally:
                 self.add(copy)
+
+    def must_stage(self, copy: HostCopy) -> bool:
+        """Return whether a copy lies in a mapped file that the back end may not copy from or to."""
+        if self._backend.copies_files:
+            return False
+        if copy.backing:
+            return copy.memory is None or copy.is_mapped_file
+        self._mapped_files = self._mapped_files or MappedFiles()
+        return copy.address in self._mapped_files
 
     # New weights
 
@@ -117,6 +129,12 @@ class Spiller:
             host = self.new_memory(copy)
             self._threads.read(Piece(copy.spilled, 0, copy.nbytes), host.data_ptr())
             self.move(copy, host)
+
+    def forget_reads(self, copy: HostCopy) -> None:
+        """Drop what was cached or read ahead of a weight that is spilled, because it may be edited."""
+        if copy.spilled:
+            with self._changing():
+                self._host_cache.refresh(copy)
 
     def note_edit(self, copy: HostCopy) -> None:
         """Take back the RAM that an edit has taken, if an alias kept a weight in a private mapping."""

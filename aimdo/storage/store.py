@@ -1,4 +1,4 @@
-"""`Store` moves weights from the host to the device, and to the user. RAM caches the weights that are in files.
+"""`Store` moves weights from the host to the device. RAM caches the weights that are in files.
 
 A weight that is cached is the file's own mapping, page-locked, where the driver allows that: it is then in
 RAM once, and is never copied there. Otherwise it is read into new memory. A weight that finds no room in
@@ -7,22 +7,17 @@ the cache passes through the read ring. A weight that is spilled (`spill.py`) go
 The streamer's lock guards all of this. Files are read without the pager's lock, so Ctrl-C gets through.
 """
 
-import ctypes
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 
 import numpy
-import torch
 
-from aimdo.backends.mappings import MappedFiles, Mapping, can_map_more_files
-from aimdo.backends.platforms.base import bytes_at
+from aimdo.backends.mappings import Mapping, can_map_more_files
 from aimdo.backends.platforms.interrupts import Uninterrupted
-from aimdo.backends.tensors import outside_inference_mode
 from aimdo.device import Device
 from aimdo.errors import DriverError
 from aimdo.storage.copies import HostCopy, InMemory, ModelCache
+from aimdo.storage.host_access import HostAccess
 from aimdo.storage.host_cache import HostCache
-from aimdo.storage.lender import Loans
 from aimdo.storage.packer import Packer
 from aimdo.storage.reader import CHUNK, THREADS, Piece, Readable, ReadRing, Threads
 from aimdo.storage.spill import Spiller
@@ -41,8 +36,7 @@ class Store:
         self.threads = Threads()
         self.packer = Packer(device, self.threads)
         self.spiller = Spiller(device, self.host_cache, self.threads)
-        self._loans = Loans(device, self.host_cache, self.threads, self.own)
-        self._mapped_files: MappedFiles | None = None  # listed on demand, and again once a copy has new memory
+        self.access = HostAccess(device, self.host_cache, self.threads, self.spiller)
         self._ring: ReadRing | None = None
         self._ring_copy: HostCopy | None = None  # the ring's memory, for the accounting
 
@@ -57,7 +51,6 @@ class Store:
         with self._changing():
             self.host_cache.add(copy)
             self.spiller.add(copy)
-            self._mapped_files = None
         if copy.stored:
             copy.cache.progress.total += copy.nbytes
 
@@ -75,7 +68,7 @@ class Store:
             return
         self.host_cache.calls.count_call(cache)
         cache.steps += 1
-        self._loans.end_dropped()
+        self.access.loans.end_dropped()
         self.spiller.make_room_in_call(0, cache)
         # The device copies from a file's pages after the file was checked, so a write in between shows only now.
         for copy in list(cache.to_recheck):
@@ -85,7 +78,7 @@ class Store:
 
     def apply_host_budget(self) -> None:
         """Shrink the cache and the read ring, and spill weights, to fit a new `host_budget`."""
-        self._loans.end_dropped()
+        self.access.loans.end_dropped()
         if self._ring and not self._ring_size() // 2 <= self._ring.memory.nbytes <= self._ring_size():
             self._close_ring()
         self.spiller.make_room(0)
@@ -94,7 +87,7 @@ class Store:
 
     def release(self, cache: ModelCache) -> None:
         """Evict all of a model's cached weights from RAM, and unlock its other weights."""
-        self._loans.end_dropped()
+        self.access.loans.end_dropped()
         self._close_ring()
         with self._changing():
             cache.to_recheck.clear()
@@ -107,8 +100,6 @@ class Store:
         with self._changing():
             for copy in list(self.host_cache.copies):
                 self.remove(copy)
-
-    # To the device
 
     def upload(self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int, streamed: bool) -> None:
         """Queue a copy to `address`. If `streamed`, the bytes are for one use, and will soon be needed again."""
@@ -160,7 +151,7 @@ class Store:
 
     def _lock(self, copy: HostCopy) -> None:
         if copy.locked is None:  # locking this late overlaps with the uploads of the weights before it
-            copy.is_staged = self._must_stage(copy)
+            copy.is_staged = self.spiller.must_stage(copy)
             with self._changing():
                 if copy.is_staged or self._backend.shares_ram:
                     copy.locked = False
@@ -177,15 +168,6 @@ class Store:
                 address, copy.address + start, nbytes, stream
             )
 
-    def _must_stage(self, copy: HostCopy) -> bool:
-        """Return whether a copy lies in a mapped file that the back end may not copy from or to."""
-        if self._backend.copies_files:
-            return False
-        if copy.backing:
-            return copy.memory is None or copy.is_mapped_file
-        self._mapped_files = self._mapped_files or MappedFiles()
-        return copy.address in self._mapped_files
-
     def _upload_backed(
         self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int, streamed: bool
     ) -> None:
@@ -199,7 +181,7 @@ class Store:
             else:
                 (self._ring or self._open_ring()).upload(piece, address, stream)
                 copy.cache.missed_bytes += nbytes if streamed and copy.spilled else 0
-            self._count_read(copy, nbytes)
+            self._counters.read_bytes += copy.file_bytes(nbytes)
         self._note_read(copy)
 
     def _cache(self, copy: HostCopy, streamed: bool) -> None:
@@ -208,7 +190,7 @@ class Store:
         if not (cache.callers or self.host_cache.calls.has_turn(cache)):  # used outside `forward`
             self.begin_call(cache)
         if copy.is_outdated:
-            self.forget_reads(copy)
+            self.spiller.forget_reads(copy)
             self.spiller.note_edit(copy)
         if (backing := copy.backing) is None:
             return
@@ -228,10 +210,6 @@ class Store:
             if copy.stored:
                 copy.cache.progress.advance(copy.nbytes)
 
-    def _count_read(self, copy: HostCopy, nbytes: int) -> None:
-        if not copy.loan:
-            self._counters.read_bytes += nbytes * copy.stored.file_bytes // copy.nbytes if copy.stored else nbytes
-
     def _load_into_cache(self, copy: HostCopy, backing: Readable) -> None:
         extent = copy.stored.verbatim if copy.stored else None
         locks_files = self._backend.locks_files and not self._backend.shares_ram
@@ -242,7 +220,7 @@ class Store:
             self.threads.read(Piece(backing, 0, copy.nbytes), memory.address)
             with self._changing():
                 self.host_cache.put(copy, memory)
-        self._count_read(copy, copy.nbytes)
+        self._counters.read_bytes += copy.file_bytes(copy.nbytes)
 
     def _cache_mapped(self, copy: HostCopy, extent: Extent) -> None:
         """Cache the file's own pages. The threads hash them while the driver locks them, which takes longer."""
@@ -299,7 +277,7 @@ class Store:
                 self.host_cache.remove(self._ring_copy)
                 self._ring = self._ring_copy = None
 
-    # From the device
+    # Packed copies
 
     def has_room_to_pack(self, plain: HostCopy, nbytes: int) -> bool:
         return self.host_cache.admit_packed(plain, nbytes)
@@ -331,16 +309,7 @@ class Store:
             with self._changing():
                 self.host_cache.put(plain, None)
 
-    def download(self, copy: HostCopy, start: int, nbytes: int, address: int) -> None:
-        """Copy bytes from `address` into the host copy, after the work on the current stream."""
-        self.forget_reads(copy)
-        backend, target = self._backend, (copy.spilled or copy).address + start
-        staging = Mapping(nbytes) if nbytes and self._must_stage(copy) else None
-        backend.download(staging.address if staging else target, address, nbytes, backend.current_stream())
-        if staging:
-            ctypes.memmove(target, staging.address, nbytes)
-        if copy.spilled:
-            self.spiller.note_edit(copy)
+    # Checking
 
     def first_difference(self, copy: HostCopy, start: int, nbytes: int, address: int) -> int | None:
         """Read an upload back, and return the offset in `copy` of the first byte that differs, if any does.
@@ -355,61 +324,3 @@ class Store:
             if not numpy.array_equal(expected, found):
                 return start + at + int((expected != found).argmax())
         return None
-
-    # To the user
-
-    def read(self, copy: HostCopy, start: int, nbytes: int) -> torch.UntypedStorage:
-        """Return some bytes of a stored weight, in new memory."""
-        assert copy.stored is not None
-        with outside_inference_mode():
-            storage = torch.empty(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
-        self.threads.read(Piece(copy.loan or copy.stored, start, nbytes), storage.data_ptr())
-        self._count_read(copy, nbytes)
-        return storage
-
-    def read_rows(self, copy: HostCopy, numbers: torch.Tensor, size: int) -> torch.Tensor:
-        """Return the rows with those rising numbers, as bytes in new memory. Each row of the weight has `size`."""
-        if not copy.stored:
-            return copy.host.view(-1, size).index_select(0, numbers)
-        rows, at = torch.empty(len(numbers), size, dtype=torch.uint8, device="cpu"), 0
-        is_cached = copy.is_cached and not copy.is_mapped_file
-        source = InMemory(copy.address, copy) if is_cached else copy.loan or copy.stored
-        for _, run in groupby(enumerate(numbers.tolist()), key=lambda pair: pair[1] - pair[0]):
-            (_, first), *others = run
-            nbytes = (1 + len(others)) * size
-            source.read(first * size, bytes_at(rows.data_ptr() + at, nbytes))
-            at += nbytes
-        self._count_read(copy, 0 if is_cached else at)
-        return rows
-
-    def lend(self, copy: HostCopy) -> torch.UntypedStorage:
-        """Return a storage with the bytes of a stored weight. Editing the storage edits the weight."""
-        return self._loans.lend(copy)
-
-    def own(self, copy: HostCopy) -> None:
-        """Give a stored weight memory of its own, in RAM or in a scratch file, and forget its files."""
-        if copy.stored:
-            host = self._loans.take_back(copy)
-            if host is None:
-                host = self.spiller.new_memory(copy)
-                self.threads.read(Piece(copy.loan or copy.stored, 0, copy.nbytes), host.data_ptr())
-                self._count_read(copy, copy.nbytes)
-            self.spiller.move(copy, host)
-            self._mapped_files = None
-
-    def prepare_edit(self, copy: HostCopy) -> None:
-        """See that a weight's bytes can be written without taking RAM beyond the limit."""
-        if copy.loan and copy.loan.borrower() is not None:  # the loan takes the edit, so that the borrower sees it
-            self._loans.prepare_edit(copy.loan, copy.nbytes)
-        elif copy.stored:
-            self.own(copy)
-        elif copy.spilled:
-            self.spiller.prepare_edit(copy)
-            self._mapped_files = None
-            self.forget_reads(copy)
-
-    def forget_reads(self, copy: HostCopy) -> None:
-        """Drop what was cached or read ahead of a weight that is spilled, because it may be edited."""
-        if copy.spilled:
-            with self._changing():
-                self.host_cache.refresh(copy)
