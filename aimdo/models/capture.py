@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from aimdo.backends.dynamo import never_compiled
+from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.errors import NoRoom
 from aimdo.kernels.gather import Gather, How, has_kernel
 from aimdo.models.internals import is_called_from
@@ -83,7 +84,8 @@ class Graph:
         model, encoding = weight.model, weight.encoding
         is_upload = model.captures.can_upload(capture, weight)
         if is_upload and not self._lane:
-            self._lane = Lane(model.device.backend)
+            with Uninterrupted():
+                self._lane = Lane(model.device.backend)
         form = encoding.sent if is_upload else encoding.uncompressed
         memory = self._lane.take(form.copy_bytes(0, weight.stop)) if self._lane else None
         if memory is None:  # an upload needs the lane's buffer
@@ -105,7 +107,8 @@ class Graph:
             end()
         finally:
             if lane:
-                lane.close()
+                with Uninterrupted():
+                    lane.close()
 
     def can_gather(self, weight: TensorWeight) -> bool:
         model = weight.model
