@@ -141,10 +141,10 @@ class Device(Services):
     def regrow(self, table: PageTable) -> None:
         """Tell the policy of a step, and raise the table's watermark as far as the policy says."""
         self.policy.on_step(table)
-        absent = table.absent_bytes()
+        absent = table.addresses.absent_bytes(range(table.needed))
         if table.watermark < table.max_watermark:
             table.raise_watermark(min(self.policy.regrow(table) // table.page_size, table.max_watermark))
-        if absent and self.staging.size and table.watermark >= table.extent:
+        if absent and self.staging.size and table.watermark >= table.needed:
             lacking = absent - self.budget.room_for_weights
             if 0 < lacking - self._evictable_beside(table, enough=lacking) <= self.staging.size:
                 self.staging.release_if_idle()  # the ring is all that keeps the table from fitting

@@ -117,8 +117,9 @@ class PageTable:
         self.services, self.index, self.size, self.name, self.page_size = services, index, nbytes, name, page_size
         self.addresses = services.reserve(nbytes, page_size, Allocations, services.budget.weights)
         self.regions: list[RegionState] = []  # by address
-        self.allocated = 0  # in bytes. The next four count pages
+        self.allocated = 0  # in bytes. The next five count pages
         self.extent = 0  # the pages that have a region on them
+        self.needed = 0  # those up to the last region that a step needs whole
         self.watermark = self.max_watermark = len(self.addresses.mapped)  # it regrows up to the latter
         self.limit = 0  # nothing below this is evicted
         self.promotions = 0  # calls of `prioritize`. A refusal from before one no longer counts
@@ -148,7 +149,7 @@ class PageTable:
 
     # Regions
 
-    def alloc(self, nbytes: int, name: str, alignment: int = ALIGNMENT) -> RegionState:
+    def alloc(self, nbytes: int, name: str, alignment: int = ALIGNMENT, *, is_needed: bool = True) -> RegionState:
         offset = round_up(self.allocated, alignment)
         if offset + nbytes > self.size:
             raise ValueError(
@@ -159,6 +160,7 @@ class PageTable:
         self.regions.append(region := RegionState(self, offset, nbytes, name))
         region.mark_stale()
         self.allocated, self.extent, self.experts = offset + nbytes, region.pages.stop, None
+        self.needed = self.extent if is_needed else self.needed
         return region
 
     def split(self, region: RegionState, cuts: Sequence[int]) -> list[RegionState]:

@@ -29,7 +29,9 @@ class SpreadPolicy(WatermarkPolicy):
         if absent <= room + view.staging_bytes:
             return model.size  # with nothing left to stream, the ring's memory can hold weights
         stops = range(model.page_size, model.extent + 1, model.page_size)
-        return bisect_right(stops, room, key=lambda stop: model.absent_bytes(0, stop)) * model.page_size
+        stop = bisect_right(stops, room, key=lambda stop: model.absent_bytes(0, stop)) * model.page_size
+        fits_without_tables = model.absent_bytes(0, model.needed) <= room + view.staging_bytes
+        return max(stop, model.needed) if fits_without_tables else stop
 
     def room_wanted(self, view: View, region: RegionView) -> int:
         """Count the request once. The plain rule counts it twice, which would undo each regrowth."""

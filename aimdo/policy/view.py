@@ -181,6 +181,11 @@ class ModelView:
         return self._table.extent * self.page_size
 
     @property
+    def needed(self) -> int:
+        """As `extent`, without the vocabulary tables at the end, of which a step fetches only rows."""
+        return self._table.needed * self.page_size
+
+    @property
     def watermark(self) -> int:
         return self._table.watermark * self.page_size
 

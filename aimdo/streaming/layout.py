@@ -34,7 +34,6 @@ class Layout:
         Its stacks begin on a page, or each resident expert would hold one more.
         """
         self.is_fine = is_fine
-        self.needed = 0  # the end of the last page with a weight on it that is no table
         self.is_tidy = True  # it has the policy's order, and no holes
         self._device = device
         self._spans: dict[object, range] = {}  # offsets, by the identity of a weight
@@ -46,6 +45,11 @@ class Layout:
                 self.table = self._open_table(name, order, with_spare_room)
             self.table.is_managed = True
             self.table.belong_to(owner)
+
+    @property
+    def needed(self) -> int:
+        """The end of the last page with a weight on it that is no table."""
+        return self.table.needed * self.table.page_size
 
     def count_weights(self) -> int:
         return len(self._spans)
@@ -61,11 +65,11 @@ class Layout:
         return end <= self.table.size and not self.table.closed
 
     def add(self, weight: Weight) -> None:
+        nbytes = self._footprint(weight)
         with self._device.lock.changing():
             self.table.check_open()
             alignment = self.table.page_size if self.is_fine and weight.slices else ALIGNMENT
-            region = self.table.alloc(self._footprint(weight), weight.name, alignment)
-            self.needed = self.needed if weight.is_table else region.pages.stop * self.table.page_size
+            region = self.table.alloc(nbytes, weight.name, alignment, is_needed=not weight.is_table)
             region.streams = set()  # the streamer reports them
             region.is_compressed = weight.encoding.is_compressed
             self.table.has_compressed |= region.is_compressed

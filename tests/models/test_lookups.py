@@ -156,6 +156,18 @@ def test_a_simulation_uploads_what_the_model_does_besides_its_rows(host, tmp_pat
     assert result.steps[-1].uploaded_bytes == live[-1] - 2 * 4096 and trace.plot()
 
 
+@pytest.mark.parametrize("policy", ["auto", "spread"])
+@pytest.mark.parametrize("spare", [0, 1, 5])
+def test_the_ring_makes_way_once_all_but_the_table_would_fit(host, policy, spare):
+    model = nn.Sequential(nn.Embedding(32768, 512), *(nn.Linear(512, 512, bias=False) for _ in range(32)))
+    ids = torch.arange(8)
+    aimdo.offload(model, device="cpu", policy=policy, budget=20 * MiB, page_size=MiB)
+    for budget in 20, 32 + spare:
+        host.budget = budget * MiB
+        each_step = [uploads(host, lambda: model(ids)) for _ in range(8)]
+    assert each_step[-1] == len(ids) * 512 * 4
+
+
 @pytest.mark.parametrize("back_end", ["fake"])
 def test_a_tied_table_that_fits_is_uploaded_once(pager, either):
     model = nn.Sequential(nn.Embedding(2048, 1024), Chain(4), nn.Linear(1024, 2048))
