@@ -297,12 +297,17 @@ def simulator(figures):
         "Simulated": "{simulated_ms:.1f} ms",
         "Time error": "{time_error:+.1%}",
         "Byte error": "{byte_error:+.1%}",
+        "Host's pace": "{pace:.2f}",
         "Cache difference": "{cache_mib:+.0f} MiB",
+        "Corrected time error": "{corrected_time_error:+.1%}",
         "Corrected byte error": "{corrected_byte_error:+.1%}",
     }
-    errors = "The time error has a median of {median:.1%}, and is {worst:.1%} at worst."
+    errors = (
+        "The time error has a median of {time_error[median]:.1%}, and is {time_error[worst]:.1%} at worst. "
+        "Corrected, those are {corrected_time_error[median]:.1%} and {corrected_time_error[worst]:.1%}."
+    )
     costs = ", ".join(f"{ratio:.2f} for `{name}`" for name, ratio in figures["recording_cost"].items())
-    summary = f"{errors.format(**figures['time_error'])} Recording multiplies a step's time by {costs}."
+    summary = f"{errors.format(**figures)} Recording multiplies a step's time by {costs}."
     return f"{listing(figures['runs'], columns)}\n{summary}\n"
 
 
