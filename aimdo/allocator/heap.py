@@ -40,7 +40,7 @@ class Account:
     """The heap's arenas and accounting for one device. It is that device's `Tenant`."""
 
     asks_first = True
-    reserve = 0
+    reserve, segment = 0, _LARGE_PAGE
 
     def __init__(self, heap: Heap, backend: Backend) -> None:
         self.heap = heap

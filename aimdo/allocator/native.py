@@ -26,7 +26,7 @@ from aimdo.backends.runtime import CUDA_RUNTIMES, Driver, Runtime, library_name,
 from aimdo.core.budget import TorchUsage
 from aimdo.device import Device
 from aimdo.errors import DriverError, NoRoom
-from aimdo.util.sizes import format_size
+from aimdo.util.sizes import MiB, format_size
 
 log = logging.getLogger("aimdo")
 
@@ -35,6 +35,8 @@ _RESERVE_SHARE = 8  # where allocations cannot be intercepted, one part in this 
 
 class CachingAllocator:
     """torch's own allocator on one device, as a `Tenant`."""
+
+    segment = 20 * MiB
 
     def __init__(self, index: int, *, asks_first: bool, reserve: int = 0) -> None:
         self._index = index

@@ -44,6 +44,8 @@ class Tenant(Protocol):
     """Whether it calls the pager before it takes memory."""
     reserve: int
     """Bytes to leave free for it at all times."""
+    segment: int
+    """The least that it takes from the device for a large tensor."""
 
     def usage(self) -> TorchUsage: ...
 

@@ -49,10 +49,15 @@ class Evictor:
                         else:
                             budget.note_taken(nbytes if user == "torch" else 0)
                             return taken
-                raise NoRoom(
-                    f"cannot make room for {format_size(nbytes)} on {services.name}: {budget.describe()}. Lower "
-                    f"the batch size, or {'free some memory' if budget.limit is None else 'raise `budget`'}."
-                )
+                raise NoRoom(self._explain(nbytes))
+
+    def _explain(self, nbytes: int) -> str:
+        budget = self._budget
+        obstacle = "" if self._backend.can_evict() else " No weight can be evicted during a CUDA graph's capture."
+        return (
+            f"cannot make room for {format_size(nbytes)} on {self._services.name}: {budget.describe()}.{obstacle} "
+            f"Lower the batch size, or {'free some memory' if budget.limit is None else 'raise `budget`'}."
+        )
 
     def _free_more_and_more(self, nbytes: int, cause: str) -> Iterator[None]:
         """Yield each time that an allocation of `nbytes` is worth trying."""

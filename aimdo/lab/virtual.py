@@ -179,7 +179,7 @@ class VirtualTorch:
     """A stand-in for torch's allocator, which holds as much as the trace says."""
 
     asks_first = True
-    reserve = held = 0
+    reserve = segment = held = 0
 
     def usage(self) -> TorchUsage:
         return TorchUsage(self.held)

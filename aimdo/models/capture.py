@@ -172,7 +172,7 @@ def watch(models: Models) -> None:
 
 
 def _prepare_devices() -> None:
-    """Do what a capture does not allow. The ring's memory makes room for the copies in the graph."""
+    """Do what a capture does not allow. The ring makes room for the copies in the graph, and then weights."""
     for models in list(_watched):
         device = models.streamer.device
         with models.streamer.lock:
@@ -180,6 +180,9 @@ def _prepare_devices() -> None:
                 has_kernel(device.backend)
                 with device.lock.changing():
                     models.streamer.ring.release_unless_lent()
+                    device.budget.measure()  # torch has just emptied its cache
+                for model in list(models.all):
+                    model.captures.make_room_for_copies(model)
 
 
 @functools.cache

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import math
 import weakref
+from contextlib import suppress
 from typing import Any
 
 from aimdo.core.last_users import Readers
+from aimdo.errors import NoRoom
 from aimdo.pager import count_use
 from aimdo.streaming.address_table import AddressTable
 from aimdo.streaming.weight import Use, Weight
@@ -115,6 +117,7 @@ class Captures:
         self.generation = 0  # grows when the renewable ones must be captured again
         self._by_graph: weakref.WeakKeyDictionary[object, Capture] = weakref.WeakKeyDictionary()
         self._gains = 0
+        self._room_for_copies = 0
         self.readers = Readers()  # the replays, which use direct weights without a pin
 
     def get(self, graph: object) -> Capture | None:
@@ -173,6 +176,27 @@ class Captures:
         arranger = model.arranger
         return bool(arranger.fits() or capture.first_upload <= arranger.capacity() * _DIRECT_SHARE)
 
+    def make_room_for_copies(self, model: Any) -> None:
+        """Call this before a capture, during which nothing can be evicted. It may need two copies at a time."""
+        self._room_for_copies, device = 0, model.device
+        if (tenant := device.budget.tenant) and model.table and not model.arranger.fits():
+            reach = self.direct_bytes(model)
+            copied = [each for each in model.weights if not (each.is_table or _lies_within(each, reach))]
+            largest = max((each.stop // len(each.places) for each in copied), default=0)
+            self._room_for_copies = max(2 * largest, tenant.segment)
+            # The graph takes as much as recent steps did, unless one was the prompt for which the ring is kept.
+            for_torch = 0 if device.staging.size else device.budget.room - device.budget.room_for_weights
+            with suppress(NoRoom):  # the graph may have none of this model's weights
+                device.evictor.make_room(self._room_for_copies + for_torch, lambda: None, "a CUDA graph")
+
+    def direct_bytes(self, model: Any) -> float:
+        """Return how much of the model's layout a graph can count on being resident."""
+        capacity: int = model.arranger.capacity()
+        if model.arranger.fits():
+            return capacity
+        beside_copies: int = model.device.capacity(model.table, less=self._room_for_copies)
+        return min(capacity * _DIRECT_SHARE, beside_copies)
+
     def can_upload(self, capture: Capture, weight: Weight) -> bool:
         """Return whether a graph can count on a weight being only in page-locked RAM.
 
@@ -209,7 +233,10 @@ def _host_state(weight: Weight) -> object:
 
 def can_be_direct(weight: Weight) -> bool:
     """Return whether a graph can count on a weight being resident."""
-    model, region = weight.model, weight.places[-1].region
-    if region is None or not region.table.addresses.is_virtual:
-        return False
-    return bool(end_of(weight) <= model.arranger.capacity() * (1 if model.arranger.fits() else _DIRECT_SHARE))
+    model = weight.model
+    return model.table is not None and _lies_within(weight, model.captures.direct_bytes(model))
+
+
+def _lies_within(weight: Weight, nbytes: float) -> bool:
+    region = weight.places[-1].region
+    return region is not None and region.table.addresses.is_virtual and end_of(weight) <= nbytes

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import aimdo
+from aimdo.core.budget import TorchUsage
+from aimdo.errors import NoRoom
 from aimdo.models import access, capture, keys
 from tests.backends.fake_kernels import capturing, give_gather_kernel, queue
 from tests.streaming.test_compression import Everything
@@ -229,6 +231,48 @@ def test_more_room_or_less_page_locked_ram_gets_uploads_captured_again_a_few_tim
         results.append(renewed(captured))
         assert captured.is_right()
     assert results == [True, True, False, False] and not captured.model.forward.model.table.is_routed
+
+
+class Pool:
+    """Plays torch's allocator, whose first large tensor in a graph takes a segment, and what it had cached."""
+
+    asks_first, reserve = True, 0
+
+    def __init__(self, rig, segment, cached=0):
+        device, empty = rig.pager._device, torch.empty
+        device.budget.tenant, self.segment, self.held = self, segment, cached
+
+        def allocate(*args, **kwargs):
+            if capture.active and not self.held:
+                device.evictor.make_room(
+                    segment + cached, lambda: setattr(self, "held", segment + cached), "torch"
+                )
+            return empty(*args, **kwargs)
+
+        rig.patch.setattr("torch.empty", allocate)
+
+    def usage(self):
+        return TorchUsage(self.held)
+
+
+@pytest.mark.parametrize("make", [Captured, by_the_compiler])
+@pytest.mark.parametrize(("segment", "cached"), [(1, 0), (5, 0), (5, 8)])
+@pytest.mark.parametrize("room", [6, 12, LAYERS - 1])
+def test_a_capture_finds_room_for_its_copies_when_weights_have_taken_all(rig, make, segment, cached, room):
+    pool, captured = Pool(rig, segment * LAYER, cached * LAYER), make(rig, room=LAYERS + cached)
+    rig.pager.budget = (room + cached) * LAYER
+    assert rig.pager.stats().resident_bytes == room * LAYER
+    pool.held = 0  # as `torch.cuda.graph` empties the cache
+    captured.capture()
+    assert pool.held and all(captured.is_right() for _ in range(4))
+    assert rig.pager.stats().used_bytes <= rig.pager.budget
+
+
+def test_a_capture_that_runs_out_of_memory_says_why_no_weight_gave_way(rig):
+    Pool(rig, LAYER), (captured := Captured(rig))
+    with capturing(rig.driver, rig.patch), pytest.raises(NoRoom, match="evicted during a CUDA graph's capture"):
+        torch.empty(LAYER)
+    assert captured.is_right()
 
 
 def test_experts_in_a_graph_follow_the_routing_of_each_replay(rig):
