@@ -95,6 +95,15 @@ def test_reduce_overhead_captures_again_when_the_room_changes(cuda, allocator):
     assert cuda.stats().used_bytes <= cuda.budget
 
 
+def repeatable_logits(model, prompt, tokens, cache):
+    """Plain torch repeats its bits only without the attention of cuDNN, and without timed reductions."""
+    torch._inductor.config.deterministic = True  # each compilation resets it
+    options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None, "cache_implementation": cache}
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        output = model.generate(prompt, **options, output_logits=True, return_dict_in_generate=True)
+    return torch.cat(output.logits).cpu()
+
+
 def small_language_model(kind, layers=2):
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": layers, "num_attention_heads": 4}
     sizes |= {"num_key_value_heads": 2, "head_dim": 64, "vocab_size": 4096}
@@ -128,16 +137,14 @@ def test_generate_has_the_logits_of_the_plain_model(cuda, allocator, kind, cache
         pytest.skip("torch.compile makes no CUDA graphs under it")
     model, reference = offloaded(cuda, small_language_model(kind))
     prompt = torch.randint(4096, (1, 20), device="cuda")
-
-    def logits(each):
-        options = {"min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
-        options |= {"cache_implementation": cache, "output_logits": True, "return_dict_in_generate": True}
-        return torch.stack(each.generate(prompt, **options).logits)
-
-    expected = logits(reference)
+    expected = repeatable_logits(reference, prompt, 8, cache)
     for share in 1, 0.5, 0, 1:
         keep_resident(cuda, share)
-        assert torch.equal(logits(model), expected)
+        ours, again = (repeatable_logits(each, prompt, 8, cache) for each in (model, reference))
+        assert torch.equal(again, expected), "plain torch does not repeat itself"
+        assert torch.equal(ours, expected), (
+            f"with {share} resident, tokens differ by {(ours - expected).abs().amax(1)}"
+        )
         assert bool(model.forward.model.captures._current(renewable=True)) == (cache == "static")
 
 
@@ -186,13 +193,9 @@ def test_compression_comes_and_goes_under_a_static_cache(cuda, allocator, kind):
     )
     plain = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     model, reference = offloaded(cuda, plain, 0.5)
-    options = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None, "cache_implementation": "static"}
-    options |= {"output_logits": True, "return_dict_in_generate": True}
 
     def logits(each):
-        torch._inductor.config.deterministic = True
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            return torch.cat(each.generate(torch.arange(8, device="cuda")[None], **options).logits).cpu()
+        return repeatable_logits(each, torch.arange(8, device="cuda")[None], 12, "static")
 
     expected = logits(reference)
     for compress in False, True, True, False:
