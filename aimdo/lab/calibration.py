@@ -2,7 +2,9 @@
 
 import ctypes
 import statistics
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from itertools import cycle, islice
 from time import perf_counter
 
 from aimdo.backends.mappings import Mapping
@@ -12,11 +14,19 @@ from aimdo.util.sizes import MiB
 
 _BYTES = 32 * MiB
 _ROUNDS, _COPIES, _MAPPINGS = 3, 8, 15
+_SLOWEST_IN_USE = 4  # times a map in a tight loop. Beyond that, other threads or programs have held the driver up
+
+Span = tuple[int, int]
+"""An address and a size."""
 
 
-def measure(device: Device) -> tuple[float, float, float]:
-    """Return the bytes a second from page-locked memory, and the seconds to map a page and to unmap it."""
+def measure(device: Device, weights: Iterable[Span] = ()) -> tuple[float, float, float]:
+    """Return the bytes a second from page-locked memory, and the seconds to map a page and to unmap it.
+
+    The link is timed from page-locked `weights` if there are enough. One small buffer can seem a tenth faster.
+    """
     backend = device.backend
+    pieces = [(address, min(nbytes, _BYTES)) for address, nbytes in weights if nbytes >= _BYTES // 8]
     with ExitStack() as undo:
         kind = AddressRange if device.has_virtual_memory else OneAllocation
         source, whole = Mapping(_BYTES), kind(backend, _BYTES, _BYTES)
@@ -29,9 +39,12 @@ def measure(device: Device) -> tuple[float, float, float]:
         backend.synchronize()
         rounds = [_map_and_unmap(page) for _ in range(_MAPPINGS)]
         whole.map(range(1))
-        copying = statistics.median(_copy(whole, source.address) for _ in range(_ROUNDS))
+        spread = pieces[:: len(pieces) // (_ROUNDS * _COPIES) or 1]
+        sources = cycle(spread if len(pieces) >= _COPIES else [(source.address, _BYTES)])
+        link = statistics.median(_copy(whole, list(islice(sources, _COPIES))) for _ in range(_ROUNDS))
     mapping, unmapping = map(statistics.median, zip(*rounds, strict=True))
-    return float(round(_COPIES * _BYTES / copying)), mapping, unmapping
+    in_use = statistics.median(device.prices.timed_maps or [0])
+    return float(round(link)), min(max(mapping, in_use), _SLOWEST_IN_USE * mapping), unmapping
 
 
 def _map_and_unmap(page: AddressRange) -> tuple[float, float]:
@@ -42,11 +55,11 @@ def _map_and_unmap(page: AddressRange) -> tuple[float, float]:
     return mapped - start, perf_counter() - mapped
 
 
-def _copy(page: AddressRange, source: int) -> float:
+def _copy(page: AddressRange, sources: Sequence[Span]) -> float:
     start = perf_counter()
     try:
-        for _ in range(_COPIES):
-            page.backend.upload(page.address, source, _BYTES, 0)
+        for address, nbytes in sources:
+            page.backend.upload(page.address, address, nbytes, 0)
     finally:
         page.backend.synchronize()
-    return perf_counter() - start
+    return sum(nbytes for _, nbytes in sources) / (perf_counter() - start)

@@ -150,8 +150,9 @@ class Recorder(Journal):
         device, backend = self.device, self.device.backend
         hardware = records.Hardware(backend.product(), overlaps=not backend.is_ram)
         with suppress(DriverError):  # without the memory to measure them, these keep their defaults
-            link, mapping, unmapping = calibration.measure(device)
-            mapping = max(mapping, statistics.median(device.prices.timed_maps or [0]))
+            copies = [] if backend.is_ram else [w.copy for w in self._weight_numbers if isinstance(w, Weight)]
+            locked = [(copy.address, copy.nbytes) for copy in copies if copy.locked]
+            link, mapping, unmapping = calibration.measure(device, locked)
             hardware = hardware._replace(link=link, map_us=_us(mapping), unmap_us=_us(unmapping))
         if hardware.overlaps:  # streamed uses give the host's pace, for a recording has few typical misses
             pace = scale * statistics.median(self._streamed) / Prices.streamed_use if self._streamed else 1.0

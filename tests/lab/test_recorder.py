@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 import aimdo
-from aimdo.lab import stopwatch
+from aimdo.lab import calibration, stopwatch
 from aimdo.streaming.ring import Ring
 from tests.backends.fake_kernels import give_gather_kernel
 from tests.support import (
@@ -208,6 +208,30 @@ def test_the_policys_time_is_neither_the_programs_nor_that_of_a_streamed_use(fak
         model(x, between=lambda index: spend(0.001))
     assert [event.host_us for event in trace.events if event.kind == "use"][:2] == pytest.approx([1000] * 2)
     assert (trace.hardware.stream_us, trace.hardware.miss_us) == pytest.approx((200, 500))
+
+
+@pytest.mark.parametrize(("layers", "link"), [(12, 1e9), (2, 2e9)])
+def test_the_link_is_timed_from_the_weights_own_memory_if_they_are_enough(fake, monkeypatch, layers, link):
+    model, clock = aimdo.offload(Chain(layers), device="cpu"), [0.0]
+    weights, upload = {each.data_ptr() for each in model.state_dict().values()}, fake._device.backend.upload
+
+    def slowly(target, source, nbytes, stream):
+        clock[0] += nbytes / (1e9 if source in weights else 2e9)
+        upload(target, source, nbytes, stream)
+
+    monkeypatch.setattr(calibration, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(fake._device.backend, "upload", slowly)
+    with aimdo.record() as trace:
+        model(inputs(fake))
+    assert trace.hardware.link == link
+
+
+@pytest.mark.parametrize(("in_use", "map_us"), [(20e-6, 50), (150e-6, 150), (8e-3, 200)])
+def test_a_map_costs_what_it_did_in_use_unless_it_was_held_up(fake, monkeypatch, in_use, map_us):
+    monkeypatch.setattr(calibration, "_map_and_unmap", lambda page: (50e-6, 40e-6))
+    with aimdo.record() as trace:
+        fake._device.prices.timed_maps.extend([in_use] * 8)
+    assert trace.hardware.map_us == map_us
 
 
 class Experts(nn.Module):

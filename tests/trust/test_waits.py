@@ -439,7 +439,7 @@ def the_link_is_measured_behind_a_long_kernel(rig):
 @needs("recorder.Recorder.start: synchronize")
 def a_recording_starts_on_an_idle_device(rig):
     """Its first timer must have no lag, because all later lags count from that one."""
-    rig.patch.setattr(calibration, "measure", lambda pager: (1e9, 0, 0))
+    rig.patch.setattr(calibration, "measure", lambda *arguments: (1e9, 0, 0))
     rig.driver.late.add(0)
     earlier = [object()]
     rig.driver.launch(0, earlier.clear)
