@@ -162,6 +162,10 @@ class Backend(ABC):
     @abstractmethod
     def is_done(self, event: int) -> bool: ...
 
+    def is_idle(self, stream: int) -> bool:
+        """Return whether all work on `stream` is known to be done. This is a hint, and never replaces a wait."""
+        return False
+
     @abstractmethod
     def finish(self, event: int) -> None:
         """Wait for the work that `event` stands for."""

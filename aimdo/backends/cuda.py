@@ -263,6 +263,9 @@ class CudaBackend(gpu.GpuBackend):
     def finish(self, event: int) -> None:
         self._check(self._cu.cuEventSynchronize, self._on_event(self._cu.cuEventSynchronize, event))
 
+    def is_idle(self, stream: int) -> bool:
+        return not self._on_event(self._cu.cuStreamQuery, stream, stream=stream)[0]  # a wait reports any error
+
     def is_done(self, event: int) -> bool:
         result = self._on_event(self._cu.cuEventQuery, event)
         if result[0] == gpu.NOT_READY:

@@ -1,7 +1,8 @@
 """Wait for the work that uses a region, and for no other, before its pages are unmapped.
 
 An event after each use would slow every hit. So the first eviction waits for the streams that have used its
-victim, and switches events on. From then on each use ends with one, until some steps pass without an eviction.
+victim. If one is busy, it switches events on. From then on each use ends with one, until some steps pass in which
+no eviction finds a stream busy. They are idle if the host bounds the step, and then events would only slow it.
 
 Where the streams are not known, as in a VBAR that a program manages by hand, an eviction sets a *mark*: an event
 for all streams. It waits for the first mark since its victim was unpinned, which is usually an old one.
@@ -88,8 +89,6 @@ class LastUsers:
             self._drain(region)
 
     def _drain(self, region: Used) -> None:
-        if region.streams and not self._closed:
-            self.is_recording, self._quiet_steps = True, 0
         for stream in [ANY_STREAM] if region.streams is None else list(region.streams):
             if self._is_drained(stream):
                 continue
@@ -123,10 +122,14 @@ class LastUsers:
         self._pool.close()
 
     def _wait_on(self, stream: int, event: int | None) -> None:
+        backend = self._backend
+        is_alive = not self._closed and stream in (_DEFAULT_STREAM, backend.current_stream())  # others may be gone
+        if not (is_alive and backend.can_wait() and backend.is_idle(stream)):
+            self.is_recording, self._quiet_steps = not self._closed, 0
         if event is not None:
-            self._backend.finish(event)
-        elif self.is_recording and stream in (_DEFAULT_STREAM, self._backend.current_stream()):
-            self._backend.finish(event := self._new_event_on(stream))  # another stream may have been destroyed
+            backend.finish(event)
+        elif is_alive:
+            backend.finish(event := self._new_event_on(stream))
             self._pool.give_back(event)
             self._drained[stream] = self._lock.changes
         else:

@@ -105,6 +105,10 @@ class VirtualBackend(Backend):
         """Those of earlier steps are, for a real host cannot queue as far ahead as this one."""
         return not (event == self._latest or event in self.recent) or self._events[event] <= self.host
 
+    def is_idle(self, stream: int) -> bool:
+        """An eviction asks this once it has chosen its victim, but the host pays for that only at the unmap."""
+        return self.streams[stream] <= self.host + self.hardware.evict_us
+
     def seconds_between(self, first: int, second: int) -> float:
         return (self._events[second] - self._events[first]) / 1e6
 

@@ -22,6 +22,7 @@ MiB = 1 << 20
 Status = driver.CUresult
 NEED_NO_CONTEXT = {"cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxPushCurrent"}
 NEED_NO_CONTEXT |= {"cuEventQuery", "cuEventSynchronize", "cuDeviceGetLuid"}
+IMPLY_A_CONTEXT = {"cuEventRecord", "cuStreamWaitEvent", "cuStreamQuery"}
 LUID = b"\x6b\0\1\xf4\0\0\0\0"
 
 
@@ -108,7 +109,7 @@ class FakeDriver:
 
         def call(*args):
             if name not in NEED_NO_CONTEXT and not getattr(self._thread, "depth", 0):
-                assert name in ("cuEventRecord", "cuStreamWaitEvent"), f"{name} was called with no context"
+                assert name in IMPLY_A_CONTEXT, f"{name} was called with no context"
                 return (Status.CUDA_ERROR_INVALID_CONTEXT,)
             with self._lock, Uninterrupted():  # no finaliser runs inside a real driver
                 self.calls[name] += 1
@@ -271,6 +272,11 @@ class FakeDriver:
 
     def _cuStreamSynchronize(self, stream):
         self._run(stream)
+
+    def _cuStreamQuery(self, stream):
+        assert not self.capturing, "a query spoils a capture"
+        if self._queues[stream]:
+            raise Refused(Status.CUDA_ERROR_NOT_READY)
 
     def _cuStreamIsCapturing(self, stream):
         return (stream in self.capturing,)

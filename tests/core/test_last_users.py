@@ -78,6 +78,32 @@ def test_hits_record_no_events_once_evictions_have_stopped(rig):
     assert vbar.evict(4 * PAGE) == 4 * PAGE and not rig.driver.breaches  # the old events do not count
 
 
+def test_hits_record_events_only_while_evictions_find_the_stream_busy(rig):
+    model, reference = rig.model(8)
+    (vbar,) = rig.pager.vbars
+
+    def records_after_an_eviction(*, is_busy):
+        if not is_busy:
+            rig.driver.drain()
+        rig.driver.current_stream = LATE
+        assert vbar.evict(PAGE) == PAGE and not rig.driver.breaches
+        rig.launch_layers(model, reference, range(8))
+        with counting(rig.backend, "record") as calls:
+            rig.launch_layers(model, reference, range(8))
+        return calls["record"]
+
+    rig.launch_layers(model, reference, range(8))
+    phases = [False, False, True, True, False, False, True]
+    assert [records_after_an_eviction(is_busy=each) for each in phases] == [0, 0, 8, 8, 0, 0, 8]
+
+
+def test_a_stream_that_cannot_be_queried_counts_as_busy(rig):
+    model, reference = rig.model(2)
+    rig.launch_layers(model, reference, range(2), stream=0)
+    rig.driver.fail("cuStreamQuery")
+    assert rig.pager.vbars[0].evict(PAGE) == PAGE and rig.pager._device.users.is_recording
+
+
 def test_a_weight_that_was_prefetched_and_never_used_is_not_evicted_under_its_copy(rig):
     rig.pager.policy = Eager
     model, _ = rig.model(3)

@@ -48,14 +48,25 @@ def test_the_copy_of_a_miss_overlaps_earlier_kernels_unless_the_host_waits_for_t
 
 @pytest.mark.parametrize(
     ("cost", "policy", "count"),
-    [("evict_us", "lru", 40), ("event_us", "lru", 40), ("event_us", "spread", 0), ("refuse_us", "spread", 0)],
+    [("evict_us", "lru", 40), ("event_us", "lru", 0), ("event_us", "spread", 0), ("refuse_us", "spread", 0)],
 )
 def test_the_host_pays_for_evictions(cost, policy, count):
     trace = loop(host_waits=True)
     before = aimdo.simulate(trace, policy, 24 * PAGE, skip=5).step_seconds
     trace.hardware = FREE._replace(**{cost: 5000})
     more = aimdo.simulate(trace, policy, 24 * PAGE, skip=5).step_seconds - before
-    assert more == pytest.approx(count * 0.005, rel=0.21, abs=1e-9)  # an event can hide a copy
+    assert more == pytest.approx(count * 0.005, rel=0.01, abs=1e-9)
+
+
+@pytest.mark.parametrize(("policy", "count"), [("lru", 20), ("spread", 0)])
+def test_the_host_pays_for_events_while_evictions_find_the_device_busy(policy, count):
+    """The host waits for every other kernel. The event after that one is hidden by nothing."""
+    trace = loop(device_us=6000)
+    trace.events = [event._replace(waits=event.subject % 2 == 1) for event in trace.events]
+    before = aimdo.simulate(trace, policy, 24 * PAGE, skip=5).step_seconds
+    trace.hardware = FREE._replace(event_us=5000)
+    more = aimdo.simulate(trace, policy, 24 * PAGE, skip=5).step_seconds - before
+    assert more == pytest.approx(count * 0.005, rel=0.01, abs=1e-9)
 
 
 def test_the_host_pays_for_a_refusal_that_the_policy_has_weighed():
