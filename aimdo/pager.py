@@ -89,7 +89,7 @@ def _miss(device: Device, region: RegionState, fits: bool) -> int | None:
 
     admitted = signature = None
     if fits and not is_new_lap:  # a refusal changes nothing, so try to find it before the cost of a change
-        if region.is_above_watermark():
+        if region.is_above_watermark() or device.policy.has_put_off(region):
             admitted = False
         elif budget.is_current and region.absent_bytes():
             admitted = device.lock.while_reading(device.policy.admit, region)

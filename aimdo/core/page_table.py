@@ -32,7 +32,7 @@ class RegionState:
     __slots__ = (  # these make a hit quicker
         *("table", "offset", "nbytes", "name", "address", "pages", "resident", "is_fast_hit", "signature"),
         *("pins", "uses", "last_used", "streams", "refused_in", "evicted_because", "is_request", "is_split"),
-        *("is_compressed", "was_refused"),
+        *("is_compressed", "was_refused", "put_off"),
         *("unpinned_at", "readers", "owner", "view", "_mutex", "_users", "__weakref__"),
     )
 
@@ -53,6 +53,7 @@ class RegionState:
         self.is_split = False  # its parts, or other regions, have taken its place
         self.is_compressed = False
         self.was_refused = False  # at its latest miss
+        self.put_off = range(0)  # at these counts of `uses`, "auto" has no need to weigh a miss
         self.owner: Callable[[], Any] = lambda: None  # a weak reference to whatever it was allocated for
         self.view: Any = None  # what policies see of it
         self._mutex, self._users = table.services.mutex, table.services.users

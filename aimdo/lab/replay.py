@@ -326,7 +326,7 @@ class Replay(Journal):
 
     def refused(self, region: RegionState) -> None:
         hardware = self._backend.hardware
-        if not region.is_above_watermark():
+        if not (region.is_above_watermark() or self.device.policy.has_put_off(region)):
             self._backend.spend("paging", hardware.refuse_us)
         if self._event.kind == "end":
             self._backend.spend("paging", _HEARD * hardware.stream_us)

@@ -67,6 +67,7 @@ class CheckedPolicy:
         self.wants_small_pages = bool(getattr(policy, "small_pages", False))
         is_auto = isinstance(policy, AutoPolicy)
         self.hears_every = 8 if is_auto and not self.observes else 1  # steps. Heat is in no hurry
+        self._puts_off = getattr(self._methods["admit"].bound, "__func__", None) is AutoPolicy.admit
         self.prefetches = not (self._methods["prefetch"].is_default and self._methods["on_hint"].is_default)
         self.compresses = not self._methods["choose_compressed"].is_default
         self.paces_compression = is_auto  # nobody has asked for it, so nobody may wait for it
@@ -102,6 +103,11 @@ class CheckedPolicy:
     def on_step(self, table: PageTable) -> None:
         with self._asking("on_step") as on_step:
             on_step(self._view, table.view)
+
+    def has_put_off(self, region: RegionState) -> bool:
+        """Return whether "auto" has refused this miss in advance. A policy that builds on it is always asked."""
+        budget = self._ranking.services.budget
+        return region.uses in region.put_off and self._puts_off and budget.room_for_weights < region.absent_bytes()
 
     def admit(self, region: RegionState) -> bool:
         with self._asking("admit") as admit:

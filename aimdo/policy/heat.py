@@ -4,19 +4,25 @@ A use gives a region one unit of *heat*, which fades with each step. So heat cou
 in LRFU (Lee et al., IEEE Transactions on Computers, 2001). The coldest region goes first. An exchange of pages
 costs the host far more than streaming a weight does, so a miss is admitted only if it is hotter than its victims
 by a head start. On real routing that misses about as often as LRU, with far fewer exchanges.
+
+Weighing a miss costs the host time too. A use adds one unit at most, so a region that lacks five is *put off*: the
+pager refuses its next five misses without asking.
 """
 
 import math
 from collections.abc import Iterable
 from itertools import islice, takewhile
 
-from aimdo.policy.indexed import count_regions, faults_so_far, is_gathered, queue, would_free
+from aimdo.policy.indexed import count_regions, faults_so_far, is_gathered, put_off, queue, was_put_off, would_free
 from aimdo.policy.view import ModelView, RegionView, View
+from aimdo.util.sizes import MiB
 
 _FADE = 0.03  # heat falls by a factor of exp(-_FADE) in each step
 # The head start of a resident region, in uses. It grows with its heat, from the first of these to the second.
 _HEAD_START = 0.25, 1.5
 _GATHERED_START = 4.0, 8.0  # if kernels gather the misses, an exchange takes as long as about seven of those
+# To weigh a miss takes the host as long as the link needs for these bytes. Smaller regions are weighed less often.
+_WEIGHING_BYTES, _MOST_PATIENCE = 6 * MiB, 4
 _MOST_VICTIMS = 256  # for one miss
 
 _WINDOW = 8  # steps
@@ -46,7 +52,8 @@ class Heat:
             return None
         level, counted, at = self._known.get(region.offset) or (-math.inf, 0, self._steps)
         if (new := region.uses - counted) > 0:
-            span = max(self._steps - at, 1) if region.resident and new > 1 else 1  # a miss is seen at once
+            is_late = region.resident or was_put_off(region, counted + 1)  # other misses are seen at once
+            span = max(self._steps - at, 1) if is_late and new > 1 else 1
             mean = math.expm1(-_FADE * span) / math.expm1(-_FADE) / span
             level = math.log(new * mean + math.exp(level - _FADE * self._steps)) + _FADE * self._steps
             self._known[region.offset] = level, region.uses, self._steps
@@ -65,10 +72,14 @@ class Heat:
         heat, (least, most) = self._heat(region), _GATHERED_START if is_gathered(region.model) else _HEAD_START
         if nbytes <= 0:
             return True
-        if (limit := max(heat - most, (heat - least) / 2)) <= self._coldest:
-            return False
-        if regions := queue(view, self._key):
+        limit = max(heat - most, (heat - least) / 2)
+        if limit > self._coldest and (regions := queue(view, self._key)):
             self._coldest = self._heat(regions[0])
+        if limit <= self._coldest:
+            if not is_gathered(region.model):  # gathered misses are weighed seldom as it is
+                patience = min(max(_WEIGHING_BYTES / region.nbytes, 1), _MOST_PATIENCE)
+                put_off(region, int(patience * (min(self._coldest + most, 2 * self._coldest + least) - heat)))
+            return False
         colder = takewhile(lambda other: self._heat(other) < limit, queue(view, self._key))
         return would_free(islice(colder, _MOST_VICTIMS + nbytes // region.model.page_size), nbytes)
 

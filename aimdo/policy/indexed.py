@@ -101,6 +101,16 @@ def would_free(regions: Iterable[RegionView], nbytes: int) -> bool:
     return False
 
 
+def put_off(region: RegionView, uses: int) -> None:
+    """Have the pager refuse that many more misses of a region without asking, unless there is free room."""
+    state = region.__wrapped__
+    state.put_off = range(state.uses + 1, state.uses + 1 + uses)
+
+
+def was_put_off(region: RegionView, use: int) -> bool:
+    return use in region.__wrapped__.put_off
+
+
 def is_routed(model: ModelView) -> bool:
     """Return whether a router has been seen to choose among a model's weights."""
     return model.__wrapped__.table.is_routed

@@ -1,4 +1,6 @@
 import random
+from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -6,8 +8,10 @@ from torch import nn
 
 import aimdo
 from aimdo.lab.conformance import Script
+from aimdo.lab.records import Event
 from aimdo.policy import WeightInfo
 from aimdo.policy.auto import AutoPolicy
+from aimdo.policy.heat import Heat
 from aimdo.policy.spread import SpreadPolicy
 from tests.support import LAYER, PAGE, Chain, allow, counting, inputs, offloaded, uploads
 
@@ -73,7 +77,7 @@ def test_an_even_model_is_not_laid_out_anew(pager):
     assert not calls
 
 
-def test_the_popular_experts_come_to_stay_wherever_they_lie():
+def shifting_favourites():
     script, draw = Script(), random.Random(0)
     stacks = script.model("experts", [16 * PAGE] * 4, slices=16)
     for step in range(400):
@@ -83,9 +87,40 @@ def test_the_popular_experts_come_to_stay_wherever_they_lie():
             for expert in {*draw.sample(favourites, 2), draw.randrange(16)}:
                 script.use(stack, expert)
         script.add("end")
-    auto, spread = (aimdo.simulate(script.trace, name, 24 * PAGE) for name in ("auto", "spread"))
+    return script.trace
+
+
+def test_the_popular_experts_come_to_stay_wherever_they_lie():
+    auto, spread = (aimdo.simulate(shifting_favourites(), name, 24 * PAGE) for name in ("auto", "spread"))
     assert auto.hit_ratio > 0.65 > 0.4 > spread.hit_ratio
     assert sum(each.kind == "map" for each in auto.decisions) < 100
+
+
+def test_few_misses_of_cold_experts_are_weighed_unless_a_subclass_wants_to_hear_them():
+    class Hears(AutoPolicy):
+        def admit(self, view, region):
+            return super().admit(view, region)
+
+    weighed, hits = [], []
+    for policy in AutoPolicy(), Hears():
+        with mock.patch.object(Heat, "displaces", autospec=True, side_effect=Heat.displaces) as displaces:
+            hits.append(aimdo.simulate(shifting_favourites(), policy, 24 * PAGE).hit_ratio)
+        weighed.append(displaces.call_count)
+    assert weighed[1] >= 400 * 4 * 2 * (1 - hits[1]) > 1.5 * weighed[0]
+    assert hits[0] == pytest.approx(hits[1], abs=0.02)
+
+
+def test_experts_that_were_put_off_take_free_room_at_once():
+    trace = shifting_favourites()
+    script = Script()
+    script.trace, trace.events = trace, [Event("memory", nbytes=60 * PAGE), *trace.events, Event("memory")]
+    for experts in [[4]] * 4 + [range(16)] * 2:  # for a few steps the room is still kept for torch
+        script.add("begin")
+        for stack, expert in product(range(4), experts):
+            script.use(stack, expert)
+        script.add("end")
+    *_, before, last = aimdo.simulate(trace, "auto", 84 * PAGE).steps
+    assert before.uploaded_bytes >= 40 * PAGE and last.uploaded_bytes == 0
 
 
 def test_a_model_that_only_visits_leaves_the_other_in_place(pager):
