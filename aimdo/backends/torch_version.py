@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 log = logging.getLogger("aimdo")
 
-NEWEST = 2, 14
+NEWEST = 2, 16
 REMEDY = "Update aimdo, or install torch {}.{}.".format(*NEWEST)
 _warn_once = functools.cache(log.warning)
 

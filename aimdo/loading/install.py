@@ -34,7 +34,7 @@ def _modules(target: object, verb: str) -> dict[str, nn.Module]:
 
 
 def _check_tensors(module: nn.Module, has_checkpoint: bool, on_disk: Collection[int]) -> None:
-    if isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, getattr(torch.jit, "ScriptModule", ())):  # torch is taking TorchScript out
         raise TypeError("a TorchScript module cannot be offloaded. Offload the module that it was made from.")
     for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
         if nn.parameter.is_lazy(tensor):

@@ -188,7 +188,7 @@ def _prepare_devices() -> None:
 @functools.cache
 def _wrap(kind: Any) -> None:
     """Wrap the methods of torch's class for good, since a graph may outlive its model and must then be refused."""
-    begin, end, launch = kind.capture_begin, kind.capture_end, kind.replay
+    begin, launch = kind.capture_begin, kind.replay
     capturing: weakref.WeakKeyDictionary[object, Graph] = weakref.WeakKeyDictionary()
 
     @never_compiled
@@ -198,19 +198,26 @@ def _wrap(kind: Any) -> None:
         _graphs.pop(self, None)
         active.append(capturing.setdefault(self, Graph()))
 
-    @never_compiled
-    def capture_end(self: object, *args: Any, **kwargs: Any) -> None:
-        if not (graph := capturing.pop(self, None)):
-            return end(self, *args, **kwargs)  # type: ignore[no-any-return]
-        active.remove(graph)
-        if graph.models:
-            _graphs[self] = graph
-        graph.end_capture(lambda: end(self, *args, **kwargs))
+    def ending(end: Callable[..., None]) -> Callable[..., None]:
+        @never_compiled
+        def capture_end(self: object, *args: Any, **kwargs: Any) -> None:
+            if not (graph := capturing.pop(self, None)):
+                return end(self, *args, **kwargs)
+            active.remove(graph)
+            if graph.models:
+                _graphs[self] = graph
+            graph.end_capture(lambda: end(self, *args, **kwargs))
+
+        return capture_end
 
     @never_compiled
     def replay(self: object) -> None:
         graph = _graphs.get(self)
         graph.replay(lambda: launch(self)) if graph else launch(self)
 
-    for ours, theirs in (capture_begin, begin), (capture_end, end), (replay, launch):
-        setattr(kind, ours.__name__, functools.wraps(theirs)(ours))
+    wrappers: dict[str, Callable[..., None]] = {"capture_begin": capture_begin, "replay": replay}
+    for name in "capture_end", "capture_end_pre":  # a newer torch can end a capture in two halves
+        if hasattr(kind, name):
+            wrappers[name] = ending(getattr(kind, name))
+    for name, ours in wrappers.items():
+        setattr(kind, name, functools.wraps(getattr(kind, name))(ours))

@@ -54,6 +54,11 @@ storage_id = _storage_address  # unlike `data_ptr()`, this tells storages apart 
 swap_tensor_impl = _swap_tensor_impl  # `torch.utils.swap_tensors` refuses a tensor that anything refers to
 to_copy, grouped_mm = torch.ops.aten._to_copy, torch.ops.aten._grouped_mm
 can_assign_data = torch.ops.aten._has_compatible_shallow_copy_type.default
+# These are looked up at each use. If a newer torch lacks one, `offload` must say so before it changes the model.
+_NEEDED_LATER = (
+    *(forward_ad._current_level, torch.autograd.Variable._execution_engine.queue_callback, Tensor._version),
+    *(torch._C._InferenceMode, torch._C._DisableFuncTorch, torch._C._construct_storage_from_data_pointer),
+)
 
 
 def has_function_mode() -> bool:

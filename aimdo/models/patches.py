@@ -24,6 +24,9 @@ from aimdo.models.view import users_attributes
 from aimdo.models.weight import Locate
 from aimdo.streaming.model import PagedModel
 
+# In some of the versions that have this flag, `is_exporting()` is true in any graph.
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
 
 def _compilable(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Give dynamo a frame to begin a graph in. It begins none in torch's own, such as `Sequential.forward`."""
@@ -78,7 +81,7 @@ class StepForward:
     @compile_callees_only
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = self.__wrapped__  # type: ignore[attr-defined]
-        if torch.compiler._is_exporting_flag:  # `is_exporting()` is true in any graph, in some versions
+        if torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting():
             raise RuntimeError("an offloaded model cannot be exported. Call aimdo.restore() on it first.")
         if torch.compiler.is_dynamo_compiling():  # within a larger graph, the pager finds the steps by itself
             return forward(*args, **kwargs)

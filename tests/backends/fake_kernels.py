@@ -123,6 +123,9 @@ class Graph:
         driver.capturing, driver.captured, driver.current_stream = {CAPTURING}, [], CAPTURING
 
     def capture_end(self):
+        self.capture_end_pre()
+
+    def capture_end_pre(self):
         driver = self.driver
         self.kernels, driver.capturing, driver.current_stream = driver.captured, set(), 0
 

@@ -28,10 +28,23 @@ def test_a_newer_torch_runs_with_one_warning(version, warnings):
     assert child.stdout == "True\n" and child.stderr.count(f"torch {version} is newer") == warnings, child.stderr
 
 
-def test_a_name_that_aimdo_needs_gives_the_cause():
-    said = run_child(RUN, NEWER, WITHOUT_A_NAME).stderr.splitlines()[-1]
+@pytest.mark.parametrize(
+    "name", ["_C._swap_tensor_impl", "_C._DisableFuncTorch", "autograd.forward_ad._current_level"]
+)
+def test_a_name_that_aimdo_needs_gives_the_cause(name):
+    said = run_child(RUN, NEWER, f"del torch.{name}").stderr.splitlines()[-1]
     assert said.startswith(f"ImportError: torch {NEWER} is newer")
-    assert "_swap_tensor_impl" in said and "Update aimdo" in said
+    assert name.rpartition(".")[2] in said and "Update aimdo" in said
+
+
+def test_names_that_torch_is_dropping_are_not_needed():
+    change = """if True:
+        vars(torch.jit).pop("ScriptModule", None)
+        vars(torch.compiler).pop("_is_exporting_flag", None)
+        torch.compiler.is_exporting = lambda: False
+    """
+    child = run_child(RUN, NEWER, change)
+    assert child.stdout == "True\n", child.stderr
 
 
 def test_a_tested_torch_is_not_blamed():

@@ -143,6 +143,7 @@ def test_a_weight_that_is_detached_in_place_takes_no_gradient(pager, detach):
         assert not (x @ weight).requires_grad
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_a_trace_holds_the_programs_own_operations(pager):
     (ours,), (plain,) = weights(pager, torch.randn(D, D))

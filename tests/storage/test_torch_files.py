@@ -209,5 +209,7 @@ SPOILED = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("cause", SPOILED)
 def test_a_file_that_cannot_be_mapped_is_named_with_the_cause(path, cause):
+    if cause == "TorchScript" and not hasattr(torch.jit, "save"):
+        pytest.skip("this torch cannot write one")
     SPOILED[cause](path)
     assert_refused(path, ValueError, path, cause)

@@ -9,7 +9,7 @@ import aimdo
 from aimdo.core.budget import TorchUsage
 from aimdo.errors import NoRoom
 from aimdo.models import access, capture, keys
-from tests.backends.fake_kernels import capturing, give_gather_kernel, queue
+from tests.backends.fake_kernels import Graph, capturing, give_gather_kernel, queue
 from tests.streaming.test_compression import Everything
 from tests.streaming.test_routing import Stack, with_room_for_three
 from tests.support import counting, uploads
@@ -62,6 +62,13 @@ class Captured:
         meanwhile()
         self.rig.driver.drain()
         return self.found == [layer.weight.detach().numpy().tobytes() for layer in self.reference.layers]
+
+
+def test_a_capture_that_is_ended_in_two_halves_is_known_too(rig):
+    rig.patch.setattr(Graph, "capture_end", Graph.capture_end_pre)
+    each = Captured(rig)
+    aimdo.release(each.model)
+    assert not capture.active and each.is_right()
 
 
 def through_the_state_dict(model):
