@@ -105,7 +105,7 @@ class CheckedPolicy:
             on_step(self._view, table.view)
 
     def has_put_off(self, region: RegionState) -> bool:
-        """Return whether "auto" has refused this miss in advance. A policy that builds on it is always asked."""
+        """Return whether "auto" has refused this miss in advance. A subclass with its own `admit` is asked."""
         budget = self._ranking.services.budget
         return region.uses in region.put_off and self._puts_off and budget.room_for_weights < region.absent_bytes()
 
