@@ -30,7 +30,7 @@ class Settings:
         return cls(virtual_memory=_switch("AIMDO_VIRTUAL_MEMORY", True), verify=_switch("AIMDO_VERIFY", False))
 
     def updated(self, **given: Any) -> Settings:
-        """Return these settings with some changed, each as a user would write it."""
+        """Return these settings with some changed, each as a user would write it, or `self` if none does."""
         for name, value in given.items():
             if name == "policy":
                 given[name] = resolve(value)
@@ -39,7 +39,8 @@ class Settings:
                     raise TypeError(f"`compress` is None, True or False, not {value!r}.")
             elif value is not None or name not in ("budget", "host_budget"):
                 given[name] = parse_size(value, name, allow_zero=name == "headroom")
-        return replace(self, **given)
+        new = replace(self, **given)
+        return self if new.policy is self.policy and new == self else new
 
 
 def _switch(variable: str, default: bool) -> bool:

@@ -36,7 +36,7 @@ _NEW_GRAPH, _NEW_PAGE = 0.5, 100e-6  # the seconds to capture again, and to unma
 _NEW_PLACE = 100e-6  # and to compress a weight in place, besides the kernels' time
 _EAGER_CALLS, _LONGEST_WAIT = 6, 32  # the policy is asked before the first calls after a change, and then rarely
 _LASTING, _LONGEST_PAUSE = 16, 1024  # calls
-_NOTICEABLE = 1 / 128  # of the room
+_NOTICEABLE, _LARGE = 1 / 128, 1 / 8  # of the room
 _MOST_SURVEYS = 2  # that have missed a weight
 
 
@@ -106,6 +106,8 @@ class Compressor:
                 self._survey = None
                 self.back_off()
         self._wants_copies = self.has_compressed and self._needs_copies()
+        if self._wants_copies and self._is_paced and self._compressed_in == self._calls:
+            self._copies.expect(self._left_out())
         self.meter.begin(self._resident_bytes(), times_waits=self._must_time_waits())
 
     def after_call(self) -> None:
@@ -209,12 +211,15 @@ class Compressor:
     def _follow_policy(self) -> None:
         model, room = self._model(), self._model().arranger.capacity()
         settings, known_room = self._asked_with
-        if settings is not self._device.settings or abs(room - known_room) > _NOTICEABLE * room:
+        calls = self._calls - self._changed_in
+        has_changed = settings is not self._device.settings or abs(room - known_room) > _NOTICEABLE * room
+        # A small change waits its turn. If one came with every call, no call's waits would ever be timed.
+        if has_changed and (calls > _EAGER_CALLS or abs(room - known_room) > _LARGE * room):
             self._asked_with, self._changed_in = (self._device.settings, room), self._calls
             self.meter.wait_seconds = None
         elif self.meter.total_seconds >= self._affordable_at:
             self._affordable_at, self._changed_in = math.inf, self._calls
-        elif (calls := self._calls - self._changed_in) > _EAGER_CALLS and calls % _LONGEST_WAIT:
+        elif calls > _EAGER_CALLS and calls % _LONGEST_WAIT:
             return
         order = sorted(model.weights, key=_address)
         chosen = self._ask(order, room)
@@ -268,6 +273,12 @@ class Compressor:
             return True
         absent_bytes = (layout.needed - self._resident_bytes()) * self._plain_bytes // max(layout.needed, 1)
         return self.meter.link_seconds(absent_bytes, self._link) > _BUSY * self.meter.compute_seconds
+
+    def _left_out(self) -> list[Weight]:
+        """Return the weights that end beyond what is mapped, just after they were compressed in place."""
+        end = self._resident_bytes() or math.inf
+        left = [w for w in self._compressed if w.region and w.region.offset + w.region.nbytes > end]
+        return sorted(left, key=lambda weight: weight.first_use or 0)
 
     def _resident_bytes(self) -> int:
         layout = self._holdings.layout

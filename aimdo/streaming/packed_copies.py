@@ -3,10 +3,14 @@
 This is done behind the running calls. The host maps and page-locks the memory whenever it is far enough ahead of
 the device: within a call, and at its end. When the weight next passes through the ring it is packed there, and
 goes back on a stream of its own, in the direction in which the link is idle.
+
+Between those two steps, threads give the memory its pages. The system holds up new mappings while they work, so
+copies are mapped many at a time, and the threads begin after the last.
 """
 
 import math
 import weakref
+from collections.abc import Iterable
 
 from aimdo.streaming.compressed import Compressed
 from aimdo.streaming.holdings import Holdings
@@ -30,6 +34,13 @@ class PackedCopies:
         self._wanted: weakref.WeakKeyDictionary[Weight, int] = weakref.WeakKeyDictionary()
         self._arriving: weakref.WeakKeyDictionary[Weight, int] = weakref.WeakKeyDictionary()
         self._refused_until = 0  # a call. The driver has refused to page-lock a copy
+        self._expected_bytes = 0  # of the copies that were wanted before this call, until they are mapped
+
+    def expect(self, weights: Iterable[Weight]) -> None:
+        """Want copies of weights that the next call is likely to stream, so that it can map their memory."""
+        for weight in weights:
+            self._wanted[weight] = self._calls
+            self._expected_bytes += weight.encoding.stored_bytes
 
     def make_from_slot(self, use: Use, slot: int, stream: int, spare_seconds: float) -> int:
         """Note a streamed use, whose plain bytes are at `slot`, and whose work is queued on `stream`.
@@ -80,9 +91,8 @@ class PackedCopies:
         backend, events = self._backend, self._streamer.events
         self._credit = min(self._credit, 0.0) + seconds * _LOCKING_RATE
         backend.record(end := events.take(), backend.current_stream())
-        wanted = [(each, each.encoding) for each in self._wanted if isinstance(each.encoding, Compressed)]
         mapped = []
-        for weight, encoding in wanted:
+        for weight, encoding in self._all_wanted():
             if _is_locked(encoding) or (_has_memory(encoding) and not encoding.packed_copy.is_ready):
                 continue
             if (is_idle := backend.is_done(end)) and self._credit <= 0:
@@ -93,13 +103,13 @@ class PackedCopies:
             elif self._map(weight, encoding):
                 self._credit -= is_idle * _MAPPING_COST * encoding.stored_bytes
                 mapped.append(encoding.packed_copy)
-        for copy in mapped:  # the threads begin last, because the system holds up new mappings while they work
+        for copy in mapped:
             self._source.warm_packed(copy)
         events.give_back(end)
 
     def next_call(self) -> None:
         """Put the copies that have arrived to use, and give up those that were never filled."""
-        self._calls += 1
+        self._calls, self._expected_bytes = self._calls + 1, 0
         for weight, event in list(self._arriving.items()) if self._arriving else ():
             if self._backend.is_done(event):
                 del self._arriving[weight]
@@ -121,12 +131,25 @@ class PackedCopies:
 
     def _prepare_within(self, seconds: float, weight: Weight, encoding: Compressed) -> bool:
         """Take a copy as far as there is time for. Return whether it is page-locked."""
-        if seconds < _LEAST_LEAD + encoding.stored_bytes / _LOCKING_RATE:
+        nbytes = (seconds - _LEAST_LEAD) * _LOCKING_RATE
+        if seconds == math.inf:
+            self._map_all([(weight, encoding)])
+        elif 0 < _MAPPING_COST * self._expected_bytes < nbytes:
+            self._expected_bytes = 0
+            self._map_all(self._all_wanted())
             return False
-        if not _has_memory(encoding) and self._map(weight, encoding):
-            self._source.warm_packed(encoding.packed_copy)
-        can_lock = _has_memory(encoding) and (encoding.packed_copy.is_ready or seconds == math.inf)
+        if nbytes < encoding.stored_bytes or not _has_memory(encoding):
+            return False
+        can_lock = encoding.packed_copy.is_ready or seconds == math.inf
         return _is_locked(encoding) or (can_lock and self._lock(weight, encoding))
+
+    def _all_wanted(self) -> list[tuple[Weight, Compressed]]:
+        return [(each, each.encoding) for each in self._wanted if isinstance(each.encoding, Compressed)]
+
+    def _map_all(self, wanted: list[tuple[Weight, Compressed]]) -> None:
+        mapped = [each for weight, each in wanted if not _has_memory(each) and self._map(weight, each)]
+        for encoding in mapped:
+            self._source.warm_packed(encoding.packed_copy)
 
     def _map(self, weight: Weight, encoding: Compressed) -> bool:
         if self._is_locking_refused or not self._source.has_room_to_pack(weight.copy, encoding.stored_bytes):

@@ -9,6 +9,7 @@ import torch
 
 import aimdo
 from aimdo.policy import auto
+from aimdo.storage.store import Store
 from tests.backends import fake_cuda
 from tests.backends.fake_kernels import give_gather_kernel
 from tests.support import PAGE, Chain, inputs, keep_resident, streamer_of, uploads
@@ -63,6 +64,32 @@ def test_a_slow_link_is_found_and_the_first_call_does_nothing_about_it(run):
     assert not any(each.is_compressed for each in run.encodings())
     run.agree(12)
     assert all(each.is_compressed for each in run.encodings()) and run.count_copies() >= LAYERS // 2
+
+
+@pytest.mark.parametrize("how", ["init", "same settings", "drifting room", "drifting budget"])
+def test_what_a_loop_does_between_calls_puts_off_no_decision(run, how, monkeypatch):
+    device = aimdo.init("cpu")._device
+    budget, capacity = device.settings.budget or 1 << 30, device.capacity
+    for step in range(14):
+        if how == "drifting room":
+            share = 1 - step % 2 / 50
+            monkeypatch.setattr(device, "capacity", lambda *a, share=share, **k: int(share * capacity(*a, **k)))
+        else:
+            given = {"same settings": {"budget": budget}, "drifting budget": {"budget": budget + step}}
+            aimdo.init("cpu", **given.get(how, {})).stats()
+        run.agree(1)
+    assert all(each.is_compressed for each in run.encodings())
+
+
+def test_no_copy_is_mapped_once_the_threads_have_begun(run, monkeypatch):
+    calls = []
+    for name in "new_packed", "warm_packed":
+        method = getattr(Store, name)
+        monkeypatch.setattr(Store, name, lambda *a, method=method: (calls.append(method.__name__), method(*a))[1])
+    monkeypatch.setattr("aimdo.streaming.backlog.Backlog.add", lambda *arguments: 1.0)
+    monkeypatch.setattr("aimdo.streaming.packed_copies.PackedCopies.prepare", lambda *arguments: None)
+    run.agree(13)
+    assert calls == sorted(calls) and run.count_copies() >= LAYERS // 2
 
 
 def test_the_policy_is_left_alone_once_its_choice_stands(run, monkeypatch):
