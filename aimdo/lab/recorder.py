@@ -28,7 +28,9 @@ from aimdo.streaming.weight import Use, Weight
 from aimdo.util.names import layer_and_expert
 
 _SHORTEST_STALL = 20e-6
-_USUAL_STREAMED_USE = 120e-6  # the median of recordings on an H100 machine, for one that has none
+# For a recording that streams nothing: an H100 machine's pace, and what a streamed use adds to its step. Half of
+# that is the program's own code running slower, which the events of other recordings include.
+_USUAL_PACE, _WHOLE_STREAMED_USE = 1.2, 250e-6
 _LEAST_SCALE = 0.6  # a recording does not slow the host by more than this makes up for
 _MEMORY_RATE, _KERNEL_SHARE = 2.5e12, 0.2  # bytes a second, and a small kernel's time over that of its launch
 
@@ -155,9 +157,10 @@ class Recorder(Journal):
             locked = [(copy.address, copy.nbytes) for copy in copies if copy.locked]
             link, mapping, unmapping = calibration.measure(device, locked)
             hardware = hardware._replace(link=link, map_us=_us(mapping), unmap_us=_us(unmapping))
-        if hardware.overlaps:  # streamed uses give the host's pace, for a recording has few typical misses
-            seconds = scale * statistics.median(self._streamed) if self._streamed else _USUAL_STREAMED_USE
-            hardware = with_host(hardware, seconds / Prices.streamed_use)
+        if hardware.overlaps and self._streamed:  # these give the host's pace, for a recording has few misses
+            hardware = with_host(hardware, scale * statistics.median(self._streamed) / Prices.streamed_use)
+        elif hardware.overlaps:
+            hardware = with_host(hardware, _USUAL_PACE)._replace(stream_us=_us(_WHOLE_STREAMED_USE))
         if (packer := self._packer) and packer.is_quick:
             hardware = hardware._replace(unpack=packer.rate)
         budget = max(device.budget.room + device.budget.used, 0)

@@ -25,7 +25,7 @@ from aimdo.vbar import VBAR
 
 _SHORTEST_STALL_US = 1.0
 _GUESS = _CLAIM = 0.65  # the host's time to copy a guess into the ring, and to use it, over a streamed use's
-_HEARD = 0.5  # and to fault an expert that a kernel has gathered
+_HEARD = 0.25  # the host's time to fault an expert that a kernel has gathered, over a refusal's
 _ADOPTING_RATE = 12e9  # bytes a second. A real first call page-locks the weights, which pays for compression
 
 
@@ -329,7 +329,7 @@ class Replay(Journal):
         if not (region.is_above_watermark() or self.device.policy.has_put_off(region)):
             self._backend.spend("paging", hardware.refuse_us)
         if self._event.kind == "end":
-            self._backend.spend("paging", _HEARD * hardware.stream_us)
+            self._backend.spend("paging", _HEARD * hardware.refuse_us)
 
     def packed(self, use: Use) -> None:
         super().packed(use)

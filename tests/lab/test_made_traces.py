@@ -272,10 +272,10 @@ def test_the_host_pays_for_an_address_table_only_if_its_experts_have_moved(budge
             builder.use(stack, step % 8)
     trace, seconds = builder.build(), []
     trace.events = [event._replace(gathered=event.kind == "use") for event in trace.events]
-    for stream_us in 10_000.0, 20_000.0:
-        trace.hardware = trace.hardware._replace(stream_us=stream_us)
+    for miss_us in 10_000.0, 20_000.0:
+        trace.hardware = trace.hardware._replace(miss_us=miss_us)
         seconds.append(aimdo.simulate(trace, "lru", budget, skip=16).step_seconds)
-    assert seconds[1] - seconds[0] == pytest.approx(writes * 0.007, abs=1e-4)
+    assert seconds[1] - seconds[0] == pytest.approx(writes * (0.01 + 0.003), abs=1e-4)  # a miss, and its write
 
 
 def test_a_stack_needs_room_only_for_what_is_used_at_once():
