@@ -17,7 +17,7 @@ COMPUTE, COPY = 0, 1
 _BOUNDLESS = 1 << 60
 _COPY_US = 3.0  # the fixed cost of a copy, whatever its size
 _LOCKED_IN_A_MICROSECOND = 25e3  # bytes
-_WRITE = 0.7  # the host's time to bring an address table up to date, over that of a streamed use
+_WRITE = 0.3  # the host's time to bring an address table up to date, over that of a miss
 
 
 def granularity(*page_sizes: int) -> int:
@@ -134,7 +134,7 @@ class VirtualBackend(Backend):
         return address
 
     def write(self, address: int, data: bytes, stream: int) -> None:
-        self.spend("paging", _WRITE * self.hardware.stream_us)
+        self.spend("paging", _WRITE * self.hardware.miss_us)
 
     free = release = destroy_stream = destroy_event = lock_host = unlock_host = _nothing
 
@@ -167,6 +167,10 @@ class VirtualStore:
 
     def new_packed(self, plain: object, nbytes: int) -> Any:
         return SimpleNamespace(nbytes=nbytes, address=0, memory=True, is_ready=True, is_filled=False, locked=False)
+
+    @property
+    def locking_rate(self) -> float:
+        return _LOCKED_IN_A_MICROSECOND * 1e6
 
     def lock_packed(self, copy: Any) -> bool:
         self._backend.host += 0 if self.is_warming_up else copy.nbytes / _LOCKED_IN_A_MICROSECOND

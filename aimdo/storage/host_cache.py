@@ -118,6 +118,7 @@ class HostCache:
         copy.cache.copies.add(copy)
         if copy.stored or copy.is_packed:
             self._models.add(copy.cache)
+        if copy.stored:
             self._next_poll = 0.0
         self._count(copy, 1)
 

@@ -47,13 +47,13 @@ def _is_first_read(piece: Piece) -> bool:
 class Threads:
     """A pool of reader threads, which starts at its first use, and again in a forked child."""
 
-    def __init__(self) -> None:
+    def __init__(self, count: int = THREADS) -> None:
         self._pool: ThreadPoolExecutor | None = None
-        self._process = 0
+        self._count, self._process = count, 0
 
     def submit(self, work: Callable[..., object], *args: object) -> Future[object]:
         if self._pool is None or self._process != os.getpid():  # a forked child has no threads
-            self._pool, self._process = ThreadPoolExecutor(THREADS, "aimdo reader"), os.getpid()
+            self._pool, self._process = ThreadPoolExecutor(self._count, "aimdo reader"), os.getpid()
         try:
             return self._pool.submit(work, *args)
         except RuntimeError:  # the main thread has ended, and with it the pool

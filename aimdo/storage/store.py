@@ -8,6 +8,7 @@ The streamer's lock guards all of this. Files are read without the pager's lock,
 """
 
 from collections.abc import Iterable, Sequence
+from time import perf_counter
 
 import numpy
 
@@ -26,6 +27,7 @@ from aimdo.util.sizes import KiB, MiB, round_up
 
 _SMALLEST_RING, _LARGEST_RING = 64 * KiB, 256 * MiB
 _COMPARED_AT_ONCE = 16 * MiB
+_WARMING_THREADS = 4  # they keep up with page-locking. More would slow the model's own thread
 
 
 class Store:
@@ -33,12 +35,13 @@ class Store:
         self._device, self._backend, self._counters = device, device.backend, device.counters
         self._changing = device.lock.changing
         self.host_cache = HostCache(device)
-        self.threads = Threads()
+        self.threads, self._warmers = Threads(), Threads(_WARMING_THREADS)
         self.packer = Packer(device, self.threads)
         self.spiller = Spiller(device, self.host_cache, self.threads)
         self.access = HostAccess(device, self.host_cache, self.threads, self.spiller)
         self._ring: ReadRing | None = None
         self._ring_copy: HostCopy | None = None  # the ring's memory, for the accounting
+        self._packed_bytes, self._locking_seconds = 64e6, 4e-3  # so far, beginning with a usual rate
 
     @property
     def read_seconds(self) -> float:
@@ -97,6 +100,7 @@ class Store:
     def close(self) -> None:
         self._close_ring()
         self.threads.close()
+        self._warmers.close()
         with self._changing():
             for copy in list(self.host_cache.copies):
                 self.remove(copy)
@@ -293,15 +297,22 @@ class Store:
 
     def warm_packed(self, copy: HostCopy) -> None:
         if isinstance(copy.memory, Mapping):
-            copy.warming = self.threads.submit(copy.memory.touch)
+            copy.warming = self._warmers.submit(copy.memory.touch)
 
     def lock_packed(self, copy: HostCopy) -> bool:
         if copy.warming:
             with Uninterrupted():
                 copy.warming.result()
+        start = perf_counter()
         with self._changing():
             self.host_cache.lock(copy)
+        self._packed_bytes += copy.nbytes
+        self._locking_seconds += perf_counter() - start
         return bool(copy.locked)
+
+    @property
+    def locking_rate(self) -> float:
+        return self._packed_bytes / self._locking_seconds
 
     def note_packed(self, copy: HostCopy, plain: HostCopy) -> None:
         copy.is_filled = bool(copy.locked)

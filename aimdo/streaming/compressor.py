@@ -19,7 +19,7 @@ from aimdo.streaming.backlog import Backlog
 from aimdo.streaming.compressed import Compressed
 from aimdo.streaming.events import listener_of
 from aimdo.streaming.holdings import Holdings
-from aimdo.streaming.meter import Meter
+from aimdo.streaming.meter import SHARE_OF_TIME, Meter
 from aimdo.streaming.packed_copies import PackedCopies
 from aimdo.streaming.repacking import compress_in_place
 from aimdo.streaming.streamer import Streamer
@@ -28,7 +28,6 @@ from aimdo.streaming.weight import Use, Weight
 
 log = logging.getLogger("aimdo")
 
-_SHARE_OF_TIME = 0.02
 _BUSY = 0.8  # the share of a call above which the link no longer hides behind the compute
 _WORTH_IT = 0.95  # of its size
 _UNPACK_LAUNCH, _START_OF_BUILD = 20e-6, 0.03  # seconds, for the host
@@ -106,8 +105,8 @@ class Compressor:
                 self._survey = None
                 self.back_off()
         self._wants_copies = self.has_compressed and self._needs_copies()
-        if self._wants_copies and self._is_paced and self._compressed_in == self._calls:
-            self._copies.expect(self._left_out())
+        if self._wants_copies and self._is_paced:
+            self._copies.plan(self._compressed, self.meter, are_new=self._compressed_in == self._calls)
         self.meter.begin(self._resident_bytes(), times_waits=self._must_time_waits())
 
     def after_call(self) -> None:
@@ -125,7 +124,7 @@ class Compressor:
         if self._must_begin_build:
             self._begin_build()
         if self._wants_copies and self._is_paced:
-            self._copies.prepare(_SHARE_OF_TIME * self.meter.step_seconds)
+            self._copies.prepare()
 
     def after_streaming(self, use: Use, slot: int | None, stream: int) -> int:
         """Do as `PackedCopies.make_from_slot`, for any weight. It has no `slot` if it was sent packed."""
@@ -274,12 +273,6 @@ class Compressor:
         absent_bytes = (layout.needed - self._resident_bytes()) * self._plain_bytes // max(layout.needed, 1)
         return self.meter.link_seconds(absent_bytes, self._link) > _BUSY * self.meter.compute_seconds
 
-    def _left_out(self) -> list[Weight]:
-        """Return the weights that end beyond what is mapped, just after they were compressed in place."""
-        end = self._resident_bytes() or math.inf
-        left = [w for w in self._compressed if w.region and w.region.offset + w.region.nbytes > end]
-        return sorted(left, key=lambda weight: weight.first_use or 0)
-
     def _resident_bytes(self) -> int:
         layout = self._holdings.layout
         return layout.table.addresses.mapped_bytes if layout else 0
@@ -334,7 +327,7 @@ class Compressor:
 
     def _can_afford(self, seconds: float) -> bool:
         """Return whether work that no call hides may be done now. If so, it is paid for."""
-        due = self._paid_until + seconds / _SHARE_OF_TIME
+        due = self._paid_until + seconds / SHARE_OF_TIME
         if self._is_paced and due > self.meter.total_seconds:
             self._affordable_at = due
             return False

@@ -9,6 +9,9 @@ from typing import NamedTuple
 from aimdo.errors import DriverError
 from aimdo.streaming.streamer import Streamer
 
+SHARE_OF_TIME = 0.02
+"""Work for compression may hold up the calls for this share of their time."""
+
 _RECENT = 8  # calls
 _MOST_PENDING = 4
 _MOST_TIMERS = 4096  # in a call

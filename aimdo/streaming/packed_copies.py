@@ -1,11 +1,11 @@
 """Give compressed weights that are streamed a packed copy in RAM, so that fewer bytes cross the link.
 
-This is done behind the running calls. The host maps and page-locks the memory whenever it is far enough ahead of
-the device: within a call, and at its end. When the weight next passes through the ring it is packed there, and
-goes back on a stream of its own, in the direction in which the link is idle.
+This is done behind the running calls. The host maps and page-locks the memory whenever it is ahead of the device,
+and beyond that for as long as each call's *allowance* lasts. When the weight next passes through the ring it is
+packed there, and goes back on a stream of its own, in the direction in which the link is idle.
 
-Between those two steps, threads give the memory its pages. The system holds up new mappings while they work, so
-copies are mapped many at a time, and the threads begin after the last.
+Threads give the memory its pages before it is locked. The system holds up new mappings while they work, so copies
+are mapped many at a time, and the threads begin after the last.
 """
 
 import math
@@ -14,11 +14,12 @@ from collections.abc import Iterable
 
 from aimdo.streaming.compressed import Compressed
 from aimdo.streaming.holdings import Holdings
+from aimdo.streaming.meter import SHARE_OF_TIME, Meter
 from aimdo.streaming.streamer import Streamer
 from aimdo.streaming.weight import Use, Weight
 
-_LOCKING_RATE = 15e9  # bytes a second, on a slow host
-_MAPPING_COST = 1 / 8  # of that of locking
+_MAPPING = 120e-6  # seconds, to map a copy and hand it to a thread
+_SHARE_OF_GAIN = 0.9
 _LEAST_LEAD = 3e-3  # seconds of queued work that the device is left with
 _CALLS_TO_FILL = 8  # if a weight has not been streamed for that many, it needs no copy after all
 
@@ -29,23 +30,32 @@ class PackedCopies:
     def __init__(self, streamer: Streamer, holdings: Holdings) -> None:
         self._streamer, self._holdings, self._source = streamer, holdings, streamer.source
         self._backend = streamer.device.backend
-        self._calls, self._credit = 0, 0.0
+        self._calls, self._allowance = 0, 0.0  # the latter in seconds. An overdraft is carried over
         # A weight is wanted, with the call that last streamed it, until it is arriving, with an event.
         self._wanted: weakref.WeakKeyDictionary[Weight, int] = weakref.WeakKeyDictionary()
         self._arriving: weakref.WeakKeyDictionary[Weight, int] = weakref.WeakKeyDictionary()
         self._refused_until = 0  # a call. The driver has refused to page-lock a copy
-        self._expected_bytes = 0  # of the copies that were wanted before this call, until they are mapped
+        self._are_expected = False  # copies have been wanted ahead of this call, and are not mapped yet
 
-    def expect(self, weights: Iterable[Weight]) -> None:
-        """Want copies of weights that the next call is likely to stream, so that it can map their memory."""
-        for weight in weights:
-            self._wanted[weight] = self._calls
-            self._expected_bytes += weight.encoding.stored_bytes
+    def plan(self, compressed: Iterable[Weight], meter: Meter, *, are_new: bool) -> None:
+        """Set the allowance of the coming call, by what compression saves it. So it is no slower than it was.
+
+        If the weights `are_new`, it saves nothing yet. Those that end beyond the mapped pages will be streamed.
+        """
+        layout, gain = self._holdings.layout, 0.0
+        if are_new and layout and (end := layout.table.addresses.mapped_bytes):
+            left = [each for each in compressed if each.region and each.region.offset + each.region.nbytes > end]
+            self._wanted.update(dict.fromkeys(sorted(left, key=lambda each: each.first_use or 0), self._calls))
+            self._are_expected = True
+        elif self._wanted and not are_new:
+            saved = sum(w.stop - w.encoding.stored_bytes for w in compressed if w.encoding.copy or not w.streamed)
+            gain = min(meter.link_seconds(saved, self._streamer.device.prices.link), meter.wait_seconds or 0.0)
+        self._allowance = min(self._allowance, 0.0) + _SHARE_OF_GAIN * gain + SHARE_OF_TIME * meter.step_seconds
 
     def make_from_slot(self, use: Use, slot: int, stream: int, spare_seconds: float) -> int:
         """Note a streamed use, whose plain bytes are at `slot`, and whose work is queued on `stream`.
 
-        The host may take `spare_seconds` to get its memory ready. Return the stream that is the slot's last user.
+        The device has work for `spare_seconds`. Return the stream that is the slot's last user.
         """
         weight, encoding, streamer = use.weight, use.weight.encoding, self._streamer
         assert isinstance(encoding, Compressed)
@@ -84,24 +94,23 @@ class PackedCopies:
             self._source.note_packed(copy, weight.copy)
             del self._wanted[weight]
 
-    def prepare(self, seconds: float) -> None:
-        """Make memory ready for the wanted copies, while the device is busy, and then for about `seconds`."""
+    def prepare(self) -> None:
+        """Make memory ready for the wanted copies, while the device is busy, and then within the allowance."""
         if not self._wanted or self._is_locking_refused:
             return
         backend, events = self._backend, self._streamer.events
-        self._credit = min(self._credit, 0.0) + seconds * _LOCKING_RATE
         backend.record(end := events.take(), backend.current_stream())
         mapped = []
         for weight, encoding in self._all_wanted():
             if _is_locked(encoding) or (_has_memory(encoding) and not encoding.packed_copy.is_ready):
                 continue
-            if (is_idle := backend.is_done(end)) and self._credit <= 0:
+            if (is_idle := backend.is_done(end)) and self._allowance <= 0:
                 break
             if _has_memory(encoding):
-                self._credit -= is_idle * encoding.stored_bytes
+                self._allowance -= is_idle * encoding.stored_bytes / self._source.locking_rate
                 self._lock(weight, encoding)
             elif self._map(weight, encoding):
-                self._credit -= is_idle * _MAPPING_COST * encoding.stored_bytes
+                self._allowance -= is_idle * _MAPPING
                 mapped.append(encoding.packed_copy)
         for copy in mapped:
             self._source.warm_packed(copy)
@@ -109,7 +118,7 @@ class PackedCopies:
 
     def next_call(self) -> None:
         """Put the copies that have arrived to use, and give up those that were never filled."""
-        self._calls, self._expected_bytes = self._calls + 1, 0
+        self._calls, self._are_expected = self._calls + 1, False
         for weight, event in list(self._arriving.items()) if self._arriving else ():
             if self._backend.is_done(event):
                 del self._arriving[weight]
@@ -131,17 +140,19 @@ class PackedCopies:
 
     def _prepare_within(self, seconds: float, weight: Weight, encoding: Compressed) -> bool:
         """Take a copy as far as there is time for. Return whether it is page-locked."""
-        nbytes = (seconds - _LEAST_LEAD) * _LOCKING_RATE
         if seconds == math.inf:
             self._map_all([(weight, encoding)])
-        elif 0 < _MAPPING_COST * self._expected_bytes < nbytes:
-            self._expected_bytes = 0
+            return _is_locked(encoding) or (_has_memory(encoding) and self._lock(weight, encoding))
+        hidden = max(seconds - _LEAST_LEAD, 0.0)
+        if self._are_expected and hidden > _MAPPING * len(self._wanted):
+            self._are_expected = False
             self._map_all(self._all_wanted())
-            return False
-        if nbytes < encoding.stored_bytes or not _has_memory(encoding):
-            return False
-        can_lock = encoding.packed_copy.is_ready or seconds == math.inf
-        return _is_locked(encoding) or (can_lock and self._lock(weight, encoding))
+        elif _has_memory(encoding) and encoding.packed_copy.is_ready:
+            delay = max(encoding.stored_bytes / self._source.locking_rate - hidden, 0.0)
+            if delay <= max(self._allowance, 0.0):
+                self._allowance -= delay
+                return self._lock(weight, encoding)
+        return False
 
     def _all_wanted(self) -> list[tuple[Weight, Compressed]]:
         return [(each, each.encoding) for each in self._wanted if isinstance(each.encoding, Compressed)]

@@ -83,6 +83,10 @@ class Source(Protocol):
     def warm_packed(self, copy: Any) -> None:
         """Have threads work on a packed copy until it `is_ready`, and can be locked quickly."""
 
+    @property
+    def locking_rate(self) -> float:
+        """The bytes a second that `lock_packed` takes."""
+
     def lock_packed(self, copy: Any) -> bool: ...
     def note_packed(self, copy: Any, plain: Any) -> None:
         """Note that a packed copy has been filled. It takes the place of `plain` if files can give that back."""

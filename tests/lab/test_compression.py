@@ -43,11 +43,23 @@ def test_it_is_steady_within_ten_steps_and_never_far_behind(budget, link):
 def test_slow_page_locking_holds_up_no_step(monkeypatch, budget):
     monkeypatch.setattr("aimdo.lab.virtual._LOCKED_IN_A_MICROSECOND", 5e3)
     (ours, _), (plain, _) = diffusion.__wrapped__(budget), diffusion(budget, compress=False)
-    assert max(ours[4:]) < plain[-1] and ours[-1] < 0.85 * plain[-1]
+    assert max(ours[4:]) < 1.05 * plain[-1] and ours[-1] < 0.85 * plain[-1]
+    assert all(a < 1.03 * b for a, b in zip(itertools.accumulate(ours), itertools.accumulate(plain), strict=True))
+
+
+def test_a_host_that_is_never_ahead_makes_the_copies_with_the_time_that_they_save():
+    script, weights = loop(layers=96)
+    script.steps(weights, 20)
+    script.trace.events = [event._replace(waits=True) for event in script.trace.events]
+    steps = aimdo.simulate(compressible(script.trace), budget="800MiB", link="pcie3", warm=False).steps
+    assert steps[9].uploaded_bytes / steps[2].uploaded_bytes == pytest.approx(0.6, abs=0.03)
+    assert max(step.seconds for step in steps[4:]) < 1.03 * steps[2].seconds
 
 
 @pytest.mark.parametrize("host_waits", [False, True])
-def test_copies_are_made_within_a_call_only_while_the_device_has_work_queued(monkeypatch, host_waits):
+def test_without_an_allowance_copies_are_made_only_while_the_device_has_work_queued(monkeypatch, host_waits):
+    for name in "_SHARE_OF_GAIN", "SHARE_OF_TIME":
+        monkeypatch.setattr(f"aimdo.streaming.packed_copies.{name}", 0)
     monkeypatch.setattr("aimdo.streaming.packed_copies.PackedCopies.prepare", lambda *arguments: None)
     script, weights = loop(layers=96)
     script.steps(weights, 8)
