@@ -47,8 +47,8 @@ class Compressor:
         self._model: Any = weakref.ref(model)
         self._streamer, self._device, self._holdings = streamer, streamer.device, holdings
         self._packer = streamer.source.packer
-        self.meter, self._copies = Meter(streamer), PackedCopies(streamer, holdings)
-        self._backlog = Backlog(streamer)
+        self.meter, self._backlog = Meter(streamer), Backlog(streamer)
+        self._copies = PackedCopies(streamer, holdings, self.meter)
         self._survey: Survey | None = None
         self._encodings: weakref.WeakKeyDictionary[Weight, Compressed] = weakref.WeakKeyDictionary()
         self._missed: weakref.WeakKeyDictionary[Weight, int] = weakref.WeakKeyDictionary()  # by how many surveys
@@ -105,8 +105,8 @@ class Compressor:
                 self._survey = None
                 self.back_off()
         self._wants_copies = self.has_compressed and self._needs_copies()
-        if self._wants_copies and self._is_paced:
-            self._copies.plan(self._compressed, self.meter, are_new=self._compressed_in == self._calls)
+        if self._wants_copies and self._is_paced and self._compressed_in == self._calls:
+            self._copies.expect(self._compressed)
         self.meter.begin(self._resident_bytes(), times_waits=self._must_time_waits())
 
     def after_call(self) -> None:

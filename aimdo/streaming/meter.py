@@ -85,6 +85,10 @@ class Meter:
         return min(self._seconds, default=0.0)
 
     @property
+    def latest_seconds(self) -> float:
+        return self._seconds[-1] if self._seconds else 0.0
+
+    @property
     def compute_seconds(self) -> float:
         """The least that a recent call would have taken without its waits."""
         return min(self._without_waits, default=0.0)

@@ -1,8 +1,8 @@
 """Give compressed weights that are streamed a packed copy in RAM, so that fewer bytes cross the link.
 
 This is done behind the running calls. The host maps and page-locks the memory whenever it is ahead of the device,
-and beyond that for as long as each call's *allowance* lasts. When the weight next passes through the ring it is
-packed there, and goes back on a stream of its own, in the direction in which the link is idle.
+and at the end of a call also in the time that compression has saved it. When the weight next passes through the
+ring it is packed there, and goes back on a stream of its own, in the direction in which the link is idle.
 
 Threads give the memory its pages before it is locked. The system holds up new mappings while they work, so copies
 are mapped many at a time, and the threads begin after the last.
@@ -19,7 +19,6 @@ from aimdo.streaming.streamer import Streamer
 from aimdo.streaming.weight import Use, Weight
 
 _MAPPING = 120e-6  # seconds, to map a copy and hand it to a thread
-_SHARE_OF_GAIN = 0.9
 _LEAST_LEAD = 3e-3  # seconds of queued work that the device is left with
 _CALLS_TO_FILL = 8  # if a weight has not been streamed for that many, it needs no copy after all
 
@@ -27,30 +26,24 @@ _CALLS_TO_FILL = 8  # if a weight has not been streamed for that many, it needs 
 class PackedCopies:
     """Those of one model that are on their way. It keeps no weight alive. Its callers hold the streamer's lock."""
 
-    def __init__(self, streamer: Streamer, holdings: Holdings) -> None:
+    def __init__(self, streamer: Streamer, holdings: Holdings, meter: Meter) -> None:
         self._streamer, self._holdings, self._source = streamer, holdings, streamer.source
-        self._backend = streamer.device.backend
-        self._calls, self._allowance = 0, 0.0  # the latter in seconds. An overdraft is carried over
+        self._backend, self._meter, self._calls = streamer.device.backend, meter, 0
+        self._former_seconds = 0.0  # of a call before the weights were compressed
+        self._seconds_left = 0.0  # of the latest allowance. An overdraft is carried over
         # A weight is wanted, with the call that last streamed it, until it is arriving, with an event.
         self._wanted: weakref.WeakKeyDictionary[Weight, int] = weakref.WeakKeyDictionary()
         self._arriving: weakref.WeakKeyDictionary[Weight, int] = weakref.WeakKeyDictionary()
         self._refused_until = 0  # a call. The driver has refused to page-lock a copy
         self._are_expected = False  # copies have been wanted ahead of this call, and are not mapped yet
 
-    def plan(self, compressed: Iterable[Weight], meter: Meter, *, are_new: bool) -> None:
-        """Set the allowance of the coming call, by what compression saves it. So it is no slower than it was.
-
-        If the weights `are_new`, it saves nothing yet. Those that end beyond the mapped pages will be streamed.
-        """
-        layout, gain = self._holdings.layout, 0.0
-        if are_new and layout and (end := layout.table.addresses.mapped_bytes):
+    def expect(self, compressed: Iterable[Weight]) -> None:
+        """Note weights that have just been compressed. Those that end beyond the mapped pages will be streamed."""
+        self._former_seconds = self._meter.step_seconds
+        if (layout := self._holdings.layout) and (end := layout.table.addresses.mapped_bytes):
             left = [each for each in compressed if each.region and each.region.offset + each.region.nbytes > end]
             self._wanted.update(dict.fromkeys(sorted(left, key=lambda each: each.first_use or 0), self._calls))
             self._are_expected = True
-        elif self._wanted and not are_new:
-            saved = sum(w.stop - w.encoding.stored_bytes for w in compressed if w.encoding.copy or not w.streamed)
-            gain = min(meter.link_seconds(saved, self._streamer.device.prices.link), meter.wait_seconds or 0.0)
-        self._allowance = min(self._allowance, 0.0) + _SHARE_OF_GAIN * gain + SHARE_OF_TIME * meter.step_seconds
 
     def make_from_slot(self, use: Use, slot: int, stream: int, spare_seconds: float) -> int:
         """Note a streamed use, whose plain bytes are at `slot`, and whose work is queued on `stream`.
@@ -95,22 +88,23 @@ class PackedCopies:
             del self._wanted[weight]
 
     def prepare(self) -> None:
-        """Make memory ready for the wanted copies, while the device is busy, and then within the allowance."""
+        """Make memory ready for the wanted copies, while the device is busy, and then within an allowance."""
         if not self._wanted or self._is_locking_refused:
             return
-        backend, events = self._backend, self._streamer.events
+        backend, events, is_idle, mapped = self._backend, self._streamer.events, False, []
         backend.record(end := events.take(), backend.current_stream())
-        mapped = []
         for weight, encoding in self._all_wanted():
             if _is_locked(encoding) or (_has_memory(encoding) and not encoding.packed_copy.is_ready):
                 continue
-            if (is_idle := backend.is_done(end)) and self._allowance <= 0:
+            if not is_idle and (is_idle := backend.is_done(end)):
+                self._seconds_left = min(self._seconds_left, 0.0) + self._allowance()
+            if is_idle and self._seconds_left <= 0:
                 break
             if _has_memory(encoding):
-                self._allowance -= is_idle * encoding.stored_bytes / self._source.locking_rate
+                self._seconds_left -= is_idle * self._locking_seconds(encoding)
                 self._lock(weight, encoding)
             elif self._map(weight, encoding):
-                self._allowance -= is_idle * _MAPPING
+                self._seconds_left -= is_idle * _MAPPING
                 mapped.append(encoding.packed_copy)
         for copy in mapped:
             self._source.warm_packed(copy)
@@ -143,16 +137,21 @@ class PackedCopies:
         if seconds == math.inf:
             self._map_all([(weight, encoding)])
             return _is_locked(encoding) or (_has_memory(encoding) and self._lock(weight, encoding))
-        hidden = max(seconds - _LEAST_LEAD, 0.0)
+        hidden = seconds - _LEAST_LEAD
         if self._are_expected and hidden > _MAPPING * len(self._wanted):
             self._are_expected = False
             self._map_all(self._all_wanted())
-        elif _has_memory(encoding) and encoding.packed_copy.is_ready:
-            delay = max(encoding.stored_bytes / self._source.locking_rate - hidden, 0.0)
-            if delay <= max(self._allowance, 0.0):
-                self._allowance -= delay
-                return self._lock(weight, encoding)
+        elif _has_memory(encoding) and encoding.packed_copy.is_ready and hidden > self._locking_seconds(encoding):
+            return self._lock(weight, encoding)
         return False
+
+    def _allowance(self) -> float:
+        """Return for how long a call that the device has finished may be held up."""
+        (meter := self._meter).read_timers()
+        return max(self._former_seconds - meter.latest_seconds, SHARE_OF_TIME * meter.step_seconds)
+
+    def _locking_seconds(self, encoding: Compressed) -> float:
+        return encoding.stored_bytes / self._source.locking_rate
 
     def _all_wanted(self) -> list[tuple[Weight, Compressed]]:
         return [(each, each.encoding) for each in self._wanted if isinstance(each.encoding, Compressed)]

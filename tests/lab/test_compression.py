@@ -57,9 +57,7 @@ def test_a_host_that_is_never_ahead_makes_the_copies_with_the_time_that_they_sav
 
 
 @pytest.mark.parametrize("host_waits", [False, True])
-def test_without_an_allowance_copies_are_made_only_while_the_device_has_work_queued(monkeypatch, host_waits):
-    for name in "_SHARE_OF_GAIN", "SHARE_OF_TIME":
-        monkeypatch.setattr(f"aimdo.streaming.packed_copies.{name}", 0)
+def test_copies_are_made_within_a_call_only_while_the_device_has_work_queued(monkeypatch, host_waits):
     monkeypatch.setattr("aimdo.streaming.packed_copies.PackedCopies.prepare", lambda *arguments: None)
     script, weights = loop(layers=96)
     script.steps(weights, 8)
