@@ -14,7 +14,7 @@ from workloads import Flux, GiB, Token, empty_caches, machine, timed, to_host
 
 import aimdo
 
-STEPS, STEADY = 28, 8  # flux at 25% can need 16 steps to get its packed copies
+STEPS, STEADY = 28, 8  # the steady steps come after every packed copy has been made
 WORKLOADS = {"flux": (Flux, GiB), "llama": (Token, GiB // 2)}  # each with the room that it gets beside its weights
 
 

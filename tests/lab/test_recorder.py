@@ -210,6 +210,14 @@ def test_the_policys_time_is_neither_the_programs_nor_that_of_a_streamed_use(fak
     assert (trace.hardware.stream_us, trace.hardware.miss_us) == pytest.approx((200, 500))
 
 
+def test_a_recording_that_streams_nothing_counts_the_delay_of_the_program_in_a_streamed_use(fake):
+    model = aimdo.offload(Chain(2), device="cpu")
+    with aimdo.record() as trace:
+        model(inputs(fake))
+    assert not any(each.kind == "stream" for each in trace.decisions)
+    assert (trace.hardware.stream_us, trace.hardware.miss_us) == pytest.approx((250, 300))
+
+
 @pytest.mark.parametrize(("layers", "link"), [(12, 1e9), (2, 2e9)])
 def test_the_link_is_timed_from_the_weights_own_memory_if_they_are_enough(fake, monkeypatch, layers, link):
     model, clock = aimdo.offload(Chain(layers), device="cpu"), [0.0]
