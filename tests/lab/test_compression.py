@@ -40,7 +40,7 @@ def test_it_is_steady_within_ten_steps_and_never_far_behind(budget, link):
 
 
 @pytest.mark.parametrize("budget", ["50%", "25%"])
-def test_slow_page_locking_holds_up_no_step(monkeypatch, budget):
+def test_slow_page_locking_keeps_each_step_near_an_uncompressed_one(monkeypatch, budget):
     monkeypatch.setattr("aimdo.lab.virtual._LOCKED_IN_A_MICROSECOND", 5e3)
     (ours, _), (plain, _) = diffusion.__wrapped__(budget), diffusion(budget, compress=False)
     assert max(ours[4:]) < 1.05 * plain[-1] and ours[-1] < 0.85 * plain[-1]
