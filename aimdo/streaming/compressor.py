@@ -137,7 +137,7 @@ class Compressor:
             elif self._must_begin_build and self._spare_seconds(use, stream) > _START_OF_BUILD:
                 self._begin_build()
         elif weight.streamed and self._wants_copies and not self._model().captures.uploads(weight):
-            spare_seconds = self._spare_seconds(use, stream) if self._is_paced else math.inf
+            spare_seconds = self._spare_seconds(use, stream) if self._is_paced else None
             return self._copies.make_from_slot(use, slot, stream, spare_seconds)
         return stream
 

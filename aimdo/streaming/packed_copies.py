@@ -8,7 +8,6 @@ Threads give the memory its pages before it is locked. The system holds up new m
 are mapped many at a time, and the threads begin after the last.
 """
 
-import math
 import weakref
 from collections.abc import Iterable
 
@@ -45,10 +44,11 @@ class PackedCopies:
             self._wanted.update(dict.fromkeys(sorted(left, key=lambda each: each.first_use or 0), self._calls))
             self._are_expected = True
 
-    def make_from_slot(self, use: Use, slot: int, stream: int, spare_seconds: float) -> int:
+    def make_from_slot(self, use: Use, slot: int, stream: int, spare_seconds: float | None) -> int:
         """Note a streamed use, whose plain bytes are at `slot`, and whose work is queued on `stream`.
 
-        The device has work for `spare_seconds`. Return the stream that is the slot's last user.
+        The device has work for `spare_seconds`. With `None`, the copy is made however long that takes.
+        Return the stream that is the slot's last user.
         """
         weight, encoding, streamer = use.weight, use.weight.encoding, self._streamer
         assert isinstance(encoding, Compressed)
@@ -57,7 +57,11 @@ class PackedCopies:
         if encoding.is_doubted:  # the use may have been an edit, in the slot
             return stream
         self._wanted[weight] = self._calls
-        if not (_is_locked(encoding) or self._prepare_within(spare_seconds, weight, encoding)):
+        if spare_seconds is None:
+            self._prepare_now(weight, encoding)
+        elif not _is_locked(encoding):
+            self._prepare_within(spare_seconds, weight, encoding)
+        if not _is_locked(encoding):
             return stream
         packer, nbytes, backend = self._source.packer, encoding.stored_bytes, self._backend
         try:
@@ -78,7 +82,8 @@ class PackedCopies:
     def make_now(self, weight: Weight, encoding: Compressed) -> None:
         """Upload a weight just to pack it, and wait for its copy."""
         self._wanted[weight] = self._calls
-        if self._prepare_within(math.inf, weight, encoding):
+        self._prepare_now(weight, encoding)
+        if _is_locked(encoding):
             packer, copy, stream = self._source.packer, encoding.packed_copy, self._backend.current_stream()
             for use, plain in self._streamer.in_pieces(weight, encoding.parts):
                 start, nbytes = encoding.stored_span(use.start, use.stop)
@@ -132,18 +137,20 @@ class PackedCopies:
     def _is_locking_refused(self) -> bool:
         return self._calls < self._refused_until
 
-    def _prepare_within(self, seconds: float, weight: Weight, encoding: Compressed) -> bool:
-        """Take a copy as far as there is time for. Return whether it is page-locked."""
-        if seconds == math.inf:
-            self._map_all([(weight, encoding)])
-            return _is_locked(encoding) or (_has_memory(encoding) and self._lock(weight, encoding))
+    def _prepare_now(self, weight: Weight, encoding: Compressed) -> None:
+        """Map and page-lock a copy, unless RAM or the driver refuses."""
+        self._map_all([(weight, encoding)])
+        if _has_memory(encoding) and not _is_locked(encoding):
+            self._lock(weight, encoding)
+
+    def _prepare_within(self, seconds: float, weight: Weight, encoding: Compressed) -> None:
+        """Take a copy as far as there is time for."""
         hidden = seconds - _LEAST_LEAD
         if self._are_expected and hidden > _MAPPING * len(self._wanted):
             self._are_expected = False
             self._map_all(self._all_wanted())
         elif _has_memory(encoding) and encoding.packed_copy.is_ready and hidden > self._locking_seconds(encoding):
-            return self._lock(weight, encoding)
-        return False
+            self._lock(weight, encoding)
 
     def _allowance(self) -> float:
         """Return for how long a call that the device has finished may be held up."""
@@ -167,13 +174,11 @@ class PackedCopies:
         encoding.packed_copy = self._holdings.new_packed_copy(weight, encoding.stored_bytes)
         return True
 
-    def _lock(self, weight: Weight, encoding: Compressed) -> bool:
+    def _lock(self, weight: Weight, encoding: Compressed) -> None:
         """A copy that cannot be page-locked would be no gain."""
         if not self._source.lock_packed(encoding.packed_copy):
             self._refused_until = 2 * self._calls + _CALLS_TO_FILL
             self._holdings.drop_packed_copy(weight)
-            return False
-        return True
 
 
 def _has_memory(encoding: Compressed) -> bool:
