@@ -1,6 +1,5 @@
 """Record the traces that come with aimdo, on GPU 0: `traces.py FOLDER`."""
 
-import itertools
 import sys
 from pathlib import Path
 
@@ -28,8 +27,8 @@ def moe(layers=12, experts=32, chosen=4, width=2048, implementation="eager"):
     decoder = Decoder(lambda: transformers.OlmoeForCausalLM(transformers.OlmoeConfig(**sizes, **routing)))
     for layer in decoder.model.model.layers:
         popularity = 1 / (1 + torch.randperm(experts, device=decoder.model.device))
-        draws = itertools.cycle(torch.multinomial(popularity.expand(1000, -1), chosen)[:, None])
-        layer.mlp.gate.register_forward_hook(lambda gate, x, output, draws=draws: (*output[:2], next(draws)))
+        draws = list(torch.multinomial(popularity.expand(1000, -1), chosen)[:, None])
+        layer.mlp.gate.register_forward_hook(lambda gate, x, out, of=draws: (*out[:2], of[decoder.steps % 1000]))
     aimdo.init(page_size="4MiB")
     note = (
         f"OLMoE with {layers} layers of {experts} experts, {chosen} for each token, run by the {implementation} "

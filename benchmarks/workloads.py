@@ -102,9 +102,11 @@ class Decoder:
         self.model = on_gpu(make)
         self.model.lm_head.weight = self.model.model.embed_tokens.weight
         self._token, self._cache = torch.ones(1, 1, dtype=torch.long, device="cuda"), None
+        self.steps = 0
 
     def step(self):
         """The next token, of a text that never ends."""
+        self.steps += 1
         output = self.model(self._token, past_key_values=self._cache, use_cache=True)
         self._token, self._cache = output.logits.argmax(-1), output.past_key_values
         if self._cache.get_seq_length() == 4:  # attention plans anew for each length that it has not seen

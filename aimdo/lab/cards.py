@@ -13,6 +13,7 @@ from aimdo.util.sizes import Size, parse_size
 LINKS = {"pcie3": 12e9, "pcie4": 24e9, "pcie5": 48e9}
 """The bytes a second that sixteen lanes carry in practice."""
 _SLOWEST_LINK = 1e6  # a smaller number must have been meant with a unit
+_COLD = 0.5  # the share by which the program's own code is slower after a miss
 
 
 class Card(NamedTuple):
@@ -45,6 +46,16 @@ def with_host(hardware: Hardware, pace: float = 1.0) -> Hardware:
         refuse_us=us(Prices.refusal),
         event_us=us(Prices.event),
     )
+
+
+def when_cold(hardware: Hardware, host_us: float) -> float:
+    """Return the time of the program's own code just after a miss. The driver's mapping has cooled its caches."""
+    return host_us + min(_COLD * host_us, hardware.miss_us) * hardware.overlaps
+
+
+def when_warm(hardware: Hardware, host_us: float) -> float:
+    """Undo `when_cold`."""
+    return max(host_us / (1 + _COLD), host_us - hardware.miss_us) if hardware.overlaps else host_us
 
 
 CARDS = [

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from aimdo import registry
@@ -15,7 +15,7 @@ from aimdo.core.prices import Prices
 from aimdo.device import Device
 from aimdo.errors import DriverError
 from aimdo.lab import calibration, records
-from aimdo.lab.cards import with_host
+from aimdo.lab.cards import when_warm, with_host
 from aimdo.lab.journal import AnyModel, AnyWeight, Journal, model_of
 from aimdo.lab.launches import Launches
 from aimdo.lab.records import USES, Decision, Event
@@ -77,7 +77,8 @@ class Recorder(Journal):
         self._is_miss = False  # the latest event has queued an upload into a region
         self._paused_at: float | None = None
         self._unpacks = 0
-        self._unrecorded: list[float | None] = []  # for each step, the host's time without a recording
+        self._unrecorded: dict[int, float | None] = {}  # each step's host time without a recording, by its end
+        self._mapped_for: set[int] = set()  # the positions of the events that have had pages mapped
         self._packer: Packer | None = None
         self._launches = Launches()
         self._held = 0  # by torch and buffers, as last recorded
@@ -111,10 +112,13 @@ class Recorder(Journal):
         expected = () if device.backend.is_ram else set(_expected_waits(self._events, trace.weights))
         times = list(intervals(self._marks, [(event.kind, event.subject) for event in self._events], expected))
         origin, scale = self._marks[0].arrives, self._host_scale(times)
+        trace.hardware = self._hardware(scale)
         for at, (event, mark, (host, gpu, waits, is_idle)) in enumerate(
             zip(self._events, self._marks, times, strict=False)
         ):
             host *= scale
+            if at in self._mapped_for:  # a replay adds this delay after its own misses
+                host = when_warm(trace.hardware, host * 1e6) / 1e6
             if is_idle and not device.backend.is_ram:  # then the kernels' time can only be estimated
                 share = 1 - BEFORE_A_WAIT if waits else _KERNEL_SHARE
                 gpu = min(gpu, host, share * host + (event.kind in USES) * event.nbytes / _MEMORY_RATE)
@@ -128,14 +132,13 @@ class Recorder(Journal):
                 number = trace.weights[event.subject].model
                 self.decisions.append(Decision("stall", at_us, number, *event[1:4], _us(stall)))
         trace.decisions = sorted(self.decisions, key=lambda decision: decision.at_us)
-        trace.hardware = self._hardware(scale)
 
     def _host_scale(self, times: Sequence[Interval]) -> float:
         """Return the share of its time that the host needs without a recording, which also slows it indirectly.
 
-        That is known if the same steps were run before the recording.
+        That is known if the same steps were run before the recording. The median step counts, as it does there.
         """
-        unrecorded = [seconds for seconds in self._unrecorded if seconds]
+        unrecorded = [seconds for seconds in self._unrecorded.values() if seconds]
         if self.device.backend.is_ram or not unrecorded or len(unrecorded) < len(self._unrecorded):
             return 1.0
         paging = (
@@ -143,11 +146,13 @@ class Recorder(Journal):
             + (self._unpacks + len(self._launches)) * LAUNCH_US / 1e6
             + self._other_paging
         )
-        depth, program = 0, 0.0
+        depth, program = 0, []
         for event, interval in zip(self._events, times, strict=False):
             depth = max(depth + (event.kind == "begin") - (event.kind in ("end", "fail")), 0)
-            program += interval.host * bool(depth)
-        return min(max(sum(unrecorded) / max(program + paging, 1e-9), _LEAST_SCALE), 1.0)
+            program.append(interval.host * bool(depth))
+        steps = zip(pairwise([0, *self._unrecorded]), unrecorded, strict=True)
+        slowdown = statistics.median(sum(program[start:end]) / seconds for (start, end), seconds in steps)
+        return max(1 / max(slowdown + paging / sum(unrecorded), 1.0), _LEAST_SCALE)
 
     def _hardware(self, scale: float) -> records.Hardware:
         device, backend = self.device, self.device.backend
@@ -210,7 +215,7 @@ class Recorder(Journal):
             self._trace.models[number] = self._trace.models[number]._replace(routed=model.arranger.is_routed)
             self._update_weights(model)
         if not model.is_in_step(thread):
-            self._unrecorded.append(model.unrecorded_seconds())
+            self._unrecorded[len(self._events)] = model.unrecorded_seconds()
         self._demand(Event("end" if completed else "fail", number, thread=thread))
 
     def commanded(self, table: PageTable, command: str, nbytes: int = 0) -> None:
@@ -269,6 +274,7 @@ class Recorder(Journal):
 
     def mapped(self, region: RegionState, pages: Sequence[int]) -> None:
         super().mapped(region, pages)
+        self._mapped_for.add(len(self._events) - 1)
         if not region.table.is_managed:
             self.resumed()
 

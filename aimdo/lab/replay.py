@@ -8,6 +8,7 @@ from aimdo import hints
 from aimdo.core.page_table import PageTable, RegionState
 from aimdo.device import Device
 from aimdo.lab import gathers
+from aimdo.lab.cards import when_cold
 from aimdo.lab.future import TraceFuture
 from aimdo.lab.journal import AnyModel, AnyWeight, Journal
 from aimdo.lab.records import USES, Decision, Event, Hardware
@@ -68,7 +69,7 @@ class Replay(Journal):
         self._uses: dict[tuple[int, int, int], Use | RegionState] = {}  # by weight, offset and size
         self._signatures: dict[RegionState, int] = {}
         self._event = Event("")
-        self._missed = False
+        self._missed = self._has_mapped = False
         self._ready_us = 0.0  # when the device could have begun the work of the current event
         self._begin_counting()
 
@@ -167,6 +168,9 @@ class Replay(Journal):
     def _compute(self, addresses: object = None) -> None:
         """Advance the clocks by the program's own work, up to its next event."""
         backend, event = self._backend, self._event
+        if self._has_mapped:
+            backend.spend("mapping", when_cold(backend.hardware, event.host_us) - event.host_us)
+            self._has_mapped = False
         start, lasts = max(backend.host, backend.streams[COMPUTE]), event.device_us / self._speed
         if event.kind in USES:
             self.computed.append((start - self.start_us, lasts, event))
@@ -318,6 +322,7 @@ class Replay(Journal):
 
     def mapped(self, region: RegionState, pages: Sequence[int]) -> None:
         self._backend.spend("paging", self._backend.hardware.miss_us)
+        self._has_mapped = True
         super().mapped(region, pages)
 
     def unmapped(self, table: PageTable, page: int, evicted: Sequence[RegionState], cause: str) -> None:

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from statistics import median_low
+from statistics import median
 from time import perf_counter
 from typing import Any, NoReturn, TypeVar
 
@@ -309,7 +309,7 @@ class PagedModel:
         """Return the host's time for a call with about as many uses as the latest, without a recording."""
         latest = len(self._plan.seen)  # which lacks the lookups in resident tables
         alike = [seconds for uses, seconds in self._unrecorded if 0 <= uses - latest <= latest // 16]
-        return median_low(alike) if len(alike) > 2 else None
+        return median(alike) if len(alike) > 2 else None
 
     def let_go(self, weight: Weight) -> None:
         """Stop holding a weight at one address."""

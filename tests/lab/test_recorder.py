@@ -168,9 +168,10 @@ def test_time_is_the_programs_own(host, monkeypatch):
     assert times == [(1000, 1000), (2000, 2000), (0, 0)] * 3
 
 
-@pytest.mark.parametrize(("before", "host_us"), [(4, 800), (1, 1000)])
-def test_the_calls_before_a_recording_show_how_much_it_slows_the_host(fake, monkeypatch, before, host_us):
-    model, x, clock = aimdo.offload(Chain(3, width=128), device="cpu"), torch.randn(1, 128), [0.0]
+@pytest.fixture
+def steps(fake, monkeypatch):
+    """Run steps whose layers take the given time on a clock that nothing else advances."""
+    model, x, clock = aimdo.offload(Chain(3), device="cpu"), inputs(fake), [0.0]
     for module in "aimdo.lab.stopwatch", "aimdo.streaming.model":
         monkeypatch.setattr(f"{module}.perf_counter", lambda: clock[0])
     monkeypatch.setattr(stopwatch.Stopwatch, "moment", lambda watch: stopwatch.Moment(watch.now(), watch.now()))
@@ -179,11 +180,27 @@ def test_the_calls_before_a_recording_show_how_much_it_slows_the_host(fake, monk
         for _ in range(count):
             model(x, between=lambda index: clock.__setitem__(0, clock[0] + seconds))
 
+    return steps
+
+
+@pytest.mark.parametrize(("seconds", "host_us"), [(0.0003, 200), (0.002, 1700)])
+def test_a_recording_leaves_out_the_delay_after_a_miss_which_a_replay_adds(steps, seconds, host_us):
+    with aimdo.record() as trace:
+        steps(2, seconds)
+    times = [event.host_us for event in trace.events if event.kind == "use"]
+    assert (times[:2], times[3:5]) == (pytest.approx([host_us] * 2), pytest.approx([seconds * 1e6] * 2))
+
+
+@pytest.mark.parametrize(
+    ("before", "last_seconds", "host_us"), [(4, 0.001, 800), (4, 0.005, 800), (1, 0.001, 1000)]
+)
+def test_the_calls_before_a_recording_show_how_much_it_slows_the_median_step(steps, before, last_seconds, host_us):
     steps(before, 0.0008)
     with aimdo.record() as trace:
         steps(2, 0.001)
+        steps(1, last_seconds)
     times = [(event.host_us, event.device_us) for event in trace.events if event.kind == "use"]
-    assert times[:2] == [pytest.approx((host_us, host_us / 5), rel=0.01)] * 2  # the device was idle
+    assert times[:2] == [pytest.approx((host_us, host_us / 5), rel=0.02)] * 2  # the device was idle
 
 
 def test_the_policys_time_is_neither_the_programs_nor_that_of_a_streamed_use(fake, monkeypatch):

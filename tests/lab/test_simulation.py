@@ -46,6 +46,16 @@ def test_the_copy_of_a_miss_overlaps_earlier_kernels_unless_the_host_waits_for_t
     assert waiting.step_seconds == pytest.approx(0.080, rel=0.01) and waiting.stall_seconds > 0.25
 
 
+@pytest.mark.parametrize(("host_us", "delay_us"), [(0, 0), (200, 100), (600, 300), (5000, 300)])
+@pytest.mark.parametrize(("policy", "misses"), [("lru", 40), ("spread", 0)])
+def test_the_programs_own_code_is_slower_after_a_miss(host_us, delay_us, policy, misses):
+    trace = loop(device_us=0)
+    trace.hardware = FREE._replace(link=1e15, miss_us=300)
+    trace.events = [event._replace(host_us=host_us * (event.kind == "use")) for event in trace.events]
+    step_us = aimdo.simulate(trace, policy, 24 * PAGE, skip=5).step_seconds * 1e6
+    assert step_us == pytest.approx(40 * host_us + misses * (300 + delay_us), abs=200)
+
+
 @pytest.mark.parametrize(
     ("cost", "policy", "count"),
     [("evict_us", "lru", 40), ("event_us", "lru", 0), ("event_us", "spread", 0), ("refuse_us", "spread", 0)],
