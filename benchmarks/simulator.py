@@ -119,7 +119,8 @@ def run(folder, out):
     for workload in traces.diffusion, traces.llm, moe, fused_moe:
         costs[workload.__name__], rows = measure(workload, folder)
         runs += rows
-    result_files.save(out, "simulator", "simulator.py TRACES", {"runs": runs, "recording_cost": costs}, **card)
+        figures = {"runs": runs, "recording_cost": costs}
+        result_files.save(out, "simulator", "simulator.py TRACES", figures, **card)
 
 
 def main():

@@ -4,11 +4,10 @@ Usually that costs next to nothing. Weights are counted in one call (`survey.py`
 another (`repacking.py`), and packed for the link in the next few (`packed_copies.py`). But kernels pick a
 mixture's experts, and a CUDA graph has no uses that the host sees. Then weights are uploaded just to be counted
 and packed, and the model gets a new layout. What "auto" asks for is *paced*: work that no call hides waits until
-it is a small share of the time so far.
+it is a small share of the time so far (`turns.py`).
 """
 
 import logging
-import math
 import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -19,11 +18,12 @@ from aimdo.streaming.backlog import Backlog
 from aimdo.streaming.compressed import Compressed
 from aimdo.streaming.events import listener_of
 from aimdo.streaming.holdings import Holdings
-from aimdo.streaming.meter import SHARE_OF_TIME, Meter
+from aimdo.streaming.meter import Meter
 from aimdo.streaming.packed_copies import PackedCopies
 from aimdo.streaming.repacking import compress_in_place
 from aimdo.streaming.streamer import Streamer
 from aimdo.streaming.survey import Survey, still_fits
+from aimdo.streaming.turns import Turns
 from aimdo.streaming.weight import Use, Weight
 
 log = logging.getLogger("aimdo")
@@ -33,9 +33,6 @@ _WORTH_IT = 0.95  # of its size
 _UNPACK_LAUNCH, _START_OF_BUILD = 20e-6, 0.03  # seconds, for the host
 _NEW_GRAPH, _NEW_PAGE = 0.5, 100e-6  # the seconds to capture again, and to unmap and map a page
 _NEW_PLACE = 50e-6  # and to compress a weight in place, besides the kernels' time
-_EAGER_CALLS, _LONGEST_WAIT = 6, 32  # the policy is asked before the first calls after a change, and then rarely
-_LASTING, _LONGEST_PAUSE = 16, 1024  # calls
-_NOTICEABLE, _LARGE = 1 / 128, 1 / 8  # of the room
 _MOST_SURVEYS = 2  # that have missed a weight
 
 
@@ -48,18 +45,13 @@ class Compressor:
         self._streamer, self._device, self._holdings = streamer, streamer.device, holdings
         self._packer = streamer.source.packer
         self.meter, self._backlog = Meter(streamer), Backlog(streamer)
-        self._copies = PackedCopies(streamer, holdings, self.meter)
+        self._copies, self._turns = PackedCopies(streamer, holdings, self.meter), Turns(self.meter)
         self._survey: Survey | None = None
         self._encodings: weakref.WeakKeyDictionary[Weight, Compressed] = weakref.WeakKeyDictionary()
         self._missed: weakref.WeakKeyDictionary[Weight, int] = weakref.WeakKeyDictionary()  # by how many surveys
         self._compressed: weakref.WeakSet[Weight] = weakref.WeakSet()
         self._expected = 0  # that many are compressed, unless one has been edited or replaced
-        # These count calls. There has been a change with each new room, setting or choice of weights.
-        self._calls = self._changed_in = self._compressed_in = self._paused_until = self._pause = 0
-        # On the meter's clock: up to when the time has paid for changes, and when it will have paid for the next.
-        self._paid_until, self._affordable_at = 0.0, math.inf
-        self._asked_with: tuple[object, int] = None, 0  # the settings and the room
-        self._plain_bytes = 0
+        self._plain_bytes, self._link_seconds = 0, 0.0  # of all weights, and for those that would not fit
         self._wants_copies = self._awaits_kernels = self._has_begun_build = False
 
     @property
@@ -88,7 +80,7 @@ class Compressor:
         self.is_active = is_allowed or self.has_compressed
         if not self.is_active:
             return
-        self._calls += 1
+        self._turns.calls += 1
         self._copies.next_call()
         self.meter.read_timers()
         if len(self._compressed) < self._expected:
@@ -96,7 +88,7 @@ class Compressor:
             self.back_off()
         if may_change and not model.captures.has_fixed_graph and self._packer.can_work():
             try:
-                if is_allowed and self._calls >= self._paused_until:
+                if is_allowed and not self._turns.is_paused:
                     self._follow_policy()
                 elif self.has_compressed:
                     self._lay_out_anew(())
@@ -105,13 +97,14 @@ class Compressor:
                 self._survey = None
                 self.back_off()
         self._wants_copies = self.has_compressed and self._needs_copies()
-        if self._wants_copies and self._is_paced and self._compressed_in == self._calls:
-            self._copies.expect(self._compressed)
-        self.meter.begin(self._resident_bytes(), times_waits=self._must_time_waits())
+        if self._wants_copies and self._is_paced and self._turns.has_just_compressed:
+            self._copies.expect(self._compressed, self._link_seconds)
+        times_waits = self._turns.wants_waits and not self.has_compressed and device.settings.compress is None
+        self.meter.begin(self._resident_bytes(), times_waits=times_waits)
 
     def after_call(self) -> None:
         """End a call that has completed. The device is still busy with it, so the host has time to spare."""
-        is_telling = self._calls and not self.has_compressed
+        is_telling = self._turns.calls and not self.has_compressed
         absent_bytes = self._absent_bytes(self._model().arranger.capacity()) if is_telling else 0
         self.meter.end(self._resident_bytes(), absent_bytes)
         self._backlog.clear()
@@ -152,11 +145,8 @@ class Compressor:
             )
 
     def back_off(self) -> None:
-        """Leave all weights plain for a while, and for longer each time that compression has not lasted."""
-        if self._calls >= self._paused_until:
-            has_lasted = self._calls - self._compressed_in >= _LASTING
-            self._pause = 1 if has_lasted else min(max(4 * self._pause, 4), _LONGEST_PAUSE)
-            self._paused_until, self._asked_with = self._calls + self._pause, (None, 0)
+        """Leave all weights plain for a while."""
+        self._turns.pause()
 
     def doubt(self, weight: Weight) -> None:
         """Note that a weight is about to be edited."""
@@ -186,7 +176,8 @@ class Compressor:
 
     def start_afresh(self) -> None:
         """Make all weights plain, and forget their values. The caller must then empty the model."""
-        model, self._survey, self._asked_with = self._model(), None, (None, 0)
+        model, self._survey = self._model(), None
+        self._turns.start_afresh()
         for weight in list(self._encodings):
             if weight.encoding.is_compressed and model.captures.has_fixed_graph:
                 self._copies.drop(weight)
@@ -209,16 +200,7 @@ class Compressor:
 
     def _follow_policy(self) -> None:
         model, room = self._model(), self._model().arranger.capacity()
-        settings, known_room = self._asked_with
-        calls = self._calls - self._changed_in
-        has_changed = settings is not self._device.settings or abs(room - known_room) > _NOTICEABLE * room
-        # A small change waits its turn. If one came with every call, no call's waits would ever be timed.
-        if has_changed and (calls > _EAGER_CALLS or abs(room - known_room) > _LARGE * room):
-            self._asked_with, self._changed_in = (self._device.settings, room), self._calls
-            self.meter.wait_seconds = None
-        elif self.meter.total_seconds >= self._affordable_at:
-            self._affordable_at, self._changed_in = math.inf, self._calls
-        elif calls > _EAGER_CALLS and calls % _LONGEST_WAIT:
+        if not self._turns.take(self._device.settings, room):
             return
         order = sorted(model.weights, key=_address)
         chosen = self._ask(order, room)
@@ -231,7 +213,7 @@ class Compressor:
                 self._take_survey()
                 chosen = self._ask(order, room)
         elif self._is_paced and chosen and set(chosen) == set(self._compressed):
-            self._changed_in = min(self._changed_in, self._calls - _EAGER_CALLS)  # it has settled
+            self._turns.note_settled()
         if can_decide or not chosen:
             self._change_to(order, {weight for weight in chosen if weight in self._encodings}, room)
 
@@ -253,18 +235,12 @@ class Compressor:
                 )
                 weights[info] = weight
         self._plain_bytes = sum(info.nbytes for info in weights)
-        link_seconds = self.meter.link_seconds(self._absent_bytes(room), self._link)
+        link_seconds = self._link_seconds = self.meter.link_seconds(self._absent_bytes(room), self._link)
         if self._plain_bytes > room:  # weights that are to be packed arrive through the ring
             room = self._device.capacity(self._model().table, beside_ring=True)
         waits = link_seconds if self.meter.wait_seconds is None or self._is_unseen() else self.meter.wait_seconds
         costs = Costs(room, self._link, link_seconds, 0.0 if is_free else self.meter.step_seconds, waits)
         return [weights[info] for info in self._device.policy.choose_compressed(list(weights), costs)]
-
-    def _must_time_waits(self) -> bool:
-        """Return whether to time them in this call: just after a change, and before the policy's rare turns."""
-        calls = self._calls - self._changed_in
-        is_due = (calls + 1) % _LONGEST_WAIT == 0 or (self.meter.wait_seconds is None and 0 < calls < _EAGER_CALLS)
-        return is_due and not self.has_compressed and self._device.settings.compress is None
 
     def _needs_copies(self) -> bool:
         """Return whether the compressed weights that do not fit would take too long if they were sent plain."""
@@ -327,12 +303,7 @@ class Compressor:
 
     def _can_afford(self, seconds: float) -> bool:
         """Return whether work that no call hides may be done now. If so, it is paid for."""
-        due = self._paid_until + seconds / SHARE_OF_TIME
-        if self._is_paced and due > self.meter.total_seconds:
-            self._affordable_at = due
-            return False
-        self._paid_until = self.meter.total_seconds
-        return True
+        return self._turns.pay(seconds if self._is_paced else 0.0)
 
     # Changing
 
@@ -390,7 +361,7 @@ class Compressor:
         with Uninterrupted():
             self._compressed = weakref.WeakSet(weight for weight in weights if weight.encoding.is_compressed)
             self._expected = len(self._compressed)
-            self._changed_in = self._compressed_in = self._calls
+            self._turns.note_compressed()
         if listener := listener_of(self._device):
             listener.compressed(self._model())
 

@@ -36,9 +36,13 @@ class PackedCopies:
         self._refused_until = 0  # a call. The driver has refused to page-lock a copy
         self._are_expected = False  # copies have been wanted ahead of this call, and are not mapped yet
 
-    def expect(self, compressed: Iterable[Weight]) -> None:
-        """Note weights that have just been compressed. Those that end beyond the mapped pages will be streamed."""
-        self._former_seconds = self._meter.step_seconds
+    def expect(self, compressed: Iterable[Weight], link_seconds: float) -> None:
+        """Note weights that have just been compressed. Those that end beyond the mapped pages will be streamed.
+
+        While they were plain, a call needed the link for `link_seconds`.
+        """
+        meter = self._meter  # it may have timed only calls that a new layout or the survey has slowed
+        self._former_seconds = min(meter.step_seconds, max(link_seconds, meter.compute_seconds))
         if (layout := self._holdings.layout) and (end := layout.table.addresses.mapped_bytes):
             left = [each for each in compressed if each.region and each.region.offset + each.region.nbytes > end]
             self._wanted.update(dict.fromkeys(sorted(left, key=lambda each: each.first_use or 0), self._calls))

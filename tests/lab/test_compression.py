@@ -56,6 +56,29 @@ def test_a_host_that_is_never_ahead_makes_the_copies_with_the_time_that_they_sav
     assert max(step.seconds for step in steps[4:]) < 1.03 * steps[2].seconds
 
 
+def slowed(slow_steps, kind, host_us):
+    """Return the steps of a loop that the link bounds. In some the host is slow after each event of a kind."""
+    script, weights = loop(layers=96)
+    script.steps(weights, 20)
+    step = -1
+    for at, event in enumerate(script.trace.events):
+        step += event.kind == "begin"
+        is_slow = event.kind == kind and step in slow_steps
+        script.trace.events[at] = event._replace(host_us=host_us * is_slow, waits=True)
+    return aimdo.simulate(compressible(script.trace), budget="800MiB", link="pcie3", warm=False).steps
+
+
+def test_slow_first_calls_do_not_lengthen_those_that_lock_copies(monkeypatch):
+    monkeypatch.setattr("aimdo.lab.virtual._LOCKED_IN_A_MICROSECOND", 5e3)
+    plain, steps = slowed([], "begin", 0)[2].seconds, slowed([1, 2], "begin", 60_000)
+    assert steps[2].seconds > 1.15 * plain and max(step.seconds for step in steps[4:]) < 1.05 * plain
+
+
+def test_a_host_that_was_slow_while_the_waits_were_timed_gets_a_second_look():
+    steps = slowed(range(8), "use", 2400)
+    assert steps[10].uploaded_bytes == steps[2].uploaded_bytes > steps[-1].uploaded_bytes / 0.7
+
+
 @pytest.mark.parametrize("host_waits", [False, True])
 def test_copies_are_made_within_a_call_only_while_the_device_has_work_queued(monkeypatch, host_waits):
     monkeypatch.setattr("aimdo.streaming.packed_copies.PackedCopies.prepare", lambda *arguments: None)

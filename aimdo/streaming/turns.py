@@ -1,0 +1,79 @@
+"""When the policy is asked what to compress, and when the time so far has paid for a change."""
+
+import math
+
+from aimdo.streaming.meter import SHARE_OF_TIME, Meter
+
+# The policy is asked before the first calls after a change, again in case the host was slow then, and then rarely.
+_EAGER_CALLS, _SECOND_LOOK, _LONGEST_WAIT = 6, 12, 32
+_LASTING, _LONGEST_PAUSE = 16, 1024  # calls
+_NOTICEABLE, _LARGE = 1 / 128, 1 / 8  # of the room
+
+
+class Turns:
+    """For one model. There has been a *change* with each new room, setting or choice of weights."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self.calls = self._changed_in = self._compressed_in = self._paused_until = self._pause = 0
+        # On the meter's clock: up to when the time has paid for changes, and when it will have paid for the next.
+        self._paid_until, self._affordable_at = 0.0, math.inf
+        self._asked_with: tuple[object, int] = None, 0  # the settings and the room
+
+    @property
+    def is_paused(self) -> bool:
+        return self.calls < self._paused_until
+
+    @property
+    def has_just_compressed(self) -> bool:
+        return self._compressed_in == self.calls
+
+    @property
+    def wants_waits(self) -> bool:
+        """Whether to time this call's waits: just after a change, and before the policy's rare turns."""
+        calls = self.calls - self._changed_in
+        return _is_rare_turn(calls + 1) or (self._meter.wait_seconds is None and 0 < calls < _EAGER_CALLS)
+
+    def take(self, settings: object, room: int) -> bool:
+        """Return whether to ask the policy before this call."""
+        (known_settings, known_room), calls = self._asked_with, self.calls - self._changed_in
+        has_changed = settings is not known_settings or abs(room - known_room) > _NOTICEABLE * room
+        # A small change waits its turn. If one came with every call, no call's waits would ever be timed.
+        if has_changed and (calls > _EAGER_CALLS or abs(room - known_room) > _LARGE * room):
+            self._asked_with, self._changed_in = (settings, room), self.calls
+            self._meter.wait_seconds = None
+        elif self._meter.total_seconds >= self._affordable_at:
+            self._affordable_at, self._changed_in = math.inf, self.calls
+        elif calls > _EAGER_CALLS:
+            return _is_rare_turn(calls)
+        return True
+
+    def pay(self, seconds: float) -> bool:
+        """Return whether work that no call hides may be done now. If not, there is a turn when it may."""
+        due = self._paid_until + seconds / SHARE_OF_TIME
+        if due > self._meter.total_seconds:
+            self._affordable_at = due
+            return False
+        self._paid_until = self._meter.total_seconds
+        return True
+
+    def note_compressed(self) -> None:
+        self._changed_in = self._compressed_in = self.calls
+
+    def note_settled(self) -> None:
+        self._changed_in = min(self._changed_in, self.calls - _EAGER_CALLS)
+
+    def start_afresh(self) -> None:
+        self._asked_with = None, 0
+
+    def pause(self) -> None:
+        """Take no turn for a while, and for longer each time that compression has not lasted."""
+        if not self.is_paused:
+            has_lasted = self.calls - self._compressed_in >= _LASTING
+            self._pause = 1 if has_lasted else min(max(4 * self._pause, 4), _LONGEST_PAUSE)
+            self._paused_until = self.calls + self._pause
+            self.start_afresh()
+
+
+def _is_rare_turn(calls: int) -> bool:
+    return calls == _SECOND_LOOK or calls % _LONGEST_WAIT == 0
