@@ -13,6 +13,8 @@ from aimdo.util.sizes import Size, parse_size
 LINKS = {"pcie3": 12e9, "pcie4": 24e9, "pcie5": 48e9}
 """The bytes a second that sixteen lanes carry in practice."""
 _SLOWEST_LINK = 1e6  # a smaller number must have been meant with a unit
+_USUAL_MAP_US = 120.0  # in use, on a host with the costs of `Prices`
+_PACES = 0.5, 2.0  # beyond these, a map's time says more of the driver than of the host
 _COLD = 0.5  # the share by which the program's own code is slower after a miss
 
 
@@ -46,6 +48,15 @@ def with_host(hardware: Hardware, pace: float = 1.0) -> Hardware:
         refuse_us=us(Prices.refusal),
         event_us=us(Prices.event),
     )
+
+
+def with_host_by_maps(hardware: Hardware) -> Hardware:
+    """Do as `with_host` for a recording that streams nothing. The time of its maps shows the host's pace.
+
+    A streamed use counts twice, because it slows the program's own code too. Other recordings include that.
+    """
+    hardware = with_host(hardware, min(max(hardware.map_us / _USUAL_MAP_US, _PACES[0]), _PACES[1]))
+    return hardware._replace(stream_us=2 * hardware.stream_us)
 
 
 def when_cold(hardware: Hardware, host_us: float) -> float:

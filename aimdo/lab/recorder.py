@@ -15,7 +15,7 @@ from aimdo.core.prices import Prices
 from aimdo.device import Device
 from aimdo.errors import DriverError
 from aimdo.lab import calibration, records
-from aimdo.lab.cards import when_warm, with_host
+from aimdo.lab.cards import when_warm, with_host, with_host_by_maps
 from aimdo.lab.journal import AnyModel, AnyWeight, Journal, model_of
 from aimdo.lab.launches import Launches
 from aimdo.lab.records import USES, Decision, Event
@@ -28,9 +28,6 @@ from aimdo.streaming.weight import Use, Weight
 from aimdo.util.names import layer_and_expert
 
 _SHORTEST_STALL = 20e-6
-# For a recording that streams nothing: an H100 machine's pace, and what a streamed use adds to its step. Half of
-# that is the program's own code running slower, which the events of other recordings include.
-_USUAL_PACE, _WHOLE_STREAMED_USE = 1.2, 250e-6
 _LEAST_SCALE = 0.6  # a recording does not slow the host by more than this makes up for
 _MEMORY_RATE, _KERNEL_SHARE = 2.5e12, 0.2  # bytes a second, and a small kernel's time over that of its launch
 
@@ -165,7 +162,7 @@ class Recorder(Journal):
         if hardware.overlaps and self._streamed:  # these give the host's pace, for a recording has few misses
             hardware = with_host(hardware, scale * statistics.median(self._streamed) / Prices.streamed_use)
         elif hardware.overlaps:
-            hardware = with_host(hardware, _USUAL_PACE)._replace(stream_us=_us(_WHOLE_STREAMED_USE))
+            hardware = with_host_by_maps(hardware)
         if (packer := self._packer) and packer.is_quick:
             hardware = hardware._replace(unpack=packer.rate)
         budget = max(device.budget.room + device.budget.used, 0)

@@ -183,8 +183,9 @@ def steps(fake, monkeypatch):
     return steps
 
 
-@pytest.mark.parametrize(("seconds", "host_us"), [(0.0003, 200), (0.002, 1700)])
-def test_a_recording_leaves_out_the_delay_after_a_miss_which_a_replay_adds(steps, seconds, host_us):
+@pytest.mark.parametrize(("seconds", "host_us"), [(0.0003, 200), (0.002, 1750)])
+def test_a_recording_leaves_out_the_delay_after_a_miss_which_a_replay_adds(steps, monkeypatch, seconds, host_us):
+    monkeypatch.setattr(calibration, "measure", lambda *arguments: (1e9, 120e-6, 100e-6))
     with aimdo.record() as trace:
         steps(2, seconds)
     times = [event.host_us for event in trace.events if event.kind == "use"]
@@ -227,12 +228,14 @@ def test_the_policys_time_is_neither_the_programs_nor_that_of_a_streamed_use(fak
     assert (trace.hardware.stream_us, trace.hardware.miss_us) == pytest.approx((200, 500))
 
 
-def test_a_recording_that_streams_nothing_counts_the_delay_of_the_program_in_a_streamed_use(fake):
+@pytest.mark.parametrize(("map_us", "pace"), [(20, 0.5), (90, 0.75), (180, 1.5), (3000, 2)])
+def test_a_recording_that_streams_nothing_takes_the_hosts_pace_from_its_maps(fake, monkeypatch, map_us, pace):
+    monkeypatch.setattr(calibration, "measure", lambda *arguments: (1e9, map_us / 1e6, map_us / 1e6))
     model = aimdo.offload(Chain(2), device="cpu")
     with aimdo.record() as trace:
         model(inputs(fake))
     assert not any(each.kind == "stream" for each in trace.decisions)
-    assert (trace.hardware.stream_us, trace.hardware.miss_us) == pytest.approx((250, 300))
+    assert (trace.hardware.stream_us, trace.hardware.miss_us) == pytest.approx((200 * pace, 250 * pace))
 
 
 @pytest.mark.parametrize(("layers", "link"), [(12, 1e9), (2, 2e9)])
