@@ -47,15 +47,6 @@ def test_slow_page_locking_keeps_each_step_near_an_uncompressed_one(monkeypatch,
     assert all(a < 1.03 * b for a, b in zip(itertools.accumulate(ours), itertools.accumulate(plain), strict=True))
 
 
-def test_a_host_that_is_never_ahead_makes_the_copies_with_the_time_that_they_save():
-    script, weights = loop(layers=96)
-    script.steps(weights, 20)
-    script.trace.events = [event._replace(waits=True) for event in script.trace.events]
-    steps = aimdo.simulate(compressible(script.trace), budget="800MiB", link="pcie3", warm=False).steps
-    assert steps[9].uploaded_bytes / steps[2].uploaded_bytes == pytest.approx(0.6, abs=0.03)
-    assert max(step.seconds for step in steps[4:]) < 1.03 * steps[2].seconds
-
-
 def slowed(slow_steps, kind, host_us):
     """Return the steps of a loop that the link bounds. In some the host is slow after each event of a kind."""
     script, weights = loop(layers=96)
@@ -66,6 +57,12 @@ def slowed(slow_steps, kind, host_us):
         is_slow = event.kind == kind and step in slow_steps
         script.trace.events[at] = event._replace(host_us=host_us * is_slow, waits=True)
     return aimdo.simulate(compressible(script.trace), budget="800MiB", link="pcie3", warm=False).steps
+
+
+def test_a_host_that_is_never_ahead_makes_the_copies_with_the_time_that_they_save():
+    steps = slowed([], "begin", 0)
+    assert steps[9].uploaded_bytes / steps[2].uploaded_bytes == pytest.approx(0.6, abs=0.03)
+    assert max(step.seconds for step in steps[4:]) < 1.03 * steps[2].seconds
 
 
 def test_slow_first_calls_do_not_lengthen_those_that_lock_copies(monkeypatch):

@@ -201,7 +201,8 @@ def test_the_calls_before_a_recording_show_how_much_it_slows_the_median_step(ste
         steps(2, 0.001)
         steps(1, last_seconds)
     times = [(event.host_us, event.device_us) for event in trace.events if event.kind == "use"]
-    assert times[:2] == [pytest.approx((host_us, host_us / 5), rel=0.02)] * 2  # the device was idle
+    device_us = host_us / 5 + LAYER / 2.5e6  # the estimate for an idle device
+    assert times[:2] == [pytest.approx((host_us, device_us), rel=0.01)] * 2
 
 
 def test_the_policys_time_is_neither_the_programs_nor_that_of_a_streamed_use(fake, monkeypatch):

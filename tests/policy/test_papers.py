@@ -171,9 +171,8 @@ def test_perfect_prefetch_is_quicker_than_none_and_the_oracle_is_near_the_floor(
 
     trace = aimdo.Trace.load("moe")
     belady, ahead, oracle = (aimdo.simulate(trace, policy, "50%") for policy in (Belady, Ahead, "oracle"))
-    assert (
-        oracle.seconds < 1.12 * oracle.floor_seconds < ahead.seconds < 1.01 * belady.seconds
-    )  # the host bounds both
+    assert oracle.seconds < 1.12 * oracle.floor_seconds < ahead.seconds
+    assert ahead.seconds < 1.01 * belady.seconds  # the host bounds both
     belady_on_pcie3, ahead_on_pcie3 = (
         aimdo.simulate(trace, each, "50%", link="pcie3") for each in (Belady, Ahead)
     )
