@@ -32,7 +32,7 @@ class RegionState:
     __slots__ = (  # these make a hit quicker
         *("table", "offset", "nbytes", "name", "address", "pages", "resident", "is_fast_hit", "signature"),
         *("pins", "uses", "last_used", "streams", "refused_in", "evicted_because", "is_request", "is_split"),
-        *("is_compressed", "was_refused", "put_off"),
+        *("is_compressed", "was_refused", "put_off", "part"),
         *("unpinned_at", "readers", "owner", "view", "_mutex", "_users", "__weakref__"),
     )
 
@@ -51,6 +51,7 @@ class RegionState:
         self.evicted_because = ""
         self.is_request = is_request  # it is not in the table, and only spans several regions for `fault_all`
         self.is_split = False  # its parts, or other regions, have taken its place
+        self.part = 0  # its number among the parts of a region that was split
         self.is_compressed = False
         self.was_refused = False  # at its latest miss
         self.put_off = range(0)  # at these counts of `uses`, "auto" has no need to weigh a miss
@@ -170,8 +171,8 @@ class PageTable:
             RegionState(self, region.offset + start, stop - start, f"{region.name}[{number}]")
             for number, (start, stop) in enumerate(pairwise([0, *cuts, region.nbytes]))
         ]
-        for part in parts:
-            part.signature, part.streams = region.signature, copy(region.streams)
+        for number, part in enumerate(parts):
+            part.part, part.signature, part.streams = number, region.signature, copy(region.streams)
             part.unpinned_at, part.readers = region.unpinned_at, region.readers
             part.is_compressed = region.is_compressed
             part.set_resident(region.resident)

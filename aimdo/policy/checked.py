@@ -17,7 +17,17 @@ from aimdo.policy.auto import AutoPolicy
 from aimdo.policy.base import Policy
 from aimdo.policy.indexed import SHORTCUTS, queue
 from aimdo.policy.naming import name_of
-from aimdo.policy.view import Costs, ModelView, Page, RegionView, View, Watermark, WeightInfo, view_of
+from aimdo.policy.view import (
+    Costs,
+    ModelView,
+    Page,
+    RegionView,
+    View,
+    Watermark,
+    WeightInfo,
+    absent_regions,
+    view_of,
+)
 
 _METHODS = (
     "victims",
@@ -131,11 +141,9 @@ class CheckedPolicy:
             return self._absent(on_hint(self._view, hint) or ())
 
     def _absent(self, answer: Iterable[object]) -> list[RegionState]:
-        named: list[Any] = list(islice(answer, _MOST_PREFETCHED))
-        if not all(isinstance(each, RegionView) for each in named):
-            raise TypeError(f"it must name regions of the view, not {named!r}")
-        regions = [each.__wrapped__ for each in named if each.is_open]
-        return [each for each in regions if each.table.index is self._ranking and not each.resident]
+        return [
+            each for each in absent_regions(islice(answer, _MOST_PREFETCHED)) if each.table.index is self._ranking
+        ]
 
     def layout(self, weights: Sequence[WeightInfo]) -> list[WeightInfo]:
         with self._methods["layout"] as layout:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from aimdo.core.occupancy import Occupancy
@@ -338,3 +338,12 @@ def view_of(region: RegionState) -> RegionView:
     view: RegionView = region.view or RegionView(region)
     region.view = view
     return view
+
+
+def absent_regions(views: Iterable[object]) -> Iterator[RegionState]:
+    """Yield the regions of those views that are open, and not resident."""
+    for view in views:
+        if not isinstance(view, RegionView):
+            raise TypeError(f"it must name regions of the view, not {view!r}")
+        if (region := view._reference()) and not region.resident and view.is_open:  # noqa: SLF001
+            yield region

@@ -9,7 +9,7 @@ A slot's position counts bytes from the beginning of time; its place in memory i
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ _NOT_LENT: tuple[object, int, int] = None, 0, 0
 class Slot(NamedTuple):
     contents: object
     position: int
+    nbytes: int
     base: int
     event: int
     is_compressed: bool = False
@@ -66,7 +67,7 @@ class Ring:
         self._ahead: deque[Slot] = deque()  # those that await their use
         self._in_use: list[Slot] = []
         self._guesses: dict[object, Slot] = {}  # by their contents
-        self._latest_guesses: set[object] = set()  # only a claim may overwrite these
+        self._latest_guesses: dict[object, Slot] = {}  # by their regions. Only a claim may overwrite these
         self._events = EventPool(self._backend)
         # The pager's lock guards these four. A weight goes by its identity.
         self._needs = deque([Largest()], maxlen=RECENT_STEPS + 1)  # those of each weight, in each step
@@ -93,8 +94,8 @@ class Ring:
 
         `mark` is called just before and just after that wait is queued.
         """
-        self._pin(uses[0].weight.identity, sum(map(_footprint, uses)))
-        wanted = [_contents(use) for use in uses]
+        sizes, wanted = list(map(_footprint, uses)), list(map(_contents, uses))
+        self._pin(uses[0].weight.identity, sum(sizes))
 
         # Copy further ahead while predictions come true, and soon not at all when they do not.
         if wanted[0] == self._expected or any(slot.contents == wanted[0] for slot in self._ahead):
@@ -102,11 +103,11 @@ class Ring:
         elif self._expected is not None:
             self._depth //= 8
 
-        for use, contents in zip(uses, wanted, strict=True):
+        for use, contents, nbytes in zip(uses, wanted, sizes, strict=True):
             if not (self._guesses and (claimed := self._guesses.pop(contents, None))):
                 while self._ahead and self._ahead[0].contents != contents:
                     self._ahead.popleft()
-                claimed = self._ahead.popleft() if self._ahead else self._push(use)
+                claimed = self._ahead.popleft() if self._ahead else self._push(use, contents, nbytes)
             if claimed is None:  # they fit together only from the start of the memory
                 self._in_use.clear()
                 self._end = round_up(self._end, self._staging.size)
@@ -137,34 +138,47 @@ class Ring:
         upcoming = plan.streamed_after(latest, self._reached if trusted else None)
         self._expected = ahead[0].contents if trusted else None
         for count, (index, use) in zip(range(trusted, self._depth or 1), upcoming, strict=False):
+            contents = _contents(use)
             if count == 0:
-                self._expected = _contents(use)
-            if count >= len(ahead) or ahead[count].contents != _contents(use):
+                self._expected = contents
+            if count >= len(ahead) or ahead[count].contents != contents:
                 while len(ahead) > count:
                     ahead.pop()
-                copied = self._push(use, is_early=True) if self._depth else None
+                copied = self._push(use, contents, _footprint(use), is_early=True) if self._depth else None
                 if copied is None:
                     return chain([(index, use)], upcoming)
                 ahead.append(copied)
             self._reached = index
         return upcoming
 
-    def guess(self, uses: Sequence[Use]) -> list[Use]:
-        """Copy uses that may come soon, as many as fit. Return those that it has copied.
+    def guess(self, uses: Mapping[object, Use], kept: dict[object, Slot]) -> list[Use]:
+        """Copy uses that may come soon, by their regions, as many as fit beside `kept`. Return those copied.
 
         The ring grows to hold a few such lists, if that takes only a small share of the room.
         """
-        sizes, copied = list(map(_footprint, uses)), []
-        self._pin(uses[0].weight.identity, max(*sizes, min(sum(sizes) // 2, ENOUGH // 4, self._share() // 32)))
-        self._latest_guesses = set(map(_contents, uses))
-        for use in uses:
-            if not (self.holds(use) or any(slot.contents == _contents(use) for slot in self._ahead)):
-                if (slot := self._push(use, is_early=True)) is None:
+        sizes, copied = list(map(_footprint, uses.values())), []
+        need, half = max(sizes), min(sum([slot.nbytes for slot in kept.values()], sum(sizes)) // 2, ENOUGH // 4)
+        if half > need and half > self._needs[-1].nbytes:
+            need = max(need, min(half, self._share() // 32))
+        self._pin(next(iter(uses.values())).weight.identity, need)
+        self._latest_guesses = kept
+        for (region, use), nbytes in zip(uses.items(), sizes, strict=True):
+            if slot := self._guesses.get(contents := _contents(use)):
+                kept[region] = slot
+            elif not (self._ahead and any(each.contents == contents for each in self._ahead)):
+                if (slot := self._push(use, contents, nbytes, is_early=True)) is None:
                     break
-                self._guesses[slot.contents] = slot
+                self._guesses[contents] = kept[region] = slot
                 copied.append(use)
         self._staging.pinned = False
         return copied
+
+    def guessed(self, regions: Iterable[object]) -> dict[object, Slot]:
+        """Return the slots of those regions that were among the latest guesses, and await their uses."""
+        latest, guesses = self._latest_guesses, self._guesses if self._memory is self._staging.addresses else {}
+        return {
+            each: slot for each in regions if (slot := latest.get(each)) and guesses.get(slot.contents) is slot
+        }
 
     def holds(self, use: Use) -> bool:
         """Return whether a guess has brought a use's bytes here."""
@@ -184,7 +198,8 @@ class Ring:
             self._backend.wait(stream, event)
             self._backend.wait(self.stream, event)  # the next copy may go where the loan does not reach
             self._events.give_back(event)
-        slot = Slot(None, round_up(self._end, self._memory.size), self._memory.address, self._events.take())
+        position = round_up(self._end, self._memory.size)
+        slot = Slot(None, position, nbytes, self._memory.address, self._events.take())
         self._slots.append(slot)
         self._end = slot.position + nbytes
         if nbytes >= self._lent[1]:
@@ -221,7 +236,7 @@ class Ring:
             weight, nbytes, steps = self._lent
             self._lent = (weight, nbytes, steps - 1) if steps and self._staging.size >= nbytes else _NOT_LENT
             self._needs[-1].note(*self._lent[:2])
-            self._asked, self._latest_guesses = 0, set()
+            self._asked, self._latest_guesses = 0, {}
             if self._staging.size and (self._is_outdated or self._staging.size > 2 * self._best_size()):
                 with self._device.lock.changing():
                     self._staging.release_if_idle()
@@ -235,7 +250,7 @@ class Ring:
 
     def forget(self, weight: object) -> None:
         """Forget a weight that is gone, within a change. Give the memory back if it was sized for that one."""
-        self._lent = _NOT_LENT if self._lent[0] is weight else self._lent
+        self._lent, self._latest_guesses = _NOT_LENT if self._lent[0] is weight else self._lent, {}
         need = max(needs.forget(weight) for needs in self._needs)
         if self._staging.size and (self._sized_for is weight or need > self._largest()):
             self._is_outdated = self._staging.size > self._best_size()
@@ -304,17 +319,20 @@ class Ring:
                 raise
             self._resize(at_least, at_least)
 
-    def _push(self, use: Use, *, is_early: bool = False) -> Slot | None:
+    def _push(self, use: Use, contents: object, nbytes: int, *, is_early: bool = False) -> Slot | None:
         """Start the copy of `use`, unless it would overwrite a slot that is still wanted."""
         assert self._memory is not None
-        size, nbytes, backend = self._memory.size, _footprint(use), self._backend
+        size, backend = self._memory.size, self._backend
         position = self._end if self._end % size + nbytes <= size else round_up(self._end, size)
         overwritten = position + nbytes - size  # slots that begin before this
-        wanted = [*self._in_use, *islice(self._ahead, 1)]
-        if is_early and self._guesses:
-            wanted += filter(None, map(self._guesses.get, self._latest_guesses))
-        if nbytes > size or (wanted and min(slot.position for slot in wanted) < overwritten):
+        if nbytes > size:
             return None
+        for slot in *self._in_use, *islice(self._ahead, 1):
+            if slot.position < overwritten:
+                return None
+        for slot in self._latest_guesses.values() if is_early else ():
+            if slot.position < overwritten and self._guesses.get(slot.contents) is slot:
+                return None
         while self._slots and self._slots[0].position < overwritten:
             old = self._slots.popleft()
             if self._guesses and self._guesses.get(old.contents) is old:
@@ -323,7 +341,7 @@ class Ring:
             self._events.give_back(old.event)
         form = use.weight.encoding.sent
         base = form.base_of_copy(self._memory.address + position % size, use.start, use.stop)
-        slot = Slot(_contents(use), position, base, self._events.take(), form.is_compressed)
+        slot = Slot(contents, position, nbytes, base, self._events.take(), form.is_compressed)
         upload(self._source, use, form, base, self.stream, streamed=True)
         backend.record(slot.event, self.stream)
         self._slots.append(slot)

@@ -176,21 +176,22 @@ class Streamer:
         if places and places[-1].region:
             with device.mutex:
                 regions = device.lock.while_reading(device.policy.prefetch, places[-1].region)
-            self.prefetch(regions, use if is_refused else None)
+            if regions:
+                self.prefetch(regions, use if is_refused else None)
         if listener := listener_of(device):
             listener.resumed()
 
     def prefetch(self, regions: Sequence[RegionState], first: Use | None = None) -> None:
         """Upload regions, or copy them into the ring if they are refused. The copy of `first` precedes those."""
-        refused = []
+        kept, refused = self.ring.guessed(regions), dict[object, Use]()
         for region in regions:
-            if (weight := region.owner()) and (place := weight.place_in(region)):
+            if region not in kept and (weight := region.owner()) and (place := weight.place_in(region)):
                 use = Use(weight, place.start, place.stop)
                 if self.ring.holds(use) or (self._is_refused(use, place, region) and not use.will_be_streamed()):
-                    refused.append(use)
+                    refused[region] = use
         if refused and not self.ring.is_busy:
             try:
-                copied = self.ring.guess([first, *refused] if first else refused)
+                copied = self.ring.guess({None: first} | refused if first else refused, kept)
             except BaseException as error:
                 self.recover([])
                 if isinstance(error, NoRoom):

@@ -1,7 +1,6 @@
 """A weight, the places that it has on the device, and its uses."""
 
 import weakref
-from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any, Generic
 
@@ -106,9 +105,8 @@ class Weight(Place):
 
     def place_in(self, region: RegionState) -> Place | None:
         """Return the place that has `region`, unless the weight has moved to another layout."""
-        places = self.places
-        index = bisect_left(places, region.offset, key=lambda place: place.region.offset if place.region else 0)
-        return places[index] if index < len(places) and places[index].region is region else None
+        places, part = self.places, region.part
+        return places[part] if part < len(places) and places[part].region is region else None
 
     def base(self) -> int:
         """Return the address at which its regions begin."""
