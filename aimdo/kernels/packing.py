@@ -252,18 +252,20 @@ _FOR_GATHER = r"""
 
 
 @functools.cache
-def sources(kind: Kind) -> dict[str, int]:
-    """Return the kernels that count, pack, unpack and gather, each with its number of arguments."""
+def sources(kind: Kind, gathers: bool) -> dict[str, int]:
+    """Return the kernels that count, pack, unpack and perhaps gather, each with its number of arguments."""
     macros = {"ITEMSIZE": kind.itemsize, "BITS": kind.exponent_bits, "RAW": kind.raw_words}
     common = "".join(f"#define {name} {value}\n" for name, value in macros.items()) + _COMMON
     pack = _PACK.replace("CHANGED", f'"{CHANGED}"')
-    counts = {_COUNT: 3, pack: 10, _UNPACK + _SIDE_BY_SIDE: 9, _UNPACK + _FOR_GATHER + gather.SOURCE: 16}
+    counts = {_COUNT: 3, pack: 10, _UNPACK + _SIDE_BY_SIDE: 9}
+    if gathers:
+        counts[_UNPACK + _FOR_GATHER + gather.SOURCE] = 16
     return {common + source: count for source, count in counts.items()}
 
 
-def kernels(backend: Backend, kind: Kind) -> list[Launch]:
-    """Return those four, or none if the twins must serve."""
-    built = [kernel(backend, *each) for each in sources(kind).items()]
+def kernels(backend: Backend, kind: Kind, gathers: bool) -> list[Launch]:
+    """Return those, or none if the twins must serve."""
+    built = [kernel(backend, *each) for each in sources(kind, gathers).items()]
     return [each for each in built if each] if all(built) else []
 
 
@@ -271,17 +273,22 @@ class Packing:
     """Runs one format on one device. Addresses are multiples of 16, and the work goes on the current stream."""
 
     def __init__(self, backend: Backend, format: Format) -> None:
-        self.format, self._device = format, torch.device(backend.name)
-        self._kernels, self.packed_size = kernels(backend, format.kind), format.packed_size
+        self.format, self._backend, self._device = format, backend, backend.name
+        self._kernels, self.packed_size = kernels(backend, format.kind, False), format.packed_size
         self._block_bytes = _BLOCK_TILES * TILE * format.kind.itemsize
         levels = [int.from_bytes(bytes(format.exponents[at : at + 3]), "little") for at in (0, 3, 6)]
         sections = format.packed_size, format.index_at, format.rest_at, format.tails_at
         self._arguments = *sections, levels[0] | levels[1] << 32, levels[2]
         self._threads = -(-format.size // self._block_bytes) * _BLOCK_THREADS
 
+    @functools.cached_property
+    def _with_gather(self) -> list[Launch]:
+        """The gather kernel takes a third of the time to build, and a dense model has no need of it."""
+        return kernels(self._backend, self.format.kind, True)
+
     @property
-    def has_kernels(self) -> bool:
-        return bool(self._kernels)
+    def can_gather(self) -> bool:
+        return bool(self._with_gather)
 
     def count(self, plain: int, counts: Tensor) -> None:
         """Add the exponents of some parts to `counts`, which has a row of 256 int32 for each."""
@@ -312,7 +319,7 @@ class Packing:
 
     def gather(self, picks: Gather, table: int, counts: int, out: int) -> None:
         """Do as `Gather.launch`, with a table that has packed parts among its addresses."""
-        self._kernels[3](*picks.arguments(table, counts, out, self._block_bytes), *self._arguments)
+        self._with_gather[3](*picks.arguments(table, counts, out, self._block_bytes), *self._arguments)
 
     def _both(self, plain: int, packed: int, parts: int) -> tuple[Tensor, Tensor]:
         return self._parts(plain, parts, self.format.size), self._parts(packed, parts, self.format.packed_size)

@@ -14,7 +14,7 @@ _COUNT, _PACK, _MOVE = 2.0, 0.5, 1.25  # the speed of each, over that of unpacki
 class VirtualPacker:
     """A stand-in for a `Packer`, which only advances the clocks."""
 
-    OutOfMemory = ()
+    OutOfMemory, is_building = (), False
 
     def __init__(self, backend: VirtualBackend, speed: float) -> None:
         self._backend, self.is_quick = backend, backend.hardware.unpack > 0

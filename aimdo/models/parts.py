@@ -11,7 +11,7 @@ from aimdo.streaming.compressed import Compressed
 def is_gatherable(weight: TensorWeight) -> bool:
     """Return whether a gather gives the bytes that an operation reads."""
     encoding = weight.encoding
-    return encoding.is_plain or (isinstance(encoding, Compressed) and cast(Packing, encoding.codec).has_kernels)
+    return encoding.is_plain or (isinstance(encoding, Compressed) and cast(Packing, encoding.codec).can_gather)
 
 
 def launch_gather(weight: TensorWeight, gather: Gather, table: int, counts: int, out: int) -> None:

@@ -13,7 +13,7 @@ from aimdo.backends.tensors import outside_inference_mode, temporary, tensor_at
 from aimdo.core.prices import KERNEL_RATE, TWIN_RATE
 from aimdo.device import Device
 from aimdo.kernels import build, packing
-from aimdo.kernels.packed_format import KINDS, TILE, Format, Kind
+from aimdo.kernels.packed_format import KINDS, TILE, Format
 from aimdo.kernels.packing import Packing
 from aimdo.storage.reader import Threads
 
@@ -29,7 +29,8 @@ class Packer:
         self._backend, self._threads = device.backend, threads
         self._device = torch.device(device.name)
         self.is_quick = build.can_build(device.backend)
-        self._building: dict[Kind, list[Future[object]]] = {}
+        self._building: dict[str, Future[object]] = {}  # by source
+        self._counters: dict[tuple[torch.dtype, int], Packing] = {}  # by the size of a part
 
     @property
     def rate(self) -> float:
@@ -45,27 +46,35 @@ class Packer:
         return int(weight.stop * (kind.usual_ratio if kind and is_aligned and size >= TILE * kind.itemsize else 1))
 
     def prepare(self, weights: Iterable[Any], *, waits: bool) -> bool:
-        backend, kinds = self._backend, {KINDS[each.dtype] for each in weights if each.dtype in KINDS}
+        backend, building = self._backend, self._building
+        wanted = {(KINDS[x.dtype], bool(x.slices or x.is_looked_up)) for x in weights if x.dtype in KINDS}
         if not waits and build.can_build(backend):
-            for kind in kinds - self._building.keys():
-                arguments = [(source, backend.card.architecture) for source in packing.sources(kind)]
-                self._building[kind] = [self._threads.submit(build.compile_source, *each) for each in arguments]
-            building = [future for kind in kinds for future in self._building[kind]]
-            if not all(future.done() for future in building):
+            for source in (sources := [source for each in wanted for source in packing.sources(*each)]):
+                if source not in building:
+                    building[source] = self._threads.submit(
+                        build.compile_source, source, backend.card.architecture
+                    )
+            if self.is_building:
                 return False
-            if any(future.exception() for future in building):  # nobody has asked for them, so nobody is warned
+            if any(building[each].exception() for each in sources):  # nobody has asked, so nobody is warned
                 self.is_quick = False
                 return False
-        if kinds:
-            self.is_quick = all(packing.kernels(backend, kind) for kind in kinds)
+        if wanted:
+            self.is_quick = all(packing.kernels(backend, *each) for each in wanted)
         return True
+
+    @property
+    def is_building(self) -> bool:
+        return not all(future.done() for future in self._building.values())
 
     def new_counts(self, rows: int) -> Tensor:
         with outside_inference_mode():
             return torch.zeros(rows, 256, dtype=torch.int32, device=self._device)
 
     def count(self, weight: Any, size: int, address: int, counts: Tensor, rows: range) -> None:
-        Packing(self._backend, Format(KINDS[weight.dtype], size)).count(address, counts[rows.start : rows.stop])
+        if (key := (weight.dtype, size)) not in self._counters:
+            self._counters[key] = Packing(self._backend, Format(KINDS[weight.dtype], size))
+        self._counters[key].count(address, counts[rows.start : rows.stop])
 
     def read_counts(self, counts: Tensor, stream: int) -> numpy.ndarray:
         array = numpy.empty(counts.shape, numpy.uint32)

@@ -200,7 +200,8 @@ class Compressor:
 
     def _follow_policy(self) -> None:
         model, room = self._model(), self._model().arranger.capacity()
-        if not self._turns.take(self._device.settings, room):
+        is_early = self._awaits_kernels and self._is_paced and self._packer.is_building
+        if is_early or not self._turns.take(self._device.settings, room):
             return
         order = sorted(model.weights, key=_address)
         chosen = self._ask(order, room)

@@ -38,6 +38,8 @@ class Packer(Protocol):
     def prepare(self, weights: Iterable[Weight], *, waits: bool) -> bool:
         """Build the kernels for some weights, in the background unless it `waits`. Return whether that is over."""
 
+    @property
+    def is_building(self) -> bool: ...
     def new_counts(self, rows: int) -> Any: ...
     def count(self, weight: Weight, size: int, address: int, counts: Any, rows: range) -> None:
         """Count the exponents in parts of `size` bytes, each into a row."""

@@ -68,7 +68,7 @@ def give_gather_kernel(driver, patch):
         queue(driver, run)
 
     patch.setattr(gather, "kernel", lambda *args: launch)
-    patch.setattr(packing, "kernels", lambda backend, kind: _packing_kernels(driver, kind, launch))
+    patch.setattr(packing, "kernels", lambda backend, kind, gathers: _packing_kernels(driver, kind, launch))
     return launches
 
 

@@ -106,7 +106,7 @@ def test_the_kernels_do_as_their_twins(cuda, dtype, seed):
     gpu = cuda._device.backend
     for plain in samples(dtype, seed):
         format = fitted(gpu, plain.cuda(), dtype)
-        assert format == fitted(HOST, plain, dtype) and Packing(gpu, format).has_kernels
+        assert format == fitted(HOST, plain, dtype) and Packing(gpu, format).can_gather
         ours, twins = moved(gpu, format, "pack", plain.cuda()).cpu(), moved(HOST, format, "pack", plain)
         assert torch.equal(ours[:, : format.index_at], twins[:, : format.index_at])
         assert torch.equal(moved(HOST, format, "unpack", ours), plain)
