@@ -171,13 +171,13 @@ def test_perfect_prefetch_is_quicker_than_none_and_the_oracle_is_near_the_floor(
 
     trace = aimdo.Trace.load("moe")
     belady, ahead, oracle = (aimdo.simulate(trace, policy, "50%") for policy in (Belady, Ahead, "oracle"))
-    assert oracle.seconds < 1.12 * oracle.floor_seconds < ahead.seconds
+    assert oracle.seconds < 1.1 * oracle.floor_seconds < ahead.seconds
     assert ahead.seconds < 1.01 * belady.seconds  # the host bounds both
     belady_on_pcie3, ahead_on_pcie3 = (
         aimdo.simulate(trace, each, "50%", link="pcie3") for each in (Belady, Ahead)
     )
     assert ahead_on_pcie3.seconds < 1.01 * ahead.seconds < 0.95 * belady_on_pcie3.seconds
-    assert (roomier := aimdo.simulate(trace, "oracle", "75%")).seconds < 1.1 * roomier.floor_seconds
+    assert (roomier := aimdo.simulate(trace, "oracle", "75%")).seconds < 1.04 * roomier.floor_seconds
     assert ahead.stalls.link < 0.01 < belady.stalls.link and oracle.stalls.mapping < ahead.stalls.mapping / 4
 
 
