@@ -5,6 +5,7 @@
 
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,15 +19,31 @@ STEPS, STEADY = 28, 8  # the steady steps come after every packed copy has been 
 WORKLOADS = {"flux": (Flux, GiB), "llama": (Token, GiB // 2)}  # each with the room that it gets beside its weights
 
 
+def first_step(workload, compress):
+    aimdo.offload(workload.model, compress=compress)
+    return workload.step()
+
+
 def run(workload, compress):
     """Return the time of each step from the offload on, and whether all had the plain model's output."""
-    first = timed(lambda: (aimdo.offload(workload.model, compress=compress), workload.step())[1])
+    first = timed(partial(first_step, workload, compress))
     ms, is_same = [first[0]], torch.equal(first[1].cpu(), workload.expected)
     outputs = []
     for _ in range(STEPS - 1):
         ms.append((result := timed(workload.step))[0])
         outputs.append(result[1].cpu())
     return ms, is_same and all(torch.equal(output, workload.expected) for output in outputs)
+
+
+def first_steps(workload):
+    """Return the quickest first step with compression, and without. They take turns, since processes differ."""
+    ms = {None: [], False: []}
+    for compress in None, False, False, None:
+        empty_caches()
+        ms[compress].append(timed(partial(first_step, workload, compress))[0])
+        aimdo.restore(workload.model)
+        aimdo.init().close()
+    return [min(each) for each in ms.values()]
 
 
 def link_from(model):
@@ -73,6 +90,8 @@ def main(leave_free, contender, name, folder, *shares):
             trace.save(Path(folder) / f"{name}-{share}.jsonl.gz")
         aimdo.restore(workload.model)
         pager.close()
+        if contender == "compressed":
+            row["first_ms"], row["uncompressed_first_ms"] = first_steps(workload)
         report("step", **row, link=link_from(workload.model))
 
 
