@@ -14,6 +14,7 @@ from typing import Any
 
 from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.policy import Costs, WeightInfo
+from aimdo.streaming import delays
 from aimdo.streaming.backlog import Backlog
 from aimdo.streaming.compressed import Compressed
 from aimdo.streaming.events import listener_of
@@ -31,8 +32,6 @@ log = logging.getLogger("aimdo")
 _BUSY = 0.8  # the share of a call above which the link no longer hides behind the compute
 _WORTH_IT = 0.95  # of its size
 _UNPACK_LAUNCH, _START_OF_BUILD = 20e-6, 0.03  # seconds, for the host
-_NEW_GRAPH, _NEW_PAGE = 0.5, 100e-6  # the seconds to capture again, and to unmap and map a page
-_NEW_PLACE = 50e-6  # and to compress a weight in place, besides the kernels' time
 _MOST_SURVEYS = 2  # that have missed a weight
 
 
@@ -45,7 +44,8 @@ class Compressor:
         self._streamer, self._device, self._holdings = streamer, streamer.device, holdings
         self._packer = streamer.source.packer
         self.meter, self._backlog = Meter(streamer), Backlog(streamer)
-        self._copies, self._turns = PackedCopies(streamer, holdings, self.meter), Turns(self.meter)
+        self._turns = Turns(self.meter)
+        self._copies = PackedCopies(streamer, holdings, self.meter, self._turns)
         self._survey: Survey | None = None
         self._encodings: weakref.WeakKeyDictionary[Weight, Compressed] = weakref.WeakKeyDictionary()
         self._missed: weakref.WeakKeyDictionary[Weight, int] = weakref.WeakKeyDictionary()  # by how many surveys
@@ -209,8 +209,8 @@ class Compressor:
         can_decide = (self.meter.step_seconds and has_waits) or not self._is_paced
         if self._awaits_kernels or any(weight not in self._encodings for weight in chosen):
             if not (self._survey and self._survey.is_closed):
-                self._begin_survey(order)
-            if self._survey and self._survey.is_closed and can_decide:  # if not, the end of the call takes it
+                self._begin_survey(order, room)
+            if self._survey and self._survey.is_closed and can_decide and self._may_read_now(chosen, room):
                 self._take_survey()
                 chosen = self._ask(order, room)
         elif self._is_paced and chosen and set(chosen) == set(self._compressed):
@@ -281,19 +281,29 @@ class Compressor:
         self._has_begun_build = True
         self._packer.prepare(filter(self.known_bytes, self._model().weights), waits=False)
 
-    def _begin_survey(self, order: list[Weight]) -> None:
+    def _begin_survey(self, order: list[Weight], room: int) -> None:
         """Begin one that uses the next call, or else make one at once."""
         weights = [w for w in order if w not in self._encodings and self._can_survey(w) and self.known_bytes(w)]
         may_ask = self._has_begun_build or not self._is_paced
         self._awaits_kernels = not (may_ask and self._packer.prepare(weights, waits=not self._is_paced))
         if self._awaits_kernels or not self._is_allowed():
             return
-        uploads = self._is_unseen() or not self._is_paced
-        if not uploads:
-            self._survey = Survey(self._streamer, weights)
+        if self._is_paced and not self._is_unseen():
+            if self._turns.pay(delays.of_survey(weights, room, self._packer.rate), keeps_rest=True):
+                self._survey = Survey(self._streamer, weights)
         elif self._can_afford(sum(weight.stop for weight in weights) / self._link):
             (survey := Survey(self._streamer, weights)).close(uploads=True)
             self._survey = survey
+
+    def _may_read_now(self, chosen: list[Weight], room: int) -> bool:
+        """Return whether to take the survey before this call, for a change. If not, the call's end hides that."""
+        if self._is_unseen() or not self._is_paced:
+            return True
+        change = self._in_place_seconds([each for each in chosen if not each.encoding.is_compressed], room)
+        if chosen and not self._turns.can_pay(delays.of_reading(chosen) + change):
+            self._turns.put_off(change)
+            return False
+        return bool(chosen)
 
     def _take_survey(self) -> None:
         survey, self._survey = self._survey, None
@@ -315,24 +325,25 @@ class Compressor:
         is_in_place = layout.table.addresses.is_virtual and not self._is_unseen() and not layout.is_fine
         is_in_place = is_in_place and all(weight.regions() for weight in chosen)
         if not (is_in_place and chosen > current):
-            seconds = room / self._link + room // layout.table.page_size * _NEW_PAGE
-            seconds += _NEW_GRAPH * self._model().captures.has_graph
+            page_size, has_graph = layout.table.page_size, self._model().captures.has_graph
             absent = [weight for weight in chosen - current if not (is_in_place or weight.is_in_place())]
-            seconds += 3 * sum(weight.stop for weight in absent) / self._link  # up, page-locked and down
+            seconds = delays.of_new_layout(absent, room, page_size, self._link, has_graph=has_graph)
             if self._plain_bytes <= room or self._can_afford(seconds):
                 for weight in absent:
                     self._copies.make_now(weight, self._encodings[weight])
                 return self._lay_out_anew(chosen)
         if is_in_place and (new := {weight: self._encodings[weight] for weight in chosen - current}):
             placed = [weight for weight in order if weight.regions()]
-            moved_bytes = min(sum(weight.stop for weight in new), room)
-            if not self._can_afford(_NEW_PLACE * len(new) + 2 * moved_bytes / self._packer.rate):
+            if not self._can_afford(self._in_place_seconds(new, room)):
                 return None
             try:
                 compress_in_place(self._streamer, layout, placed, new)
             finally:
                 self._note_change(order)
         return None
+
+    def _in_place_seconds(self, weights: Collection[Weight], room: int) -> float:
+        return delays.of_change_in_place(weights, room, self._packer.rate, self.meter.wait_seconds or 0.0)
 
     def _lay_out_anew(self, chosen: Collection[Weight]) -> None:
         model = self._model()

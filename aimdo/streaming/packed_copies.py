@@ -15,6 +15,7 @@ from aimdo.streaming.compressed import Compressed
 from aimdo.streaming.holdings import Holdings
 from aimdo.streaming.meter import SHARE_OF_TIME, Meter
 from aimdo.streaming.streamer import Streamer
+from aimdo.streaming.turns import Turns
 from aimdo.streaming.weight import Use, Weight
 
 _MAPPING = 120e-6  # seconds, to map a copy and hand it to a thread
@@ -25,9 +26,9 @@ _CALLS_TO_FILL = 8  # if a weight has not been streamed for that many, it needs 
 class PackedCopies:
     """Those of one model that are on their way. It keeps no weight alive. Its callers hold the streamer's lock."""
 
-    def __init__(self, streamer: Streamer, holdings: Holdings, meter: Meter) -> None:
+    def __init__(self, streamer: Streamer, holdings: Holdings, meter: Meter, turns: Turns) -> None:
         self._streamer, self._holdings, self._source = streamer, holdings, streamer.source
-        self._backend, self._meter, self._calls = streamer.device.backend, meter, 0
+        self._backend, self._meter, self._turns = streamer.device.backend, meter, turns
         self._former_seconds = 0.0  # of a call before the weights were compressed
         self._seconds_left = 0.0  # of the latest allowance. An overdraft is carried over
         # A weight is wanted, with the call that last streamed it, until it is arriving, with an event.
@@ -45,7 +46,9 @@ class PackedCopies:
         self._former_seconds = min(meter.step_seconds, max(link_seconds, meter.compute_seconds))
         if (layout := self._holdings.layout) and (end := layout.table.addresses.mapped_bytes):
             left = [each for each in compressed if each.region and each.region.offset + each.region.nbytes > end]
-            self._wanted.update(dict.fromkeys(sorted(left, key=lambda each: each.first_use or 0), self._calls))
+            self._wanted.update(
+                dict.fromkeys(sorted(left, key=lambda each: each.first_use or 0), self._turns.calls)
+            )
             self._are_expected = True
 
     def make_from_slot(self, use: Use, slot: int, stream: int, spare_seconds: float | None) -> int:
@@ -60,7 +63,7 @@ class PackedCopies:
             return stream
         if encoding.is_doubted:  # the use may have been an edit, in the slot
             return stream
-        self._wanted[weight] = self._calls
+        self._wanted[weight] = self._turns.calls
         if spare_seconds is None:
             self._prepare_now(weight, encoding)
         elif not _is_locked(encoding):
@@ -85,7 +88,7 @@ class PackedCopies:
 
     def make_now(self, weight: Weight, encoding: Compressed) -> None:
         """Upload a weight just to pack it, and wait for its copy."""
-        self._wanted[weight] = self._calls
+        self._wanted[weight] = self._turns.calls
         self._prepare_now(weight, encoding)
         if _is_locked(encoding):
             packer, copy, stream = self._source.packer, encoding.packed_copy, self._backend.current_stream()
@@ -121,7 +124,7 @@ class PackedCopies:
 
     def next_call(self) -> None:
         """Put the copies that have arrived to use, and give up those that were never filled."""
-        self._calls, self._are_expected = self._calls + 1, False
+        self._are_expected = False
         for weight, event in list(self._arriving.items()) if self._arriving else ():
             if self._backend.is_done(event):
                 del self._arriving[weight]
@@ -129,7 +132,7 @@ class PackedCopies:
                 if isinstance(encoding := weight.encoding, Compressed):
                     self._source.note_packed(encoding.packed_copy, weight.copy)
         for weight, call in list(self._wanted.items()) if self._wanted else ():
-            if self._calls > call + _CALLS_TO_FILL:
+            if self._turns.calls > call + _CALLS_TO_FILL:
                 self.drop(weight)
 
     def drop(self, weight: Weight) -> None:
@@ -139,7 +142,7 @@ class PackedCopies:
 
     @property
     def _is_locking_refused(self) -> bool:
-        return self._calls < self._refused_until
+        return self._turns.calls < self._refused_until
 
     def _prepare_now(self, weight: Weight, encoding: Compressed) -> None:
         """Map and page-lock a copy, unless RAM or the driver refuses."""
@@ -181,7 +184,7 @@ class PackedCopies:
     def _lock(self, weight: Weight, encoding: Compressed) -> None:
         """A copy that cannot be page-locked would be no gain."""
         if not self._source.lock_packed(encoding.packed_copy):
-            self._refused_until = 2 * self._calls + _CALLS_TO_FILL
+            self._refused_until = 2 * self._turns.calls + _CALLS_TO_FILL
             self._holdings.drop_packed_copy(weight)
 
 

@@ -44,18 +44,28 @@ class Turns:
             self._meter.wait_seconds = None
         elif self._meter.total_seconds >= self._affordable_at:
             self._affordable_at, self._changed_in = math.inf, self.calls
-        elif calls > _EAGER_CALLS:
+        elif calls > _EAGER_CALLS or self._affordable_at < math.inf:
             return _is_rare_turn(calls)
         return True
 
-    def pay(self, seconds: float) -> bool:
-        """Return whether work that no call hides may be done now. If not, there is a turn when it may."""
-        due = self._paid_until + seconds / SHARE_OF_TIME
-        if due > self._meter.total_seconds:
-            self._affordable_at = due
+    def can_pay(self, seconds: float) -> bool:
+        """Return whether work that no call hides may be done now."""
+        return self._due(seconds) <= self._meter.total_seconds
+
+    def put_off(self, seconds: float) -> None:
+        """Take only the rare turns until that is so."""
+        self._affordable_at = self._due(seconds)
+
+    def pay(self, seconds: float, *, keeps_rest: bool = False) -> bool:
+        """Pay for such work, or else put it off. A long run must not pay for many changes in a row."""
+        if not self.can_pay(seconds):
+            self.put_off(seconds)
             return False
-        self._paid_until = self._meter.total_seconds
+        self._paid_until = self._due(seconds) if keeps_rest else self._meter.total_seconds
         return True
+
+    def _due(self, seconds: float) -> float:
+        return self._paid_until + seconds / SHARE_OF_TIME
 
     def note_compressed(self) -> None:
         self._changed_in = self._compressed_in = self.calls

@@ -10,6 +10,9 @@ import pytest
 import aimdo
 from aimdo.lab.conformance import Script
 from aimdo.lab.records import Hardware
+from aimdo.policy import auto
+from aimdo.streaming import delays
+from aimdo.streaming.compressor import Compressor
 from tests.streaming.test_compression import Pair
 from tests.support import MiB
 
@@ -74,6 +77,30 @@ def test_slow_first_calls_do_not_lengthen_those_that_lock_copies(monkeypatch):
 def test_a_host_that_was_slow_while_the_waits_were_timed_gets_a_second_look():
     steps = slowed(range(8), "use", 2400)
     assert steps[10].uploaded_bytes == steps[2].uploaded_bytes > steps[-1].uploaded_bytes / 0.7
+
+
+@pytest.mark.parametrize("layers", [96, 384])
+def test_many_small_weights_wait_for_their_price_and_the_policy_is_left_alone_meanwhile(monkeypatch, layers):
+    asked, choose = [], auto.fewest_that_fit
+    monkeypatch.setattr(auto, "fewest_that_fit", lambda *arguments: (asked.append(1), choose(*arguments))[1])
+    monkeypatch.setattr(delays, "_PLACE", 200e-6)
+    script = Script(Hardware(page_size=2 * MiB))
+    script.steps(script.model("model", [3072 * MiB // layers] * layers), 60)
+    steps = aimdo.simulate(compressible(script.trace), budget="800MiB", link="pcie4", warm=False).steps
+    changed = next(at for at, step in enumerate(steps) if step.uploaded_bytes < 0.9 * steps[2].uploaded_bytes)
+    price, seconds = layers * 200e-6, sum(step.seconds for step in steps[:changed])
+    assert 0.01 * seconds < price < 0.03 * seconds and len(asked) <= 13
+
+
+def test_a_survey_is_read_before_a_call_only_if_the_change_can_follow_at_once(monkeypatch):
+    within_a_call, take = [], Compressor._take_survey
+    monkeypatch.setattr(
+        Compressor, "_take_survey", lambda self: (within_a_call.append(bool(self._model().callers)), take(self))
+    )
+    monkeypatch.setattr("aimdo.lab.replay._ADOPTING_RATE", 24e9)
+    for budget in "25%", "50%", "80%":
+        diffusion.__wrapped__(budget)
+    assert within_a_call == [False, True, True]
 
 
 @pytest.mark.parametrize("host_waits", [False, True])
