@@ -138,18 +138,16 @@ class Recorder(Journal):
         unrecorded = [seconds for seconds in self._unrecorded.values() if seconds]
         if self.device.backend.is_ram or not unrecorded or len(unrecorded) < len(self._unrecorded):
             return 1.0
-        paging = (
-            len(self._streamed) * statistics.median(self._streamed or [0])
-            + (self._unpacks + len(self._launches)) * LAUNCH_US / 1e6
-            + self._other_paging
-        )
+        paging = len(self._streamed) * statistics.median(self._streamed or [0]) + self._other_paging
+        launches = (self._unpacks + len(self._launches)) * LAUNCH_US / 1e6  # which a replay does not scale
         depth, program = 0, []
         for event, interval in zip(self._events, times, strict=False):
             depth = max(depth + (event.kind == "begin") - (event.kind in ("end", "fail")), 0)
             program.append(interval.host * bool(depth))
         steps = zip(pairwise([0, *self._unrecorded]), unrecorded, strict=True)
         slowdown = statistics.median(sum(program[start:end]) / seconds for (start, end), seconds in steps)
-        return max(1 / max(slowdown + paging / sum(unrecorded), 1.0), _LEAST_SCALE)
+        scale = (sum(unrecorded) - launches) / max(slowdown * sum(unrecorded) + paging, 1e-9)
+        return min(max(scale, _LEAST_SCALE), 1.0)
 
     def _hardware(self, scale: float) -> records.Hardware:
         device, backend = self.device, self.device.backend

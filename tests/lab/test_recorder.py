@@ -11,6 +11,7 @@ from torch import nn
 
 import aimdo
 from aimdo.lab import calibration, stopwatch
+from aimdo.lab.virtual_packer import LAUNCH_US
 from aimdo.streaming.ring import Ring
 from tests.backends.fake_kernels import give_gather_kernel
 from tests.support import (
@@ -203,6 +204,25 @@ def test_the_calls_before_a_recording_show_how_much_it_slows_the_median_step(ste
     times = [(event.host_us, event.device_us) for event in trace.events if event.kind == "use"]
     device_us = host_us / 5 + LAYER / 2.5e6  # the estimate for an idle device
     assert times[:2] == [pytest.approx((host_us, device_us), rel=0.01)] * 2
+
+
+def test_the_launches_of_unpacking_are_not_taken_to_be_slowed_by_the_recording(fake, monkeypatch):
+    model, x, clock = aimdo.offload(Chain(3, width=128), device="cpu"), torch.randn(1, 128), [0.0]
+    for module in "aimdo.lab.stopwatch", "aimdo.streaming.model":
+        monkeypatch.setattr(f"{module}.perf_counter", lambda: clock[0])
+    monkeypatch.setattr(stopwatch.Stopwatch, "moment", lambda watch: stopwatch.Moment(watch.now(), watch.now()))
+
+    def unpack_and_compute(index):
+        clock[0] += LAUNCH_US / 1e6
+        if recorder := fake._device.listener:
+            recorder.unpacked(None)
+        clock[0] += 150e-6 if recorder else 100e-6
+
+    for _ in range(4):
+        model(x, between=unpack_and_compute)
+    with aimdo.record() as trace:
+        model(x, between=unpack_and_compute)
+    assert [event.host_us for event in trace.events if event.kind == "use"][:2] == pytest.approx([100] * 2)
 
 
 def test_the_policys_time_is_neither_the_programs_nor_that_of_a_streamed_use(fake, monkeypatch):
