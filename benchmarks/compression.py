@@ -1,6 +1,8 @@
 """Measure lossless compression on GPU 0, beside aimdo without it, its peers and the simulator."""
 
+import compileall
 import json
+import os
 import sys
 import tempfile
 from itertools import accumulate
@@ -55,6 +57,9 @@ def main():
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
     parser.add_argument("--traces", type=Path, help="a folder in which to keep the recordings")
     options, results = parser.parse_args(), []
+    # Otherwise the first process would compile aimdo's modules and its kernels for those after it.
+    compileall.compile_dir(Path(aimdo.__file__).parent, quiet=1)
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.traces or Path(temporary)
         ours = [

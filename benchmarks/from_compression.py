@@ -38,7 +38,7 @@ def run(workload, compress):
 def first_steps(workload):
     """Return the quickest first step with compression, and without. They take turns, since processes differ."""
     ms = {None: [], False: []}
-    for compress in None, False, False, None:
+    for compress in None, False, False, None, None, False:
         empty_caches()
         ms[compress].append(timed(partial(first_step, workload, compress))[0])
         aimdo.restore(workload.model)

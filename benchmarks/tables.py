@@ -134,8 +134,8 @@ def compression_start(figures):
         row | {"error": {share: ms / row["ms"] - 1 for share, ms in row["simulated_ms"].items()}}
         for row in figures["rows"]
     ]
-    columns = {"Model": "{model}", "Fits": "{share:.0%}", "First step": "{steps_ms[0]:,.0f} ms"}
-    columns |= {"With `compress=False`": "{uncompressed_steps_ms[0]:,.0f} ms", "Worst total": "{worst_total:.3f}"}
+    columns = {"Model": "{model}", "Fits": "{share:.0%}", "First step": "{first_ms:,.0f} ms"}
+    columns |= {"With `compress=False`": "{uncompressed_first_ms:,.0f} ms", "Worst total": "{worst_total:.3f}"}
     columns |= {"With equal first steps": "{worst_later_total:.3f}"}
     columns |= {"Steady from step": "{steady_from}"}
     columns |= {f"Simulator's error, from {share}": f"{{error[{share}]:+.1%}}" for share in ("75%", "50%")}
