@@ -25,7 +25,7 @@ from aimdo.util.sizes import touched
 from aimdo.vbar import VBAR
 
 _SHORTEST_STALL_US = 1.0
-_GUESS, _CLAIM = 0.85, 0.5  # the host's time to copy a guess into the ring, and to use it, over a streamed use's
+_GUESS, _CLAIM = 1.0, 0.63  # the host's time to copy a guess into the ring, and to use it, over a streamed use's
 _HEARD = 0.25  # the host's time to fault an expert that a kernel has gathered, over a refusal's
 _ADOPTING_RATE = 12e9  # bytes a second. A real first call page-locks the weights, which pays for compression
 
