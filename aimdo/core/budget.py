@@ -193,6 +193,10 @@ class Budget:
         """Keep torch's cache, and room for what it holds in this step, for that many more steps."""
         self._recurring = _Recurring(self._owner, 0, self.step, self.step + steps)
 
+    def expect_growth(self) -> None:
+        """Between steps: the next ones will want all of torch's cache and a little more, so weights give way."""
+        self._trimmed_in = self.step
+
     def trim(self) -> None:
         """Take torch's idle memory back."""
         if self.tenant and self.torch.idle and self.backend.can_wait():

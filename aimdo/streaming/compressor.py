@@ -97,8 +97,11 @@ class Compressor:
                 self._survey = None
                 self.back_off()
         self._wants_copies = self.has_compressed and self._needs_copies()
-        if self._wants_copies and self._is_paced and self._turns.has_just_compressed:
-            self._copies.expect(self._compressed, self._link_seconds)
+        if self.has_compressed and self._is_paced and self._turns.has_just_compressed:
+            if self._wants_copies:
+                self._copies.expect(self._compressed, self._link_seconds)
+            else:  # the link has time for the few weights that make way for the unpacked ones
+                device.budget.expect_growth()
         times_waits = self._turns.wants_waits and not self.has_compressed and device.settings.compress is None
         self.meter.begin(self._resident_bytes(), times_waits=times_waits)
 

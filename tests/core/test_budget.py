@@ -78,6 +78,23 @@ def test_a_trim_between_steps_does_not_stop_the_next_step_from_trimming(fake, ac
     assert fake.stats().resident_bytes == 12 * LAYER
 
 
+@pytest.mark.parametrize("is_expected", [False, True])
+def test_growth_that_is_expected_costs_weights_and_no_trim(fake, activations, is_expected):
+    model, _ = offloaded(fake, Chain(24))
+    fake.budget = 96 * MiB
+
+    def step(*sizes):
+        model(inputs(fake), between=lambda index: [activations.spike(each * MiB) for each in sizes])
+
+    for _ in range(8):
+        step(16)
+    if is_expected:
+        fake._device.budget.expect_growth()
+    with counting(activations.account, "trim") as calls:
+        step(16, 24)
+    assert bool(calls) != is_expected and fake.stats().peak_bytes <= fake.budget
+
+
 def test_a_cache_from_before_the_first_step_goes_once_weights_need_the_room(fake, activations):
     activations.spike(48 * MiB)
     (first, _), (second, _) = offloaded(fake, Chain(2)), offloaded(fake, Chain(12))

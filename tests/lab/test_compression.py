@@ -8,13 +8,14 @@ from functools import cache
 import pytest
 
 import aimdo
+from aimdo.core.budget import Budget
 from aimdo.lab.conformance import Script
 from aimdo.lab.records import Hardware
 from aimdo.policy import auto
 from aimdo.streaming import delays
 from aimdo.streaming.compressor import Compressor
 from tests.streaming.test_compression import Pair
-from tests.support import MiB
+from tests.support import MiB, counting
 
 RATIO, KERNELS = 0.672, 1.5e12
 
@@ -120,6 +121,13 @@ def test_no_copies_are_made_if_the_link_hides_the_plain_bytes_that_are_left():
         decisions = aimdo.simulate(trace, budget=budget).decisions
         assert any(each.kind == "unpack" for each in decisions)
         assert any(each.kind == "stream" and each.why == "compressed" for each in decisions) == has_copies
+
+
+@pytest.mark.parametrize(("budget", "times"), [("52%", 1), ("25%", 0), ("80%", 0)])
+def test_torch_keeps_its_cache_after_a_change_if_the_link_has_time_to_spare(budget, times):
+    with counting(Budget, "expect_growth") as calls:
+        diffusion.__wrapped__(budget)
+    assert len(calls) == times
 
 
 @pytest.mark.parametrize("budget", ["62%", "65%", "72%", "80%", "110%"])
