@@ -15,7 +15,7 @@ from aimdo.policy import auto
 from aimdo.streaming import delays
 from aimdo.streaming.compressor import Compressor
 from tests.streaming.test_compression import Pair
-from tests.support import MiB, counting
+from tests.support import MiB
 
 RATIO, KERNELS = 0.672, 1.5e12
 
@@ -124,9 +124,10 @@ def test_no_copies_are_made_if_the_link_hides_the_plain_bytes_that_are_left():
 
 
 @pytest.mark.parametrize(("budget", "times"), [("52%", 1), ("25%", 0), ("80%", 0)])
-def test_torch_keeps_its_cache_after_a_change_if_the_link_has_time_to_spare(budget, times):
-    with counting(Budget, "expect_growth") as calls:
-        diffusion.__wrapped__(budget)
+def test_torch_keeps_its_cache_after_a_change_if_the_link_has_time_to_spare(monkeypatch, budget, times):
+    calls = []
+    monkeypatch.setattr(Budget, "expect_growth", lambda budget: calls.append(budget.step))
+    diffusion.__wrapped__(budget)
     assert len(calls) == times
 
 
