@@ -102,7 +102,8 @@ def predict(rows, folder):
     for row in rows:
         trace, cache = load(row["workload"]), int(row["cache_mib"] * MiB)
         for prefix, each, less in ("", trace, 0), ("corrected_", at_pace(trace, row["pace"]), cache):
-            result = aimdo.simulate(each, row["policy"], row["budget"] - less, compress=False, skip=row["skip"])
+            start = {"skip": row["skip"], "warm": not row["skip"]}  # a mixture's run has no other warm-up
+            result = aimdo.simulate(each, row["policy"], row["budget"] - less, compress=False, **start)
             row[f"{prefix}simulated_ms"] = result.step_seconds * 1e3
             row[f"{prefix}time_error"] = result.step_seconds * 1e3 / row["measured_ms"] - 1
             row[f"{prefix}byte_error"] = result.uploaded_bytes / len(result.steps) / row["uploaded"] - 1
