@@ -273,7 +273,7 @@ class Packing:
     """Runs one format on one device. Addresses are multiples of 16, and the work goes on the current stream."""
 
     def __init__(self, backend: Backend, format: Format) -> None:
-        self.format, self._backend, self._device = format, backend, backend.name
+        self.format, self._backend = format, backend
         self._kernels, self.packed_size = kernels(backend, format.kind, False), format.packed_size
         self._block_bytes = _BLOCK_TILES * TILE * format.kind.itemsize
         levels = [int.from_bytes(bytes(format.exponents[at : at + 3]), "little") for at in (0, 3, 6)]
@@ -305,7 +305,7 @@ class Packing:
     def pack(self, plain: int, packed: int, parts: int) -> None:
         format = self.format
         if self._kernels:
-            ends = torch.zeros(parts, dtype=torch.int32, device=self._device)
+            ends = torch.zeros(parts, dtype=torch.int32, device=self._backend.name)
             arguments = plain, packed, ends.data_ptr(), format.size, *self._arguments
             return self._kernels[1](parts * self._threads, *arguments)
         for part, target in zip(*self._both(plain, packed, parts), strict=True):
@@ -325,4 +325,4 @@ class Packing:
         return self._parts(plain, parts, self.format.size), self._parts(packed, parts, self.format.packed_size)
 
     def _parts(self, address: int, parts: int, size: int) -> Tensor:
-        return tensor_at(self._device, address, parts * size, torch.uint8, [parts, size])
+        return tensor_at(self._backend.name, address, parts * size, torch.uint8, [parts, size])

@@ -271,6 +271,10 @@ class Compressor:
         model = self._model()
         return bool(model.arranger.is_routed or model.captures.has_graph)
 
+    def _counts_within_a_call(self) -> bool:
+        """Return whether a survey uses a call's own uploads. If not, it makes them at once."""
+        return self._is_paced and not self._is_unseen()
+
     def _can_survey(self, weight: Weight) -> bool:
         is_seen = not weight.slices and self._missed.get(weight, 0) < _MOST_SURVEYS
         return is_seen or weight in self._encodings or not self._is_paced or self._is_unseen()
@@ -291,7 +295,7 @@ class Compressor:
         self._awaits_kernels = not (may_ask and self._packer.prepare(weights, waits=not self._is_paced))
         if self._awaits_kernels or not self._is_allowed():
             return
-        if self._is_paced and not self._is_unseen():
+        if self._counts_within_a_call():
             if self._turns.pay(delays.of_survey(weights, room, self._packer.rate), keeps_rest=True):
                 self._survey = Survey(self._streamer, weights)
         elif self._can_afford(sum(weight.stop for weight in weights) / self._link):
@@ -300,13 +304,15 @@ class Compressor:
 
     def _may_read_now(self, chosen: list[Weight], room: int) -> bool:
         """Return whether to take the survey before this call, for a change. If not, the call's end hides that."""
-        if self._is_unseen() or not self._is_paced:
+        if not self._counts_within_a_call():
             return True
+        if not chosen:
+            return False
         change = self._in_place_seconds([each for each in chosen if not each.encoding.is_compressed], room)
-        if chosen and not self._turns.can_pay(delays.of_reading(chosen) + change):
+        if not self._turns.can_pay(delays.of_reading(chosen) + change):
             self._turns.put_off(change)
             return False
-        return bool(chosen)
+        return True
 
     def _take_survey(self) -> None:
         survey, self._survey = self._survey, None

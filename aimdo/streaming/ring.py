@@ -250,7 +250,8 @@ class Ring:
 
     def forget(self, weight: object) -> None:
         """Forget a weight that is gone, within a change. Give the memory back if it was sized for that one."""
-        self._lent, self._latest_guesses = _NOT_LENT if self._lent[0] is weight else self._lent, {}
+        self._lent = _NOT_LENT if self._lent[0] is weight else self._lent
+        self._latest_guesses = {}  # their regions would keep its table alive
         need = max(needs.forget(weight) for needs in self._needs)
         if self._staging.size and (self._sized_for is weight or need > self._largest()):
             self._is_outdated = self._staging.size > self._best_size()

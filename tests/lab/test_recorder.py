@@ -170,12 +170,19 @@ def test_time_is_the_programs_own(host, monkeypatch):
 
 
 @pytest.fixture
-def steps(fake, monkeypatch):
-    """Run steps whose layers take the given time on a clock that nothing else advances."""
-    model, x, clock = aimdo.offload(Chain(3), device="cpu"), inputs(fake), [0.0]
+def clock(monkeypatch):
+    """A list of one time, which only the test advances."""
+    clock = [0.0]
     for module in "aimdo.lab.stopwatch", "aimdo.streaming.model":
         monkeypatch.setattr(f"{module}.perf_counter", lambda: clock[0])
     monkeypatch.setattr(stopwatch.Stopwatch, "moment", lambda watch: stopwatch.Moment(watch.now(), watch.now()))
+    return clock
+
+
+@pytest.fixture
+def steps(fake, clock):
+    """Run steps whose layers take the given time."""
+    model, x = aimdo.offload(Chain(3), device="cpu"), inputs(fake)
 
     def steps(count, seconds):
         for _ in range(count):
@@ -206,11 +213,8 @@ def test_the_calls_before_a_recording_show_how_much_it_slows_the_median_step(ste
     assert times[:2] == [pytest.approx((host_us, device_us), rel=0.01)] * 2
 
 
-def test_the_launches_of_unpacking_are_not_taken_to_be_slowed_by_the_recording(fake, monkeypatch):
-    model, x, clock = aimdo.offload(Chain(3, width=128), device="cpu"), torch.randn(1, 128), [0.0]
-    for module in "aimdo.lab.stopwatch", "aimdo.streaming.model":
-        monkeypatch.setattr(f"{module}.perf_counter", lambda: clock[0])
-    monkeypatch.setattr(stopwatch.Stopwatch, "moment", lambda watch: stopwatch.Moment(watch.now(), watch.now()))
+def test_the_launches_of_unpacking_are_not_taken_to_be_slowed_by_the_recording(fake, clock):
+    model, x = aimdo.offload(Chain(3, width=128), device="cpu"), torch.randn(1, 128)
 
     def unpack_and_compute(index):
         clock[0] += LAUNCH_US / 1e6
@@ -225,11 +229,8 @@ def test_the_launches_of_unpacking_are_not_taken_to_be_slowed_by_the_recording(f
     assert [event.host_us for event in trace.events if event.kind == "use"][:2] == pytest.approx([100] * 2)
 
 
-def test_the_policys_time_is_neither_the_programs_nor_that_of_a_streamed_use(fake, monkeypatch):
-    model, x, clock = aimdo.offload(Chain(3, width=128), device="cpu"), torch.randn(1, 128), [0.0]
-    for module in "aimdo.lab.stopwatch", "aimdo.streaming.model":
-        monkeypatch.setattr(f"{module}.perf_counter", lambda: clock[0])
-    monkeypatch.setattr(stopwatch.Stopwatch, "moment", lambda watch: stopwatch.Moment(watch.now(), watch.now()))
+def test_the_policys_time_is_neither_the_programs_nor_that_of_a_streamed_use(fake, clock, monkeypatch):
+    model, x = aimdo.offload(Chain(3, width=128), device="cpu"), torch.randn(1, 128)
     claim = Ring.claim
 
     def spend(seconds):
