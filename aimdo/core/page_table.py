@@ -225,7 +225,7 @@ class PageTable:
         self._mark_stale(region.pages)
         start, pages = perf_counter(), self.addresses.map(region.pages)
         if pages:
-            self.services.prices.timed_maps.append((perf_counter() - start) / len(pages))
+            self.services.prices.note_maps(len(pages), perf_counter() - start)
         self.services.budget.note_taken()
         if self.services.listener:
             self.services.listener.mapped(region, pages)
@@ -252,6 +252,7 @@ class PageTable:
                 self.services.users.forget(region)
             self._mark_stale([page])
             self.addresses.unmap(page)
+            self.services.prices.note_unmap(len(evicted))
             if self.services.listener:
                 self.services.listener.unmapped(self, page, evicted, cause)
 

@@ -25,6 +25,7 @@ class Prices:
     def __init__(self, backend: Backend) -> None:
         self.timed_link = 0.0
         self.timed_maps: deque[float] = deque(maxlen=_MAPS)  # each for one page. In a tight loop it takes far less
+        self.spent_on_misses = 0.0  # by the host. Maps are timed, and the rest is counted at the prices above
         self._backend, self._pool = backend, EventPool(backend, timed=True)
         self._timed: tuple[int, int, int] | None = None  # the size of a copy, and the timers around it
         self._size = self._samples = 0  # that many copies of about this size have been timed
@@ -47,6 +48,14 @@ class Prices:
             with suppress(DriverError):
                 backend.record(end := self._pool.take(), stream)
                 self._timed = nbytes, start, end
+
+    def note_maps(self, pages: int, seconds: float) -> None:
+        """Note those of one miss."""
+        self.timed_maps.append(seconds / pages)
+        self.spent_on_misses += self.miss + seconds
+
+    def note_unmap(self, evictions: int) -> None:
+        self.spent_on_misses += self.unmap_page + evictions * self.eviction
 
     def close(self) -> None:
         self._timed = None

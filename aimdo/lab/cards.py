@@ -13,7 +13,7 @@ from aimdo.util.sizes import Size, parse_size
 LINKS = {"pcie3": 12e9, "pcie4": 24e9, "pcie5": 48e9}
 """The bytes a second that sixteen lanes carry in practice."""
 _SLOWEST_LINK = 1e6  # a smaller number must have been meant with a unit
-_USUAL_MAP_US = 120.0  # in use, on a host with the costs of `Prices`
+_USUAL_MAP_US = 110.0  # in use, on a host with the costs of `Prices`
 _PACES = 0.5, 2.0  # beyond these, a map's time says more of the driver than of the host
 _COLD = 0.5  # the share by which the program's own code is slower after a miss
 

@@ -5,10 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from statistics import median
-from time import perf_counter
 from typing import Any, NoReturn, TypeVar
 
 from aimdo.backends.platforms.interrupts import Uninterrupted
@@ -16,6 +13,7 @@ from aimdo.core.page_table import PageTable, RegionState
 from aimdo.device import Device
 from aimdo.pager import fault
 from aimdo.streaming.arranger import Arranger
+from aimdo.streaming.call_times import CallTimes
 from aimdo.streaming.captures import Captures
 from aimdo.streaming.compressor import Compressor
 from aimdo.streaming.events import listener_of
@@ -76,8 +74,7 @@ class PagedModel:
         self._inner: weakref.WeakSet[PagedModel] = weakref.WeakSet()  # the models called within its steps
         self._nested_ranks = -1, math.inf  # at that count of moves, these were all the tables from that rank up
         self._lap: int | None = None  # the device's step at the latest refusal outside a call
-        self._began_at = 0.0
-        self._unrecorded: deque[tuple[int, float]] = deque(maxlen=8)  # recent calls' uses and host time
+        self._times = CallTimes(self.device.prices)
         models.all.add(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PagedModel:
@@ -238,7 +235,7 @@ class PagedModel:
         """Start a call, which may be the replay of a graph. Whatever happens, `end` must follow."""
         with self.streamer.lock:
             self._check_not_captured()
-            self._began_at = perf_counter()
+            self._times.begin()
             if listener := listener_of(self.device):
                 listener.began(self, thread)
             self.device.garbage.run_deferred()
@@ -299,17 +296,15 @@ class PagedModel:
             if was_running and (listener := listener_of(self.device)):
                 listener.ended(self, thread, completed)
             elif was_running and completed:
-                self._unrecorded.append((len(self._plan.seen), perf_counter() - self._began_at))
+                self._times.end(len(self._plan.seen))
 
     def is_in_step(self, thread: int) -> bool:
         """Return whether a thread is in the call of any model."""
         return thread in self._models.outermost
 
     def unrecorded_seconds(self) -> float | None:
-        """Return the host's time for a call with about as many uses as the latest, without a recording."""
-        latest = len(self._plan.seen)  # which lacks the lookups in resident tables
-        alike = [seconds for uses, seconds in self._unrecorded if 0 <= uses - latest <= latest // 16]
-        return median(alike) if len(alike) > 2 else None
+        """Return the host's time for the latest call without a recording, if calls like it have been timed."""
+        return self._times.expected_seconds(len(self._plan.seen))
 
     def let_go(self, weight: Weight) -> None:
         """Stop holding a weight at one address."""

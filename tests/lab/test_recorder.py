@@ -173,7 +173,7 @@ def test_time_is_the_programs_own(host, monkeypatch):
 def clock(monkeypatch):
     """A list of one time, which only the test advances."""
     clock = [0.0]
-    for module in "aimdo.lab.stopwatch", "aimdo.streaming.model":
+    for module in "aimdo.lab.stopwatch", "aimdo.streaming.call_times", "aimdo.core.page_table":
         monkeypatch.setattr(f"{module}.perf_counter", lambda: clock[0])
     monkeypatch.setattr(stopwatch.Stopwatch, "moment", lambda watch: stopwatch.Moment(watch.now(), watch.now()))
     return clock
@@ -193,7 +193,7 @@ def steps(fake, clock):
 
 @pytest.mark.parametrize(("seconds", "host_us"), [(0.0003, 200), (0.002, 1750)])
 def test_a_recording_leaves_out_the_delay_after_a_miss_which_a_replay_adds(steps, monkeypatch, seconds, host_us):
-    monkeypatch.setattr(calibration, "measure", lambda *arguments: (1e9, 120e-6, 100e-6))
+    monkeypatch.setattr(calibration, "measure", lambda *arguments: (1e9, 110e-6, 100e-6))
     with aimdo.record() as trace:
         steps(2, seconds)
     times = [event.host_us for event in trace.events if event.kind == "use"]
@@ -211,6 +211,24 @@ def test_the_calls_before_a_recording_show_how_much_it_slows_the_median_step(ste
     times = [(event.host_us, event.device_us) for event in trace.events if event.kind == "use"]
     device_us = host_us / 5 + LAYER / 2.5e6  # the estimate for an idle device
     assert times[:2] == [pytest.approx((host_us, device_us), rel=0.01)] * 2
+
+
+def test_the_misses_of_the_calls_before_a_recording_are_not_taken_for_the_programs_time(fake, clock, monkeypatch):
+    model, x = aimdo.offload(Chain(3), device="cpu"), inputs(fake)
+    device = fake._device
+    map_page = device.backend.map
+
+    def spend(seconds):
+        clock[0] += seconds
+
+    monkeypatch.setattr(device.backend, "map", lambda *arguments: (map_page(*arguments), spend(0.0002)))
+    device.prices.miss = 0.0
+    for _ in range(6):
+        aimdo.release(model)
+        model(x, between=lambda index: spend(0.0008))
+    with aimdo.record() as trace:
+        model(x, between=lambda index: spend(0.001))
+    assert [event.host_us for event in trace.events if event.kind == "use"][:2] == pytest.approx([800] * 2)
 
 
 def test_the_launches_of_unpacking_are_not_taken_to_be_slowed_by_the_recording(fake, clock):
@@ -250,7 +268,7 @@ def test_the_policys_time_is_neither_the_programs_nor_that_of_a_streamed_use(fak
     assert (trace.hardware.stream_us, trace.hardware.miss_us) == pytest.approx((200, 500))
 
 
-@pytest.mark.parametrize(("map_us", "pace"), [(20, 0.5), (90, 0.75), (180, 1.5), (3000, 2)])
+@pytest.mark.parametrize(("map_us", "pace"), [(20, 0.5), (82.5, 0.75), (165, 1.5), (3000, 2)])
 def test_a_recording_that_streams_nothing_takes_the_hosts_pace_from_its_maps(fake, monkeypatch, map_us, pace):
     monkeypatch.setattr(calibration, "measure", lambda *arguments: (1e9, map_us / 1e6, map_us / 1e6))
     model = aimdo.offload(Chain(2), device="cpu")
