@@ -1,12 +1,12 @@
 """Measure lossless compression on GPU 0, beside aimdo without it, its peers and the simulator."""
 
-import compileall
 import json
 import os
 import sys
 import tempfile
 from itertools import accumulate
 from pathlib import Path
+from statistics import median
 
 import result_files
 from processes import Contender
@@ -15,41 +15,57 @@ from summaries import select
 
 import aimdo
 
-# The first share is run in a new process, which builds the kernels.
-SHARES = {"flux": (0.5, 0.25, 0.75), "llama": (0.5, 0.75)}
+SHARES = {"flux": (0.75, 0.5, 0.25), "llama": (0.75, 0.5)}
 PEERS = ("comfy-aimdo", "mmgp", "cache-dit", "flextensor")
-PEER_SHARES = (0.5, 0.25)
+PEER_SHARES, RECORDED_AT = (0.5, 0.25), (0.75, 0.5)
+STEADY = 8  # the last steps of a run, which come after every packed copy has been made
 
 
-def row_of(ours, results, folder):
+def medians(runs):
+    """For each step, over the rounds."""
+    return [median(each) for each in zip(*runs, strict=True)]
+
+
+def times_of(ours, without):
+    """Compare the rounds with compression and without. Each is a list of the times of its steps."""
+    ms, uncompressed_ms = (median(each for run in runs for each in run[-STEADY:]) for runs in (ours, without))
+    totals = zip(*(medians(map(accumulate, runs)) for runs in (ours, without)), strict=True)
+    return {
+        "ms": ms,
+        "uncompressed_ms": uncompressed_ms,
+        "first_ms": medians(ours)[0],
+        "uncompressed_first_ms": medians(without)[0],
+        "worst_total": max(one / other for one, other in totals),
+        "steady_from": 1 + max(at for at, each in enumerate(medians(ours), 1) if each >= 1.03 * ms),
+        "steps_ms": ours,
+        "uncompressed_steps_ms": without,
+    }
+
+
+def row_of(model, share, results, folder):
     """Join the results for one model and share."""
-    model, share, link, ms = ours["model"], ours["share"], ours["link"], ours["steps_ms"]
-    (plain,) = select(results, "plain", contender="compressed", model=model)
-    (without,) = select(results, "step", contender="uncompressed", model=model, share=share)
-    traces = {each: aimdo.Trace.load(folder / f"{model}-{each}.jsonl.gz") for each in SHARES[model]}
-    own = traces[share]
-    smallest = sum(weight.compressed_bytes or weight.nbytes for weight in own.weights)
-    row = {key: ours[key] for key in ours.keys() - {"measure", "contender"}} | {"plain_ms": plain["ms"]}
+
+    def traces(share):
+        return map(aimdo.Trace.load, sorted(folder.glob(f"{model}-{share}-*.jsonl.gz")))
+
+    (plain,) = select(results, "plain", model=model)
+    link = median(each["link"] for each in select(results, "link", model=model, share=share))
+    ours, without = (select(results, "run", model=model, share=share, compressed=each) for each in (True, False))
+    own = next(traces(share))
+    row = {"model": model, "share": share, "link": link, "streamed": median(run["streamed"] for run in ours)}
+    row["plain_ms"], smallest = plain["ms"], sum(each.compressed_bytes or each.nbytes for each in own.weights)
     for name, nbytes in ("raw_floor_ms", plain["nbytes"]), ("floor_ms", smallest):
         row[name] = max(plain["ms"], (nbytes - share * plain["nbytes"]) / link * 1e3)
-    totals = list(zip(accumulate(ms), accumulate(without["steps_ms"]), strict=True))
-    first = without["steps_ms"][0]
-    row |= {
-        "uncompressed_ms": without["ms"],
-        "uncompressed_steps_ms": without["steps_ms"],
-        "worst_total": max(one / other for one, other in totals),
-        "worst_later_total": max((one - ms[0] + first) / other for one, other in totals),
-        "steady_from": 1 + max(at for at, each in enumerate(ms, 1) if each >= 1.03 * ours["ms"]),
-        "simulated_ms": {  # by the share of the recording
-            f"{each:.0%}": aimdo.simulate(trace, budget=own.hardware.budget, link=int(link)).step_seconds * 1e3
-            for each, trace in traces.items()
-        },
+    row["simulated_ms"] = {  # by the share of the recording
+        f"{each:.0%}": median(
+            aimdo.simulate(trace, budget=own.hardware.budget, link=int(link)).step_seconds * 1e3
+            for trace in traces(each)
+        )
+        for each in RECORDED_AT
     }
-    steps = [
-        each for each in select(results, "step", share=share) if each["contender"] in PEERS and model == "flux"
-    ]
-    best = {each["contender"]: each for each in sorted(steps, key=lambda each: -each["ms"])}
-    return dict(sorted(row.items())) | {"peers": best}
+    steps = select(results, "step", share=share) if model == "flux" else []
+    row["peers"] = {each["contender"]: each for each in sorted(steps, key=lambda each: -each["ms"])}
+    return row | times_of(*([run["steps_ms"] for run in runs] for runs in (ours, without)))
 
 
 def main():
@@ -57,24 +73,22 @@ def main():
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
     parser.add_argument("--traces", type=Path, help="a folder in which to keep the recordings")
     options, results = parser.parse_args(), []
-    # Otherwise the first process would compile aimdo's modules and its kernels for those after it.
-    compileall.compile_dir(Path(aimdo.__file__).parent, quiet=1)
-    os.environ["CUDA_CACHE_DISABLE"] = "1"
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # otherwise the first round would build the kernels for the others
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.traces or Path(temporary)
-        ours = [
-            Contender("from_compression.py", name, model, folder, *shares)
-            for model, shares in SHARES.items()
-            for name in ("compressed", "uncompressed")
-        ]
+        ours = [Contender("from_compression.py", "aimdo", model, folder, *SHARES[model]) for model in SHARES]
         for result in in_turn(ours + start_peers(options.peers, PEER_SHARES)):
             print(json.dumps(result), file=sys.stderr, flush=True)
             results.append(result)
-        rows = [row_of(each, results, folder) for each in select(results, "step", contender="compressed")]
+        rows = [
+            row_of(model, share, results, folder)
+            for model, shares in SHARES.items()
+            for share in shares
+            if select(results, "link", model=model, share=share)
+        ]
     failures = [f"{each['contender']} failed:\n{each['error']}" for each in select(results, "failure")]
     failures += [f"{each['contender']} gave another output" for each in results if not each.get("same", True)]
     card = {key: select(results, "plain")[0][key] for key in ("gpu", "link")}
-    rows.sort(key=lambda row: (row["model"], -row["share"]))
     result_files.save(options.out, "compression", "compression.py", {"rows": rows}, **card, failures=failures)
     print(*failures, sep="\n")
     return int(bool(failures))

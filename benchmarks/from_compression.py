@@ -1,11 +1,9 @@
-"""aimdo on one model: `from_compression.py compressed|uncompressed flux|llama FOLDER SHARE ...`.
+"""aimdo on one model, with compression and without: `from_compression.py aimdo flux|llama FOLDER SHARE ...`.
 
 `compression.py` starts these. Each waits for a line on its input, measures, and prints lines of JSON.
 """
 
-import statistics
 import sys
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,36 +12,39 @@ from processes import report, say_ready
 from workloads import Flux, GiB, Token, empty_caches, machine, timed, to_host
 
 import aimdo
+from aimdo.kernels import build
 
-STEPS, STEADY = 28, 8  # the steady steps come after every packed copy has been made
+ROUNDS, STEPS = 5, 20
 WORKLOADS = {"flux": (Flux, GiB), "llama": (Token, GiB // 2)}  # each with the room that it gets beside its weights
 
 
-def first_step(workload, compress):
-    aimdo.offload(workload.model, compress=compress)
-    return workload.step()
+def run(workload, compress, steps=STEPS, trace_path=None):
+    """Time each step from the offload on, with a new pager that has to build its kernels."""
 
+    def first_step():
+        aimdo.offload(workload.model, compress=compress)
+        return workload.step()
 
-def run(workload, compress):
-    """Return the time of each step from the offload on, and whether all had the plain model's output."""
-    first = timed(partial(first_step, workload, compress))
-    ms, is_same = [first[0]], torch.equal(first[1].cpu(), workload.expected)
-    outputs = []
-    for _ in range(STEPS - 1):
-        ms.append((result := timed(workload.step))[0])
-        outputs.append(result[1].cpu())
-    return ms, is_same and all(torch.equal(output, workload.expected) for output in outputs)
-
-
-def first_steps(workload):
-    """Return the quickest first step with compression, and without. They take turns, since processes differ."""
-    ms = {None: [], False: []}
-    for compress in None, False, False, None, None, False:
-        empty_caches()
-        ms[compress].append(timed(partial(first_step, workload, compress))[0])
-        aimdo.restore(workload.model)
-        aimdo.init().close()
-    return [min(each) for each in ms.values()]
+    build.compile_source.cache_clear()
+    empty_caches()
+    times, outputs = [], []
+    for step in first_step, *[workload.step] * (steps - 1):
+        ms, output = timed(step)
+        times.append(round(ms, 2))
+        outputs.append(output.cpu())
+    row = {"steps_ms": times, "same": all(torch.equal(output, workload.expected) for output in outputs)}
+    pager = aimdo.init()
+    if trace_path:
+        before = pager.stats().uploaded_bytes
+        timed(workload.step)
+        row["streamed"] = pager.stats().uploaded_bytes - before
+        with aimdo.record() as trace:
+            for _ in range(3):
+                timed(workload.step)
+        trace.save(trace_path)
+    aimdo.restore(workload.model)
+    pager.close()
+    return row
 
 
 def link_from(model):
@@ -52,7 +53,7 @@ def link_from(model):
     weights = [
         each.data.flatten().view(torch.uint8) for each in model.parameters() if 1 / 64 < each.nbytes / GiB < 1 / 4
     ]
-    weights = weights[::3]
+    weights = weights[::5]
     target = torch.empty(GiB // 4, dtype=torch.uint8, device="cuda")
     for each in weights:
         torch.cuda.check_error(runtime.cudaHostRegister(each.data_ptr(), each.nbytes, 0))
@@ -62,37 +63,23 @@ def link_from(model):
     return sum(map(len, weights)) / min(times) * 1e3
 
 
-def main(leave_free, contender, name, folder, *shares):
+def main(leave_free, _, name, folder, *shares):
     make, work = WORKLOADS[name]
     workload = make()
     report("plain", model=name, nbytes=workload.nbytes, **machine(), **workload.steady(steps=16))
     to_host(workload.model)
+    empty_caches()
+    leave_free(workload.nbytes // 2)
+    run(workload, False, steps=3)  # the first offload of a process takes longer
     for share in map(float, shares):
         empty_caches()
         leave_free(int(share * workload.nbytes) + work)
-        ms, is_same = run(workload, None if contender == "compressed" else False)
-        pager = aimdo.init()
-        before = pager.stats()
-        timed(workload.step)
-        row = {
-            "model": name,
-            "share": share,
-            "ms": statistics.median(ms[-STEADY:]),
-            "steps_ms": ms,
-            "same": is_same,
-        }
-        row |= {"streamed": pager.stats().uploaded_bytes - before.uploaded_bytes, "torch": before.torch_bytes}
-        row |= {"compressed_resident": before.compressed_bytes, "compressed_host": before.compressed_host_bytes}
-        if contender == "compressed":
-            with aimdo.record() as trace:
-                for _ in range(4):
-                    timed(workload.step)
-            trace.save(Path(folder) / f"{name}-{share}.jsonl.gz")
-        aimdo.restore(workload.model)
-        pager.close()
-        if contender == "compressed":
-            row["first_ms"], row["uncompressed_first_ms"] = first_steps(workload)
-        report("step", **row, link=link_from(workload.model))
+        for number in range(ROUNDS):
+            path = Path(folder) / f"{name}-{share}-{number}.jsonl.gz"
+            for compress in (None, False) if number % 2 else (False, None):
+                row = run(workload, compress, trace_path=path if compress is None else None)
+                report("run", model=name, share=share, compressed=compress is None, **row)
+            report("link", model=name, share=share, link=link_from(workload.model))
 
 
 if __name__ == "__main__":
