@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 from itertools import accumulate
+from operator import truediv
 from pathlib import Path
 from statistics import median
 
@@ -26,17 +27,24 @@ def medians(runs):
     return [median(each) for each in zip(*runs, strict=True)]
 
 
+def worst_total(ours, without):
+    """The largest ratio of the time so far, after any step. Each is the median of the rounds' own ratios."""
+    pairs = zip(ours, without, strict=True)
+    return max(medians(map(truediv, accumulate(one), accumulate(other)) for one, other in pairs))
+
+
 def times_of(ours, without):
     """Compare the rounds with compression and without. Each is a list of the times of its steps."""
     ms, uncompressed_ms = (median(each for run in runs for each in run[-STEADY:]) for runs in (ours, without))
-    totals = zip(*(medians(map(accumulate, runs)) for runs in (ours, without)), strict=True)
+    same_start = [[other[0], *one[1:]] for one, other in zip(ours, without, strict=True)]
     return {
         "ms": ms,
         "uncompressed_ms": uncompressed_ms,
         "first_ms": medians(ours)[0],
         "uncompressed_first_ms": medians(without)[0],
-        "worst_total": max(one / other for one, other in totals),
-        "steady_from": 1 + max(at for at, each in enumerate(medians(ours), 1) if each >= 1.03 * ms),
+        "worst_total": worst_total(ours, without),
+        "worst_later_total": worst_total(same_start, without),
+        "steady_from": next(at for at, each in enumerate(medians(ours), 1) if each < 1.03 * ms),
         "steps_ms": ours,
         "uncompressed_steps_ms": without,
     }

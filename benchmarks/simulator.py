@@ -70,7 +70,7 @@ def measure(workload, folder):
         return recorded / plain
 
     costs, rows = [], {}
-    for number in range(1 if workload is traces.diffusion else ROUNDS):  # the host's pace hardly affects that one
+    for number in range(ROUNDS):
         costs.append(record(number))
         for policy, share in product(POLICIES, SHARES):
             with start(policy, share) as pager:

@@ -117,6 +117,7 @@ class Compressor:
             self._survey.close(uploads=False)
         elif self._survey and self._survey.is_done():
             self._take_survey()
+            self._turns.owe()
         if self._must_begin_build:
             self._begin_build()
         if self._wants_copies and self._is_paced:
@@ -203,6 +204,8 @@ class Compressor:
 
     def _follow_policy(self) -> None:
         model, room = self._model(), self._model().arranger.capacity()
+        if self._awaits_kernels:
+            self._turns.owe()
         is_early = self._awaits_kernels and self._is_paced and self._packer.is_building
         if is_early or not self._turns.take(self._device.settings, room):
             return

@@ -19,6 +19,7 @@ class Turns:
         # On the meter's clock: up to when the time has paid for changes, and when it will have paid for the next.
         self._paid_until, self._affordable_at = 0.0, math.inf
         self._asked_with: tuple[object, int] = None, 0  # the settings and the room
+        self._is_owed = False
 
     @property
     def is_paused(self) -> bool:
@@ -37,6 +38,7 @@ class Turns:
     def take(self, settings: object, room: int) -> bool:
         """Return whether to ask the policy before this call."""
         (known_settings, known_room), calls = self._asked_with, self.calls - self._changed_in
+        is_owed, self._is_owed = self._is_owed and self._affordable_at == math.inf, False
         has_changed = settings is not known_settings or abs(room - known_room) > _NOTICEABLE * room
         # A small change waits its turn. If one came with every call, no call's waits would ever be timed.
         if has_changed and (calls > _EAGER_CALLS or abs(room - known_room) > _LARGE * room):
@@ -45,8 +47,12 @@ class Turns:
         elif self._meter.total_seconds >= self._affordable_at:
             self._affordable_at, self._changed_in = math.inf, self.calls
         elif calls > _EAGER_CALLS or self._affordable_at < math.inf:
-            return _is_rare_turn(calls)
+            return _is_rare_turn(calls) or is_owed
         return True
+
+    def owe(self) -> None:
+        """Grant the next turn, unless a change is put off. A build or a survey can outlast the eager calls."""
+        self._is_owed = True
 
     def can_pay(self, seconds: float) -> bool:
         """Return whether work that no call hides may be done now."""

@@ -9,6 +9,7 @@ import torch
 
 import aimdo
 from aimdo.policy import auto
+from aimdo.storage.packer import Packer
 from aimdo.storage.store import Store
 from tests.backends import fake_cuda
 from tests.backends.fake_kernels import give_gather_kernel
@@ -78,6 +79,24 @@ def test_what_a_loop_does_between_calls_puts_off_no_decision(run, how, monkeypat
             given = {"same settings": {"budget": budget}, "drifting budget": {"budget": budget + step}}
             aimdo.init("cpu", **given.get(how, {})).stats()
         run.agree(1)
+    assert all(each.is_compressed for each in run.encodings())
+
+
+@pytest.mark.parametrize("steps", [3, 6, 7, 8, 13, 14, 20])
+def test_compression_follows_the_kernels_however_long_they_take_to_build(run, steps, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Packer, "prepare", lambda packer, weights, waits: patch.setattr(Packer, "is_building", True))
+        run.agree(steps)
+    assert not any(each.is_compressed for each in run.encodings())
+    run.agree(3)
+    assert all(each.is_compressed for each in run.encodings())
+
+
+def test_a_policy_that_changes_its_mind_in_a_rare_turn_need_not_wait_for_the_next(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(auto, "fewest_that_fit", lambda weights, costs: [])
+        run.agree(13)
+    run.agree(4)
     assert all(each.is_compressed for each in run.encodings())
 
 
