@@ -301,14 +301,10 @@ def simulator(figures):
         "Simulated": "{simulated_ms:.1f} ms",
         "Time error": "{time_error:+.1%}",
         "Byte error": "{byte_error:+.1%}",
-        "Host's pace": "{pace:.2f}",
-        "Cache difference": "{cache_mib:+.0f} MiB",
-        "Corrected time error": "{corrected_time_error:+.1%}",
-        "Corrected byte error": "{corrected_byte_error:+.1%}",
     }
     errors = (
         "The time error has a median of {time_error[median]:.1%}, and is {time_error[worst]:.1%} at worst. "
-        "Corrected, those are {corrected_time_error[median]:.1%} and {corrected_time_error[worst]:.1%}."
+        "In a single round it reaches {time_error[worst_of_one_round]:.1%}."
     )
     costs = ", ".join(f"{ratio:.2f} for `{name}`" for name, ratio in figures["recording_cost"].items())
     summary = f"{errors.format(**figures)} Recording multiplies a step's time by {costs}."
