@@ -38,16 +38,18 @@ class Turns:
     def take(self, settings: object, room: int) -> bool:
         """Return whether to ask the policy before this call."""
         (known_settings, known_room), calls = self._asked_with, self.calls - self._changed_in
-        is_owed, self._is_owed = self._is_owed and self._affordable_at == math.inf, False
-        has_changed = settings is not known_settings or abs(room - known_room) > _NOTICEABLE * room
+        is_put_off, is_owed, self._is_owed = self._affordable_at < math.inf, self._is_owed, False
         # A small change waits its turn. If one came with every call, no call's waits would ever be timed.
-        if has_changed and (calls > _EAGER_CALLS or abs(room - known_room) > _LARGE * room):
+        # One of the room also waits for work that is put off, which timing them anew would put off further.
+        shift = abs(room - known_room)
+        has_changed = settings is not known_settings or (shift > _NOTICEABLE * room and not is_put_off)
+        if (has_changed and calls > _EAGER_CALLS) or shift > _LARGE * room:
             self._asked_with, self._changed_in = (settings, room), self.calls
             self._meter.wait_seconds = None
         elif self._meter.total_seconds >= self._affordable_at:
             self._affordable_at, self._changed_in = math.inf, self.calls
-        elif calls > _EAGER_CALLS or self._affordable_at < math.inf:
-            return _is_rare_turn(calls) or is_owed
+        elif calls > _EAGER_CALLS or is_put_off:
+            return _is_rare_turn(calls) or (is_owed and not is_put_off)
         return True
 
     def owe(self) -> None:

@@ -11,6 +11,7 @@ import aimdo
 from aimdo.policy import auto
 from aimdo.storage.packer import Packer
 from aimdo.storage.store import Store
+from aimdo.streaming import delays
 from tests.backends import fake_cuda
 from tests.backends.fake_kernels import give_gather_kernel
 from tests.support import PAGE, Chain, inputs, keep_resident, streamer_of, uploads
@@ -97,6 +98,28 @@ def test_a_policy_that_changes_its_mind_in_a_rare_turn_need_not_wait_for_the_nex
         patch.setattr(auto, "fewest_that_fit", lambda weights, costs: [])
         run.agree(13)
     run.agree(4)
+    assert all(each.is_compressed for each in run.encodings())
+
+
+@pytest.mark.parametrize("steps", range(5, 13))
+def test_a_change_is_made_as_soon_as_it_is_paid_for_though_the_room_has_shifted(run, steps, monkeypatch):
+    device, meter = aimdo.init("cpu")._device, run.model.layers[0].weight.aimdo_use.weight.model.compressor.meter
+    monkeypatch.setattr(delays, "of_change_in_place", lambda *arguments: 1e3)
+    run.agree(2)
+    monkeypatch.setattr(device, "capacity", lambda *a, of=device.capacity, **k: int(0.98 * of(*a, **k)))
+    run.agree(steps - 2)
+    assert not any(each.is_compressed for each in run.encodings())
+    meter.total_seconds += 1e6
+    run.agree(1)
+    assert all(each.is_compressed for each in run.encodings())
+
+
+def test_a_change_that_is_put_off_is_made_at_once_when_the_user_asks(run, monkeypatch):
+    monkeypatch.setattr(delays, "of_change_in_place", lambda *arguments: 1e3)
+    run.agree(9)
+    assert not any(each.is_compressed for each in run.encodings())
+    aimdo.init("cpu", compress=True)
+    run.agree(1)
     assert all(each.is_compressed for each in run.encodings())
 
 
