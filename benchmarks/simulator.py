@@ -62,6 +62,7 @@ def measure(workload, folder):
             if not number:
                 with aimdo.record():  # the first recording of a process is slow
                     traces.run(step, 2)
+            rewind()
             plain = steps(step, 8)[0]
             rewind()
             with aimdo.record() as trace:

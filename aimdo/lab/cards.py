@@ -13,9 +13,10 @@ from aimdo.util.sizes import Size, parse_size
 LINKS = {"pcie3": 12e9, "pcie4": 24e9, "pcie5": 48e9}
 """The bytes a second that sixteen lanes carry in practice."""
 _SLOWEST_LINK = 1e6  # a smaller number must have been meant with a unit
-_USUAL_MAP_US = 110.0  # in use, on a host with the costs of `Prices`
+_USUAL_MAP_US = 100.0  # in use, on a host with the costs of `Prices`
 _PACES = 0.5, 2.0  # beyond these, a map's time says more of the driver than of the host
 _COLD = 0.5  # the share by which the program's own code is slower after a miss
+_MOST_COLD = 0.25  # that delay at most, over the host's time for a miss
 
 
 class Card(NamedTuple):
@@ -61,12 +62,12 @@ def with_host_by_maps(hardware: Hardware) -> Hardware:
 
 def when_cold(hardware: Hardware, host_us: float) -> float:
     """Return the time of the program's own code just after a miss. The driver's mapping has cooled its caches."""
-    return host_us + min(_COLD * host_us, hardware.miss_us) * hardware.overlaps
+    return host_us + min(_COLD * host_us, _MOST_COLD * hardware.miss_us) * hardware.overlaps
 
 
 def when_warm(hardware: Hardware, host_us: float) -> float:
     """Undo `when_cold`."""
-    return max(host_us / (1 + _COLD), host_us - hardware.miss_us) if hardware.overlaps else host_us
+    return max(host_us / (1 + _COLD), host_us - _MOST_COLD * hardware.miss_us) if hardware.overlaps else host_us
 
 
 CARDS = [

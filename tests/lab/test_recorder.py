@@ -191,9 +191,9 @@ def steps(fake, clock):
     return steps
 
 
-@pytest.mark.parametrize(("seconds", "host_us"), [(0.0003, 200), (0.002, 1750)])
+@pytest.mark.parametrize(("seconds", "host_us"), [(0.00015, 100), (0.002, 1937.5)])
 def test_a_recording_leaves_out_the_delay_after_a_miss_which_a_replay_adds(steps, monkeypatch, seconds, host_us):
-    monkeypatch.setattr(calibration, "measure", lambda *arguments: (1e9, 110e-6, 100e-6))
+    monkeypatch.setattr(calibration, "measure", lambda *arguments: (1e9, 100e-6, 100e-6))
     with aimdo.record() as trace:
         steps(2, seconds)
     times = [event.host_us for event in trace.events if event.kind == "use"]
@@ -268,7 +268,7 @@ def test_the_policys_time_is_neither_the_programs_nor_that_of_a_streamed_use(fak
     assert (trace.hardware.stream_us, trace.hardware.miss_us) == pytest.approx((200, 500))
 
 
-@pytest.mark.parametrize(("map_us", "pace"), [(20, 0.5), (82.5, 0.75), (165, 1.5), (3000, 2)])
+@pytest.mark.parametrize(("map_us", "pace"), [(20, 0.5), (75, 0.75), (150, 1.5), (3000, 2)])
 def test_a_recording_that_streams_nothing_takes_the_hosts_pace_from_its_maps(fake, monkeypatch, map_us, pace):
     monkeypatch.setattr(calibration, "measure", lambda *arguments: (1e9, map_us / 1e6, map_us / 1e6))
     model = aimdo.offload(Chain(2), device="cpu")

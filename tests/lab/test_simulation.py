@@ -46,7 +46,7 @@ def test_the_copy_of_a_miss_overlaps_earlier_kernels_unless_the_host_waits_for_t
     assert waiting.step_seconds == pytest.approx(0.080, rel=0.01) and waiting.stall_seconds > 0.25
 
 
-@pytest.mark.parametrize(("host_us", "delay_us"), [(0, 0), (200, 100), (600, 300), (5000, 300)])
+@pytest.mark.parametrize(("host_us", "delay_us"), [(0, 0), (100, 50), (150, 75), (5000, 75)])
 @pytest.mark.parametrize(("policy", "misses"), [("lru", 40), ("spread", 0)])
 def test_the_programs_own_code_is_slower_after_a_miss(host_us, delay_us, policy, misses):
     trace = loop(device_us=0)

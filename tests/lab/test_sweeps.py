@@ -95,7 +95,7 @@ def test_the_figures_of_a_result():
     script.trace.events = [event._replace(waits=True) for event in script.trace.events]
     result = aimdo.simulate(script.trace, "lru", 4 * PAGE)
     assert (result.hit_ratio, result.byte_hit_ratio, result.evictions) == (1 / 4, 1 / 6, 1)
-    assert result.stalls == pytest.approx((5006e-6, 513e-6, 0, 3e-6, 0)) and "mapping 0.001" in str(result)
+    assert result.stalls == pytest.approx((5008.25e-6, 510.75e-6, 0, 3e-6, 0)) and "mapping 0.001" in str(result)
 
 
 def test_the_wait_for_a_victims_last_user_is_a_cause():
