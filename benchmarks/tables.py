@@ -6,6 +6,7 @@ A table stands between the lines `<!-- table: NAME -->` and `<!-- end -->`. NAME
 import json
 import re
 from pathlib import Path
+from statistics import mean
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
@@ -139,7 +140,13 @@ def compression_start(figures):
     columns |= {"With equal first steps": "{worst_later_total:.3f}"}
     columns |= {"Steady from step": "{steady_from}"}
     columns |= {f"Simulator's error, from {share}": f"{{error[{share}]:+.1%}}" for share in ("75%", "50%")}
-    return listing(rows, columns)
+    firsts = [
+        one[0] / other[0] - 1
+        for row in rows
+        for one, other in zip(row["steps_ms"], row["uncompressed_steps_ms"], strict=True)
+    ]
+    spread = f"by {mean(firsts):+.1%} on average, and by {min(firsts):+.1%} to {max(firsts):+.1%} in single rounds"
+    return f"{listing(rows, columns)}\nOver all rows, the first steps differ {spread}.\n"
 
 
 @table("ratios")
