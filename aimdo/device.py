@@ -96,11 +96,10 @@ class Device(Services):
             self.budget.trim()
             self.budget.forget_steps()
 
-    def capacity(self, table: PageTable, *, beside_ring: bool = False, less: int = 0) -> int:
+    def capacity(self, table: PageTable, *, less: int = 0) -> int:
         """Return how many bytes of a table could be resident if the others made way, with `less` room."""
         with self.mutex:
-            room = table.addresses.mapped_bytes + self.budget.room_for_weights - less
-            room += 0 if beside_ring else self.staging.size
+            room = table.addresses.mapped_bytes + self.budget.room_for_weights + self.staging.size - less
             most = table.max_watermark * table.page_size
             return min(room + self._evictable_beside(table, enough=most - room), most)
 

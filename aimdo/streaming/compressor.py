@@ -52,6 +52,7 @@ class Compressor:
         self._compressed: weakref.WeakSet[Weight] = weakref.WeakSet()
         self._expected = 0  # that many are compressed, unless one has been edited or replaced
         self._plain_bytes, self._link_seconds = 0, 0.0  # of all weights, and for those that would not fit
+        self._ring_bytes = 0
         self._wants_copies = self._awaits_kernels = self._has_begun_build = False
 
     @property
@@ -242,9 +243,11 @@ class Compressor:
                 )
                 weights[info] = weight
         self._plain_bytes = sum(info.nbytes for info in weights)
+        # Once compression makes all fit, the ring goes. Its room is not spare, for any change brings it back.
+        self._ring_bytes = max(self._device.staging.size, self._ring_bytes if self.has_compressed else 0)
         link_seconds = self._link_seconds = self.meter.link_seconds(self._absent_bytes(room), self._link)
         if self._plain_bytes > room:  # weights that are to be packed arrive through the ring
-            room = self._device.capacity(self._model().table, beside_ring=True)
+            room = self._device.capacity(self._model().table, less=self._ring_bytes)
         waits = link_seconds if self.meter.wait_seconds is None or self._is_unseen() else self.meter.wait_seconds
         costs = Costs(room, self._link, link_seconds, 0.0 if is_free else self.meter.step_seconds, waits)
         return [weights[info] for info in self._device.policy.choose_compressed(list(weights), costs)]
@@ -261,7 +264,8 @@ class Compressor:
         return layout.table.addresses.mapped_bytes if layout else 0
 
     def _absent_bytes(self, room: int) -> int:
-        return self._plain_bytes - room + self._device.staging.size if self._plain_bytes > room else 0
+        ring_bytes = self._ring_bytes if self.has_compressed else self._device.staging.size
+        return self._plain_bytes - room + ring_bytes if self._plain_bytes > room else 0
 
     @property
     def _link(self) -> float:

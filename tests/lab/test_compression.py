@@ -156,6 +156,21 @@ def test_it_follows_the_memory():
     assert ratios[0] == ratios[3] == 0 and 0.2 < ratios[1] < 0.5 < ratios[2] < RATIO
 
 
+@pytest.mark.parametrize("compress", [True, None])
+@pytest.mark.parametrize("budget", ["78%", "87%", "90%", "99%"])
+def test_the_room_that_the_ring_leaves_does_not_unsettle_the_choice(budget, compress):
+    builder = aimdo.TraceBuilder("H100")
+    net = builder.model("net")
+    weights = [builder.weight(net, f"layers.{number}", 64 * MiB) for number in range(8)]
+    for _ in range(300):
+        with builder.step(net):
+            for weight in weights:
+                builder.use(weight, device_us=200, host_us=30)
+    result = aimdo.simulate(compressible(builder.build()), budget=budget, compress=compress, warm=False)
+    assert sum(each.kind == "compress" and each.weight < 0 for each in result.decisions) == 1
+    assert not sum(step.uploaded_bytes for step in result.steps[-100:])
+
+
 def test_a_mixture_is_compressed_once_that_is_a_small_share_of_the_time():
     script, weights = loop(layers=8, slices=8)
     draw = random.Random(0)

@@ -11,7 +11,7 @@ from torch import nn
 import aimdo
 from tests.backends.fake_kernels import give_gather_kernel
 from tests.streaming.test_slices import Mixture
-from tests.support import Chain, counting, keep_resident, offloaded, on_meta, saved, streamer_of, uploads
+from tests.support import Chain, allow, counting, keep_resident, offloaded, on_meta, saved, streamer_of, uploads
 
 LAYERS = 16
 RATIO = 0.655  # of uniform values
@@ -46,13 +46,14 @@ def size(pager):
 class Pair:
     """An offloaded model that has been compressed, and an ordinary one."""
 
-    def __init__(self, pager, share=0.5, path=None, dtype=torch.bfloat16, layers=LAYERS, steps=4):
-        self.pager, self.reference = pager, Chain(layers, width(pager)).to(dtype)
-        self.model = on_meta(Chain, layers, width(pager)).to(dtype) if path else copy.deepcopy(self.reference)
+    def __init__(self, pager, share=0.5, path=None, dtype=torch.bfloat16, layers=LAYERS, steps=4, wider=1):
+        columns = wider * width(pager)
+        self.pager, self.reference = pager, Chain(layers, columns).to(dtype)
+        self.model = on_meta(Chain, layers, columns).to(dtype) if path else copy.deepcopy(self.reference)
         aimdo.offload(self.model, weights=path and saved(self.reference, path), device=pager.device)
         keep_resident(pager, share)
         self.reference.to(pager.device)
-        self.x = torch.randn(2, width(pager), device=pager.device, dtype=dtype)
+        self.x = torch.randn(2, columns, device=pager.device, dtype=dtype)
         self.agree(steps)
 
     def agree(self, steps=1):
@@ -115,6 +116,16 @@ def test_nothing_is_compressed_if_all_fits_or_if_it_is_forbidden(pager):
 
 def test_without_kernels_auto_leaves_it_off(host):
     assert not Pair(host, steps=10).count()
+
+
+@pytest.mark.parametrize("share", [0.8, 0.85, 0.9, 0.95])
+def test_a_model_that_fits_once_it_is_compressed_settles(pager, size, share):
+    wider = 1 if pager.device == "cpu" else 4  # on a GPU, torch takes at least 20 MiB to unpack a weight
+    pair = Pair(pager, share=None, layers=8, steps=1, wider=wider)
+    allow(pager, int(share * 8 * size * wider**2))
+    pair.agree(10)
+    counts = {pair.agree() or pair.count() for _ in range(12)}
+    assert len(counts) == 1 and 0 not in counts
 
 
 def test_it_follows_the_room_and_the_settings(pager, size):
