@@ -113,4 +113,6 @@ def parse_link(link: Size) -> float:
         rate = LINKS.get(name) or parse_size(link.strip().removesuffix("/s") if isinstance(link, str) else link)
         if rate >= _SLOWEST_LINK and not re.search("[KMGT]b", str(link)):  # "Gb" is bits
             return rate
-    raise ValueError(f"unknown link {link!r}. Give one of {', '.join(LINKS)}, or bytes a second, such as '12GB'.")
+    raise ValueError(
+        f"unknown link {link!r}. Give one of {', '.join(LINKS)}, or bytes a second from 1 MB up, such as '12GB'."
+    )

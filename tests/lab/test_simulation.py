@@ -136,7 +136,7 @@ def test_nothing_beats_the_floor_and_no_budget_is_broken():
         ({"budget": -1}, "must be positive"),
         ({"policy": "best"}, "unknown policy 'best'.*'s3fifo'"),
         ({"link": "usb"}, "unknown link 'usb'.*pcie3"),
-        ({"link": "16"}, "unknown link '16'.*bytes a second"),
+        ({"link": "16"}, "unknown link '16'.*bytes a second from 1 MB"),
         ({"link": "16Gb/s"}, "unknown link '16Gb/s'.*bytes a second"),
         ({"speed": 0}, "`speed` is a positive number"),
         ({"page_size": 1000}, "multiple of 4 KiB"),

@@ -161,6 +161,13 @@ def test_code_is_refused_by_name_until_it_is_allowed(path, reference):
         assert_loads(path, reference)
 
 
+def test_a_wrapper_subclass_is_refused_as_such(path, reference):
+    quantization = pytest.importorskip("torchao.quantization")
+    quantization.quantize_(layer := nn.Linear(32, 32), quantization.Int8WeightOnlyConfig(version=2))
+    torch.save(reference.state_dict() | {"other": layer.weight}, path)
+    assert_refused(path, ValueError, path, "tensor subclass", "torchao")
+
+
 def test_a_file_without_checksums(path, reference):
     torch.serialization.set_crc32_options(False)
     try:

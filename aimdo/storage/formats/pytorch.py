@@ -88,6 +88,11 @@ def _cause(error: Exception) -> str:
             f"is a pickle that asks for the code {wanted[1]!r}, and aimdo runs none. If you trust that, allow it "
             "with torch.serialization.add_safe_globals(). Or save only the tensors, as a state dict"
         )
+    if "map_location not supported" in text:
+        return (
+            "holds a tensor subclass that wraps other tensors, as torchao's do, and such a file cannot stay on "
+            "disk. Load it into the model, and call aimdo.offload(model) without `weights`"
+        )
     text = text.rpartition("WeightsUnpickler error:")[2].partition("Check the documentation")[0].strip()
     return f"is damaged, or more than torch.load(weights_only=True) can map: {type(error).__name__} {text[:300]!r}"
 
