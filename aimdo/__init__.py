@@ -30,7 +30,7 @@ from aimdo.vrambuf import Buffer
 if TYPE_CHECKING:
     from aimdo.storage.checkpoint import Location
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "VBAR",
     "Buffer",
