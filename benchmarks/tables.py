@@ -230,9 +230,9 @@ def quantized_ram(figures):
 def language_headline(figures):
     rows = [row | {"fits": f"{row['share']:.0%}"} for row in figures["rows"] if row["routing"] == "real"]
     rows.sort(key=lambda row: -row["share"])
-    plain = [row | {"fits": "Plain", "token_ms": row["plain_token_ms"]} for row in rows]
+    rows = [row | {"ratio": row["token_ms"] / row["plain_token_ms"]} for row in rows]
     labels = {"dynamic": "Dynamic cache", "static": "Static cache, in a CUDA graph"}
-    return grid(plain + rows, "Share that fits", "cache", "fits", lambda row: f"{row['token_ms']:.1f} ms", labels)
+    return grid(rows, "Share that fits", "cache", "fits", "{token_ms:.1f} ms ({ratio:.2f})".format_map, labels)
 
 
 @table("language")
