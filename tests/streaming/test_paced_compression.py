@@ -148,6 +148,21 @@ def test_the_link_is_timed_on_uploads_that_are_made_anyway(run):
     assert aimdo.init("cpu")._device.prices.link == pytest.approx(LINK, rel=0.01)
 
 
+def test_the_first_call_asks_the_driver_only_for_two_more_timers(driver, monkeypatch):
+    driver.granularity = 16 << 10
+    give_gather_kernel(driver, monkeypatch)
+    calls = {}
+    for compress in False, False, None:  # the first warms up
+        with aimdo.init("cpu", host_budget="1GiB", page_size="16KiB", headroom=0, compress=compress) as pager:
+            before = driver.calls.copy()
+            Run(driver, pager).agree(1)
+            calls[compress] = driver.calls - before
+    more = calls[None] - calls[False]
+    del more["cuCtxPushCurrent"], more["cuCtxPopCurrent"]  # around each of the others
+    del more["cuMemGetInfo"]  # how often that is read depends on the clock
+    assert calls[None]["cuMemHostRegister"] == LAYERS and more == {"cuEventCreate": 2, "cuEventRecord": 2}
+
+
 def test_a_model_that_is_left_plain_pays_nothing_for_the_decision(driver, monkeypatch):
     give_gather_kernel(driver, monkeypatch)
     monkeypatch.setattr("aimdo.storage.packer.temporary", None)
