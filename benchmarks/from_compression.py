@@ -63,20 +63,30 @@ def link_from(model):
     return sum(map(len, weights)) / min(times) * 1e3
 
 
+def to_offload(workload, leave_free):
+    """Move its model to the host, and offload it once, because the first time takes a process longer."""
+    to_host(workload.model)
+    empty_caches()
+    leave_free(workload.nbytes // 2)
+    run(workload, False, steps=3)
+
+
+def in_turns(number):
+    """The values of `compress` for a round. Each goes first in every other one."""
+    return (None, False) if number % 2 else (False, None)
+
+
 def main(leave_free, _, name, folder, *shares):
     make, work = WORKLOADS[name]
     workload = make()
     report("plain", model=name, nbytes=workload.nbytes, **machine(), **workload.steady(steps=16))
-    to_host(workload.model)
-    empty_caches()
-    leave_free(workload.nbytes // 2)
-    run(workload, False, steps=3)  # the first offload of a process takes longer
+    to_offload(workload, leave_free)
     for share in map(float, shares):
         empty_caches()
         leave_free(int(share * workload.nbytes) + work)
         for number in range(ROUNDS):
             path = Path(folder) / f"{name}-{share}-{number}.jsonl.gz"
-            for compress in (None, False) if number % 2 else (False, None):
+            for compress in in_turns(number):
                 row = run(workload, compress, trace_path=path if compress is None else None)
                 report("run", model=name, share=share, compressed=compress is None, **row)
             report("link", model=name, share=share, link=link_from(workload.model))

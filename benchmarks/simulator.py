@@ -17,7 +17,7 @@ import aimdo
 
 POLICIES = ("auto", "watermark", "lru")
 SHARES, RECORDED_AT = (0.8, 0.5, 0.3), 0.65
-ROUNDS, WARM_UP = 3, 6
+WARM_UP = 6
 
 
 def moe():
@@ -26,6 +26,10 @@ def moe():
 
 def fused_moe():
     return (*traces.moe(implementation="batched_mm")[:2], 48, "")
+
+
+WORKLOADS = {each.__name__: each for each in (traces.diffusion, traces.llm, moe, fused_moe)}
+ROUNDS = dict.fromkeys(WORKLOADS, 3) | {"fused_moe": 9}  # whose runs are short, and bound by the host
 
 
 def steps(step, times):
@@ -71,7 +75,7 @@ def measure(workload, folder):
         return recorded / plain
 
     costs, rows = [], {}
-    for number in range(ROUNDS):
+    for number in range(ROUNDS[workload.__name__]):
         costs.append(record(number))
         for policy, share in product(POLICIES, SHARES):
             with start(policy, share) as pager:
@@ -97,19 +101,25 @@ def predict(rows, folder):
         row["measured_ms"], row["simulated_ms"] = middle["ms"], middle["simulated_ms"]
         row["time_error"] = middle["simulated_ms"] / middle["ms"] - 1
         row["byte_error"] = middle["simulated_uploaded"] / middle["uploaded"] - 1
+
+
+def time_errors(rows):
     errors = [abs(row["time_error"]) for row in rows]
     of_one = max(abs(each["simulated_ms"] / each["ms"] - 1) for row in rows for each in row["rounds"])
-    return {"time_error": {"median": median(errors), "worst": max(errors), "worst_of_one_round": of_one}}
+    return {"median": median(errors), "worst": max(errors), "worst_of_one_round": of_one}
 
 
 @torch.no_grad()
-def run(folder, out):
-    card, costs, runs = machine(), {}, []
+def run(names, folder, out):
+    earlier = json.loads((result_files.FOLDER / "simulator.json").read_text("utf-8"))
+    card, costs = machine(), earlier["figures"]["recording_cost"]
+    runs = [{"commit": earlier["versions"]["commit"]} | row for row in earlier["figures"]["runs"]]
+    runs = [row for row in runs if row["workload"] not in names]
     gc.freeze()  # or a collection walks through all of torch
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ by more than the errors
-    for workload in traces.diffusion, traces.llm, moe, fused_moe:
-        costs[workload.__name__], rows = measure(workload, folder)
-        runs += rows
+    for name in names:
+        costs[name], rows = measure(WORKLOADS[name], folder)
+        runs = sorted(runs + rows, key=lambda row: list(WORKLOADS).index(row["workload"]))
         figures = {"runs": runs, "recording_cost": costs}
         result_files.save(out, "simulator", "simulator.py TRACES", figures, **card)
 
@@ -118,13 +128,16 @@ def main():
     parser = result_files.parser(__doc__)
     parser.add_argument("traces", type=Path, help="a folder for the recordings")
     parser.add_argument("--only", choices=("run", "predict"), help="only the first needs a GPU")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="other rows are kept")
     options = parser.parse_args()
     if options.only != "predict":
         options.traces.mkdir(parents=True, exist_ok=True)
-        run(options.traces, options.out)
+        run(options.workloads, options.traces, options.out)
     if options.only != "run":
         content = json.loads((path := options.out / "simulator.json").read_text("utf-8"))
-        content["figures"] |= predict(content["figures"]["runs"], options.traces)
+        rows = content["figures"]["runs"]
+        predict([row for row in rows if row["workload"] in options.workloads], options.traces)
+        content["figures"]["time_error"] = time_errors(rows)
         content["versions"]["predicted by commit"] = result_files.installed_versions()["commit"]
         result_files.write(path, content)
 
