@@ -149,6 +149,14 @@ def compression_start(figures):
     return f"{listing(rows, columns)}\nOver all rows, the first steps differ {spread}.\n"
 
 
+@table("start")
+def short_runs(figures):
+    columns = {"Model": "{model}", "Fits": "{share:.0%}"}
+    columns |= {"First step": "{first_ratios[1]:.3f} ({first_ratios[0]:.3f} to {first_ratios[2]:.3f})"}
+    columns |= {"Worst total": "{worst_total:.3f}", "With equal first steps": "{worst_later_total:.3f}"}
+    return listing(figures["rows"], columns)
+
+
 @table("ratios")
 def ratios(figures):
     columns = {name: f"{{{name}:.3f}}" for name in ("bfloat16", "float16", "float32")}
