@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -111,11 +111,11 @@ def _open(keywords: dict[str, Any]) -> OpenDevice:
 
 
 @contextmanager
-def on_trial(keywords: dict[str, Any], weight_bytes: int = 0) -> Iterator[OpenDevice]:
-    """Do what `init` does, for a weight of `weight_bytes`. All is checked before anything changes.
+def on_trial(keywords: dict[str, Any], weight_sizes: Iterable[int] = ()) -> Iterator[OpenDevice]:
+    """Do what `init` does, for weights of these sizes. All is checked before anything changes.
 
     After an exception the pager has its earlier settings again, or the defaults if it is new. The caller
-    holds `setting_up`.
+    holds `setting_up`. The sizes take time to find, so they are read only if there is a budget to check.
     """
     for name in keywords:
         if name not in _KEYWORDS:
@@ -131,9 +131,10 @@ def on_trial(keywords: dict[str, Any], weight_bytes: int = 0) -> Iterator[OpenDe
         opened = _live(name)
         before = opened.device.settings if opened else Settings.from_environment()
         settings = before.updated(**given)
+        largest = 0 if settings.budget is None else max(weight_sizes, default=0)
         opened = opened or OpenDevice(_new_device(index, settings))
         device = opened.device
-        device.validate(settings, weight_bytes)
+        device.validate(settings, largest)
         if index is not None and (kind or not device.budget.tenant):
             attachment.attach(kind, index, device)
         undo.callback(device.roll_back, settings, before)

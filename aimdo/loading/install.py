@@ -89,10 +89,12 @@ def _page_all(
     modules: dict[str, nn.Module], loads: dict[str, Load], keywords: dict[str, Any], locate: Locate | None
 ) -> str:
     """Page all of the modules or none, and return the device's name."""
-    sizes = [size for module in modules.values() for size in weight_sizes(module)]
-    sizes += [size for load in loads.values() for size in load.sizes()]
+    sizes = itertools.chain(
+        (size for module in modules.values() for size in weight_sizes(module)),
+        (size for load in loads.values() for size in load.sizes()),
+    )
     new = [module for module in modules.values() if not offloaded_weights(module)]
-    with on_trial(keywords, weight_bytes=max(sizes, default=0)) as opened:
+    with on_trial(keywords, sizes) as opened:
         try:
             for name, module in modules.items():
                 page(module, name, opened, loads.get(name), locate)

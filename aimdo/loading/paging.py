@@ -29,14 +29,15 @@ log = logging.getLogger("aimdo")
 
 def weight_sizes(module: nn.Module) -> list[int]:
     """Return the size of each weight that a module has, or will have on any device. Tables need not fit."""
-    tables = pageable.embedding_tables(module)
+    tables, slots = pageable.embedding_tables(module), slots_of(module)
     sizes = [
         each.aimdo_use.weight.encoding.uncompressed.region_bytes
-        for each in offloaded_weights(module)
+        for slot in pageable.distinct(slots)
+        for each in weights_in(slot.tensor)
         if id(each) not in tables
     ]
     with without_torch_function():
-        choice = pageable.Choice(slots_of(module), runs_on_cpu=False)
+        choice = pageable.Choice(slots, runs_on_cpu=False)
         for group in choice.groups():
             tensors = [slot.tensor for slot in group]
             is_optional = all(slot.role in (Role.BUFFER, Role.ATTRIBUTE) for slot in group)

@@ -28,13 +28,14 @@ def page_tensors(model: PagedModel, find: Callable[[], list[Slot]], locate: Loca
     runs_on_cpu = model.device.name == "cpu"
     with outside_inference_mode(), torch.no_grad():
         with without_torch_function():
-            arriving = [x for x in find() if x.role is Role.PARAMETER and may_change_on_arrival(x.tensor)]
+            slots = find()
+            arriving = [x for x in slots if x.role is Role.PARAMETER and may_change_on_arrival(x.tensor)]
         for slot in pageable.distinct(arriving):
             _bring_to_device(model, slot, locate)
         with without_torch_function():
-            choice = Choice(find(), runs_on_cpu, model.device.settings.budget)
+            choice = Choice(find() if arriving else slots, runs_on_cpu, model.device.settings.budget)
             groups, wrappers = choice.groups()[::-1], choice.wrappers()
-            del choice  # so that each tensor that is on the device is freed once it is paged
+            del choice, slots  # so that each tensor that is on the device is freed once it is paged
             while groups:
                 _page_last(model, groups, locate)
         for group in wrappers:

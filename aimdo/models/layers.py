@@ -94,8 +94,9 @@ def has_packed_weights(layer: nn.Module) -> bool:
     return any(map(is_packed, _paged_slots(slots_of(layer, recurse=False))))
 
 
-def needs_forward(layer: nn.Module) -> bool:
-    return has_packed_weights(layer) if _is_torchs(layer) else bool(_reached(layer))
+def reaches_weights(layer: nn.Module) -> bool:
+    """Return whether a `forward` that is not torch's own may read paged weights."""
+    return not _is_torchs(layer) and bool(_reached(layer))
 
 
 class Layer:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +47,8 @@ def recurrent_parameters(module: nn.Module) -> set[int]:
 
 def embedding_tables(module: nn.Module) -> dict[int, Tensor]:
     """Return the large parameters that only embedding layers have, by id. Lookups fetch their rows alone."""
+    if not any(isinstance(each, nn.Embedding) for each in module.modules()):
+        return {}
     tables, others = {}, set()
     with without_torch_function():
         for each in module.modules():
@@ -99,9 +102,12 @@ class Choice:
 
     def __init__(self, slots: Sequence[Slot], runs_on_cpu: bool = True, budget: int | None = None) -> None:
         self._slots, self._runs_on_cpu, self._budget = slots, runs_on_cpu, budget
-        self._adapters = _adapters(slots)
         self._with_kinds = {slot.module for slot in slots if kind_of(slot.tensor)}
         self._registered = {id(slot.tensor) for slot in slots if slot.role in (Role.PARAMETER, Role.BUFFER)}
+
+    @cached_property
+    def _adapters(self) -> set[int]:
+        return _adapters(self._slots)
 
     def reason_to_stay(self, slot: Slot) -> str | None:
         """Say what a tensor is that is not paged, whatever its size."""
@@ -164,7 +170,8 @@ class Choice:
         """Leave out lesser buffers and attributes, such as tables of positions, if together they free no room."""
         loose = [group for group in groups if all(x.role in (Role.BUFFER, Role.ATTRIBUTE) for x in group)]
         sizes = {id(group): len(span(slot.tensor for slot in group)) for group in loose}
-        tables = {key: size for key, size in sizes.items() if size < LARGEST_TABLE}
+        if not (tables := {key: size for key, size in sizes.items() if size < LARGEST_TABLE}):
+            return groups
         total = sum(_nbytes(leaf) for slot in distinct(self._slots) for leaf in leaves(slot.tensor))
         return groups if 50 * sum(tables.values()) > total else [x for x in groups if id(x) not in tables]
 

@@ -169,17 +169,19 @@ def _state_dict_hooks(module: nn.Module) -> dict[int, Any]:
 def patch(module: nn.Module, locate: Locate | None = None, prefix: str = "") -> bool:
     """Patch a module and those within it. Return whether it has offloaded weights."""
     within = [patch(child, locate, f"{prefix}{name}.") for name, child in module.named_children()]
-    if own := offloaded_weights(module, recurse=False):
+    own = offloaded_weights(module, recurse=False)
+    is_packed = bool(own) and layers.has_packed_weights(module)
+    if own:
         if _export_weights not in _state_dict_hooks(module).values():
             module.register_state_dict_post_hook(_export_weights)
         weight: object = module._parameters.get("weight")
         if type(weight) is WeightTensor:
             fast_path.speed_up(module)
-        if "register_parameter" not in vars(module) and layers.has_packed_weights(module):
+        if is_packed and "register_parameter" not in vars(module):
             vars(module)["register_parameter"] = Repaging(module, own[0].aimdo_use.weight.model, prefix, locate)
     if not (own or any(within)):
         return False
-    if layers.STATE not in vars(module) and layers.needs_forward(module):
+    if layers.STATE not in vars(module) and (is_packed or layers.reaches_weights(module)):
         _wrap_forward(module)
     if "_apply" not in vars(module):
         module._apply = GuardedApply(module)  # type: ignore[method-assign,assignment]

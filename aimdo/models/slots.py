@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import filterfalse
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -96,15 +97,14 @@ class _Search:
         for role, registry in (Role.PARAMETER, "_parameters"), (Role.BUFFER, "_buffers"):
             holder = _plain_dict(attributes[registry])
             for name, tensor in list(holder.items()):
-                self._visit(tensor, prefix + name, role, holder, name, 0)
-        for name, value in list(attributes.items()):
+                if type(tensor) not in _LEAVES:
+                    self._visit(tensor, prefix + name, role, holder, name, 0)
+        for name in [*filterfalse(_MODULES_OWN.__contains__, attributes)]:
             # Other libraries' hooks keep tensors for their own offloading and caching.
-            if name not in _MODULES_OWN and not name.endswith(("_hook", "_hooks")):
+            if type(value := attributes.get(name)) not in _LEAVES and not name.endswith(("_hook", "_hooks")):
                 self._visit(value, prefix + name, Role.ATTRIBUTE, attributes, name, 0)
 
     def _visit(self, value: Any, name: str, role: Role, holder: Any, key: Any, depth: int) -> None:
-        if type(value) in _LEAVES:
-            return
         if isinstance(value, Tensor):
             if role is not Role.PARAMETER and _belongs_elsewhere(value):
                 return
@@ -112,11 +112,17 @@ class _Search:
             role = Role.SIDE
         if depth < _DEEPEST and (isinstance(value, tuple) or id(value) not in self._seen):
             self._seen.add(id(value))
-            inner = _InTuple(holder, key) if isinstance(value, tuple) else value
-            inner = inner if isinstance(value, tuple | list | deque | dict) else Attributes(value)
             for part_key, part in _parts(value):
                 if type(part) not in _LEAVES:
+                    inner = _as_holder(value, holder, key)
                     self._visit(part, f"{name}.{part_key}", role, inner, part_key, depth + 1)
+
+
+def _as_holder(value: Any, holder: Any, key: Any) -> Any:
+    """Return the holder of the parts of `value`, which is at `holder[key]`."""
+    if isinstance(value, tuple):
+        return _InTuple(holder, key)
+    return value if isinstance(value, list | deque | dict) else Attributes(value)
 
 
 def _plain_dict(registry: Any) -> Any:

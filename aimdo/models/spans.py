@@ -38,8 +38,8 @@ class Geometry(NamedTuple):
 
 def extent(tensor: torch.Tensor) -> int:
     """Return the number of bytes from a tensor's first to its last."""
-    if not tensor.numel():
-        return 0
+    if not (count := tensor.numel()) or tensor.is_contiguous():
+        return count * tensor.itemsize
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize
 

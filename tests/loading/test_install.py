@@ -5,12 +5,14 @@ import gc
 import inspect
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import aimdo
+from aimdo.loading import install
 from tests.support import (
     LAYER,
     WIDTH,
@@ -186,6 +188,17 @@ def test_a_budget_below_one_layer_is_refused_and_changes_nothing(pager):
     with pytest.raises(ValueError, match="too small"):
         pager.budget = "2MiB"
     assert pager.budget is None
+
+
+def test_the_sizes_of_weights_are_found_only_for_a_budget_even_one_set_before(pager):
+    with mock.patch.object(install, "weight_sizes", wraps=install.weight_sizes) as sizes:
+        aimdo.offload(Chain(2), device=pager.device)
+        assert not sizes.called
+        gc.collect()
+        pager.budget = "2MiB"
+        with pytest.raises(ValueError, match=r"largest layer needs 4.0 MiB"):
+            aimdo.offload(model := Chain(2), device=pager.device)
+    assert sizes.call_count == 1 and all(type(p) is nn.Parameter for p in model.parameters())
 
 
 @pytest.mark.parametrize(
