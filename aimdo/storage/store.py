@@ -17,6 +17,7 @@ from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.device import Device
 from aimdo.errors import DriverError
 from aimdo.storage.copies import HostCopy, InMemory, ModelCache
+from aimdo.storage.hasher import Hasher
 from aimdo.storage.host_access import HostAccess
 from aimdo.storage.host_cache import HostCache
 from aimdo.storage.packer import Packer
@@ -36,6 +37,7 @@ class Store:
         self._changing = device.lock.changing
         self.host_cache = HostCache(device)
         self.threads, self._warmers = Threads(), Threads(_WARMING_THREADS)
+        self._hasher = Hasher(self.threads)
         self.packer = Packer(device, self.threads)
         self.spiller = Spiller(device, self.host_cache, self.threads)
         self.access = HostAccess(device, self.host_cache, self.threads, self.spiller)
@@ -55,6 +57,7 @@ class Store:
             self.host_cache.add(copy)
             self.spiller.add(copy)
         if copy.stored:
+            self._hasher.add(copy)
             copy.cache.progress.total += copy.nbytes
 
     def remove(self, copy: HostCopy) -> bool:
@@ -64,6 +67,7 @@ class Store:
         return bool(copy.backing or copy.is_staged)
 
     def end_call(self, cache: ModelCache) -> None:
+        self._hasher.stop()
         cache.progress.stop()
 
     def begin_call(self, cache: ModelCache) -> None:
@@ -99,6 +103,7 @@ class Store:
 
     def close(self) -> None:
         self._close_ring()
+        self._hasher.stop()
         self.threads.close()
         self._warmers.close()
         with self._changing():
@@ -236,7 +241,9 @@ class Store:
             return None
 
         def lock() -> None:
-            if memory.ends_in_ram():  # then there is no disk to wait for, and threads would only cost time
+            if memory.ends_in_ram():  # then there is no disk to wait for, and a wrong guess costs little
+                if copy.cache.callers and not copy.was_read:
+                    self._hasher.start_after(copy, self.host_cache.room - nbytes)
                 memory.populate(0, nbytes)
             else:
                 self.threads.spread(memory.populate, nbytes)
@@ -248,6 +255,7 @@ class Store:
                     self.host_cache.put(copy, None)
                     file.can_be_locked = False
 
+        self._hasher.wait_for(copy)
         if file.was_used(key, offset, nbytes):
             return lock()
         chunk = min(CHUNK, round_up(nbytes // THREADS + 1, 4 * MiB))
