@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import timeit
+from functools import partial
 from pathlib import Path
 
 import result_files
@@ -22,7 +23,8 @@ ROUNDS = {
     "A token of the resident decoder, ms": 60,
     "The resident FLUX step, ms": 7,
     "The FLUX step with a budget of half its weights and 1 GiB, ms": 7,
-    "From the FLUX file to the first output, ms": 4,
+    "From `offload` to the first output, with that budget, ms": 11,
+    "From the FLUX file to the first output, with that budget, ms": 11,
 }
 
 
@@ -30,7 +32,7 @@ def measures(folder):
     """For each entry of `ROUNDS` in turn, a function that measures it once."""
     import torch
     from diffusers import FluxTransformer2DModel
-    from workloads import Decoder, Flux, GiB, empty_caches, timed
+    from workloads import Decoder, Flux, GiB, empty_caches, timed, to_host
 
     import aimdo
 
@@ -67,23 +69,30 @@ def measures(folder):
         return result["ms"]
 
     yield step
-    aimdo.init(budget=flux.nbytes // 2 + GiB)
+    aimdo.init(budget=(budget := flux.nbytes // 2 + GiB))
     yield step
     os.sched_setaffinity(0, range(os.cpu_count()))
 
-    def load():
-        flux.model = aimdo.from_pretrained(FluxTransformer2DModel, folder, dtype=torch.bfloat16)
-        return flux.step()
+    def first_output(load):
+        def work():
+            flux.model = load()
+            return flux.step()
 
-    def first_output():
+        ms, output = timed(work)
+        assert torch.equal(output.cpu(), flux.expected)
+        if flux.model is in_ram:
+            aimdo.restore(in_ram)
         aimdo.init().close()
         flux.model = None
         empty_caches()
-        ms, output = timed(load)
-        assert torch.equal(output.cpu(), flux.expected)
         return ms
 
-    yield first_output
+    aimdo.restore(in_ram := flux.model)
+    aimdo.init().close()
+    to_host(in_ram)
+    yield partial(first_output, partial(aimdo.offload, in_ram, budget=budget))
+    keywords = {"dtype": torch.bfloat16, "budget": budget}
+    yield partial(first_output, partial(aimdo.from_pretrained, FluxTransformer2DModel, folder, **keywords))
 
 
 def serve(checkout, folder):
