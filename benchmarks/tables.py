@@ -154,7 +154,7 @@ def short_runs(figures):
     columns = {"Model": "{model}", "Fits": "{share:.0%}"}
     columns |= {"First step": "{first_ratios[1]:.3f} ({first_ratios[0]:.3f} to {first_ratios[2]:.3f})"}
     columns |= {"Worst total": "{worst_total:.3f}", "With equal first steps": "{worst_later_total:.3f}"}
-    return listing(figures["rows"], columns)
+    return listing(figures["rows"], columns | {"Setup, if not that below": "{gpu}, commit {commit}"})
 
 
 @table("ratios")

@@ -23,8 +23,8 @@ ROUNDS = {
     "A token of the resident decoder, ms": 60,
     "The resident FLUX step, ms": 7,
     "The FLUX step with a budget of half its weights and 1 GiB, ms": 7,
-    "From `offload` to the first output, with that budget, ms": 11,
-    "From the FLUX file to the first output, with that budget, ms": 11,
+    "From `offload` to the first output, with that budget, ms": 7,
+    "From the FLUX file to the first output, with that budget, ms": 7,
 }
 
 
