@@ -26,6 +26,7 @@ def run(workload, compress, steps=STEPS, trace_path=None):
         return workload.step()
 
     build.compile_source.cache_clear()
+    build._loaded.clear()  # noqa: SLF001
     empty_caches()
     times, outputs = [], []
     for step in first_step, *[workload.step] * (steps - 1):

@@ -12,7 +12,9 @@ from aimdo.errors import DriverError
 
 log = logging.getLogger("aimdo")
 
-_loaded: weakref.WeakKeyDictionary[Backend, dict[str, Launch | None]] = weakref.WeakKeyDictionary()
+# Code stays loaded for the life of the process, and so outlives the back end of a pager that is closed.
+_loaded: dict[tuple[str, bytes], Launch] = {}  # by device and code
+_known: weakref.WeakKeyDictionary[Backend, dict[str, Launch | None]] = weakref.WeakKeyDictionary()  # by source
 
 
 def can_build(backend: Backend) -> TypeGuard[CudaBackend]:
@@ -21,11 +23,13 @@ def can_build(backend: Backend) -> TypeGuard[CudaBackend]:
 
 def kernel(backend: Backend, source: str, count: int) -> Launch | None:
     """Return the function `kernel` of `source`, which has `count` arguments, or `None` if its twin must serve."""
-    known = _loaded.get(backend) or _loaded.setdefault(backend, {})
+    known = _known.get(backend) or _known.setdefault(backend, {})
     if source not in known and can_build(backend):
         try:
             image = compile_source(source, backend.card.architecture)
-            known[source] = backend.load_kernel(image, "kernel", count)
+            if (key := (backend.name, image)) not in _loaded:
+                _loaded[key] = backend.load_kernel(image, "kernel", count)
+            known[source] = _loaded[key]
         except (ImportError, RuntimeError) as error:
             raise_if_from_handler(error)
             if None not in known.values():

@@ -50,7 +50,7 @@ class FakeDriver:
         self.attributes["VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED"] = 1
         self.calls = Counter()
         self.reservations, self.mappings, self.handles, self.locked, self.events = {}, {}, {}, {}, {}
-        self.streams = set()
+        self.streams, self.modules = set(), []
         self._accessible = set()
         self._queues, self._done = defaultdict(deque), Counter()
         self._readings, self._times = [], {}
@@ -259,6 +259,13 @@ class FakeDriver:
         assert not self.capturing, "waiting for the device spoils a capture"
         for stream in list(self._queues):
             self._run(stream)
+
+    def _cuModuleLoadData(self, image):
+        self.modules.append(image)
+        return (len(self.modules),)
+
+    def _cuModuleGetFunction(self, module, name):
+        return (module,)
 
     def _cuStreamCreate(self, flags):
         stream = next(self._ids)
