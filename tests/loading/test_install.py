@@ -215,7 +215,8 @@ def test_what_cannot_be_offloaded_is_named(make, keywords, message):
         aimdo.offload(make(), device="cpu", **keywords)
 
 
-def test_thousands_of_dropped_models_leave_nothing_behind(pager):
+def test_thousands_of_dropped_models_leave_nothing_behind(pager, back_end):
+    """Free memory is the whole card's, so on a GPU nothing else may run meanwhile."""
     x = torch.randn(1, 64, device=pager.device)
     nn.Linear(64, 64).to(pager.device)(x)
     gc.collect()
@@ -231,7 +232,7 @@ def test_thousands_of_dropped_models_leave_nothing_behind(pager):
     stats = pager.stats()
     assert (last(), stats.resident_bytes, stats.host_bytes, stats.locked_bytes) == (None, 0, 0, 0)
     assert not pager._device.budget.ranges
-    if pager.device != "cpu":
+    if back_end in ("fake", "cuda"):
         torch.cuda.empty_cache()
         assert pager._device.backend.memory().free >= free - 2 * LAYER
 

@@ -32,6 +32,7 @@ from tests.support import PAGE, Activations, Chain, MiB, on_meta, saved
 THREADS = 3
 ACTIONS = ("backward", "release", "replace", "compress", *["forward"] * 9)
 SLACK = {"VRAM": 0, "RAM": 16 * MiB, "address space": 16 * MiB, "file descriptors": 0, "threads": 0}
+SLACK |= {"VRAM that torch holds": 0, "tensors": 0}  # these tell a lost tensor from the driver's own memory
 
 _held = []  # by the other process
 
@@ -195,11 +196,13 @@ class Soak:
         stats = pager.stats()
         assert (stats.resident_bytes, stats.pinned_pages, pager.vbars) == (0, 0, []), stats
         counts.update({"MiB uploaded": stats.uploaded_bytes // MiB, "MiB read": stats.read_bytes // MiB})
+        tenant = pager._device.budget.tenant
         pager.close()
         gc.collect()
         let_threads_end()
         process, vram = psutil.Process(), -card.free()
         held = vram, *process.memory_info()[:2], process.num_fds(), process.num_threads()
+        held += tenant.usage().held, sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
         return counts, dict(zip(SLACK, held, strict=True))
 
     def call(self, thread):
