@@ -118,7 +118,9 @@ class Fake:
     def free(self):
         if self._torch:
             self._torch.heap.empty_cache()
-        return self._driver.free
+        driver = self._driver
+        assert not (driver.streams or driver.events or driver.locked), "a real driver keeps memory for these"
+        return driver.free
 
     def serve(self, pager):
         self._torch = self._torch or Activations(pager)
