@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 from collections import Counter
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -203,3 +204,13 @@ FUSED_EXPERTS = "grouped_mm" if torch.__version__ >= "2.11" else "batched_mm"
 
 def streamer_of(pager):
     return pager._device.close_first.streamer
+
+
+def at_once(threads, work, *args):
+    """In the place of the threads, so that reads come in one order, and as far ahead as they can."""
+    future = Future()
+    try:
+        future.set_result(work(*args))
+    except OSError as error:
+        future.set_exception(error)
+    return future

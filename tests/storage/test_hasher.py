@@ -15,7 +15,7 @@ from aimdo.backends.mappings import Mapping
 from aimdo.storage import hasher
 from aimdo.storage.files import File
 from tests.storage.test_files_in_use import CHANGED, flip
-from tests.support import LAYER, from_file, inputs, streamer_of
+from tests.support import LAYER, at_once, from_file, inputs, streamer_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which pages are cached")
 
@@ -23,13 +23,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says
 class AtOnce:
     """Threads that have ended each task by the time that it is submitted."""
 
-    def submit(self, work, *args):
-        future = Future()
-        try:
-            future.set_result(work(*args))
-        except OSError as error:
-            future.set_exception(error)
-        return future
+    submit = at_once
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import errno
 import itertools
 import os
 import signal
-from concurrent.futures import Future
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -19,6 +18,7 @@ from aimdo.storage.packer import Packer
 from aimdo.streaming.model import PagedModel
 from tests.backends.fake_cuda import Status
 from tests.streaming.test_compression import Everything
+from tests.support import at_once
 from tests.trust.rig import PAGE, SOURCES, WIDTH, Outage, fail_reads, rigged
 
 X = torch.linspace(-1, 1, WIDTH)[None]
@@ -114,16 +114,6 @@ def test_any_step_of_packing_may_be_cut_short(tmp_path, error):
 
     failed = at_every_position(tmp_path, "RAM", False, arm, [error], compresses=True)
     assert failed == {"temporary", "move", "new_counts", "codec", "count", "pack", "unpack"}
-
-
-def at_once(threads, work, *args):
-    """In the place of the threads, so that reads come in one order, and as far ahead as they can."""
-    future = Future()
-    try:
-        future.set_result(work(*args))
-    except OSError as error:
-        future.set_exception(error)
-    return future
 
 
 @pytest.mark.parametrize(
