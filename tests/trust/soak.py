@@ -165,7 +165,8 @@ class Eager(AutoPolicy):
 class Soak:
     def __init__(self, card, folder):
         self.card, self.nbytes = card, card.layers * 4 * card.width**2
-        self.pool = ThreadPoolExecutor(THREADS + 1)
+        # A thread's first matmul takes a cuBLAS handle for good, so the visitor's thread never becomes a caller.
+        self.callers, self.visitor = ThreadPoolExecutor(THREADS), ThreadPoolExecutor(1)
         self.x = torch.randn(8, card.width, device=card.device)
         self.sources, self.expected = [], []
         for number in range(3):
@@ -190,8 +191,8 @@ class Soak:
         card.serve(pager)
         self.models = [self.offload(number) for number in range(3)]
         self.end, self.all_are_up = time.monotonic() + seconds, threading.Barrier(THREADS + 1)
-        jobs = [self.pool.submit(self.call, thread) for thread in range(THREADS)]
-        jobs.append(self.pool.submit(self.visit, pager, jobs[:]))
+        jobs = [self.callers.submit(self.call, thread) for thread in range(THREADS)]
+        jobs.append(self.visitor.submit(self.visit, pager, jobs[:]))
         counts = sum((job.result() for job in jobs), Counter())
         self.models.clear()
         gc.collect()
