@@ -76,7 +76,8 @@ class _Operations(LocalDispatchMode):
                 return args[0].to(self._dtype())
             if func is torch.ops.aten.empty.memory_format:
                 return func(*args, **kwargs | {"dtype": self._dtype()})
-        leaves = tree_leaves((args, kwargs))
+        leaves = [*args, *kwargs.values()]  # an operation's arguments are nested in one list at most
+        leaves += [each for part in leaves if isinstance(part, list | tuple) for each in part]
         if any(isinstance(each, torch.dtype) or _has_floats(each) for each in leaves):
             return func(*args, **kwargs)
         if any(isinstance(each, Tensor) for each in leaves):
