@@ -99,6 +99,8 @@ def serve(checkout, folder):
     sys.path.insert(0, checkout)
     from workloads import machine
 
+    say_ready()
+    sys.stdin.readline()  # the two would share the link if they measured it at once
     report("machine", **machine())
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # cores differ in speed, so both use the same one
     remaining = measures(Path(folder))
@@ -121,7 +123,9 @@ def main():
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         pair = [Contender(Path(__file__).name, "serve", each, f"{folder}/flux") for each in checkouts.values()]
-        (machine,), _ = (each.listen() for each in pair)
+        for each in pair:
+            each.listen()
+        (machine,), _ = (each.ask() for each in pair)
         if machine["measure"] == "failure":
             sys.exit(machine["error"])
         for name, rounds in ROUNDS.items():
