@@ -214,6 +214,16 @@ def faults(figures):
     return f"{listing(figures['faults'], columns)}\n{layer.format(**figures['tiny_layer_us'])}\n"
 
 
+@table("two_commits")
+def two_commits(figures):
+    def quartiles(side):
+        return f"{{{side}[1]:.4g}} ({{{side}[0]:.4g}} to {{{side}[2]:.4g}})"
+
+    rows = [row | {"ratio": row["this"][1] / row["other"][1]} for row in figures["quartiles"]]
+    columns = {"Measure": "{measure}", "This code": quartiles("this"), figures["other"]: quartiles("other")}
+    return listing(rows, columns | {"Ratio": "{ratio:.2f}"})
+
+
 @table("quantized")
 def quantized(figures):
     columns = {"Model": "{case}, {stored_gb:.1f} GB", "Layers": "{layers}", "Floor": "{floor_ms:.0f} ms"}
