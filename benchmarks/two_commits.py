@@ -13,6 +13,7 @@ from pathlib import Path
 
 import result_files
 from processes import Contender, report, say_ready
+from run import in_turn
 
 ROUNDS = {
     "A hit, us": 15,
@@ -123,9 +124,7 @@ def main():
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         pair = [Contender(Path(__file__).name, "serve", each, f"{folder}/flux") for each in checkouts.values()]
-        for each in pair:
-            each.listen()
-        (machine,), _ = (each.ask() for each in pair)
+        machine, _ = in_turn(pair)
         if machine["measure"] == "failure":
             sys.exit(machine["error"])
         for name, rounds in ROUNDS.items():
