@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only  # torch has no public walk over nested arguments
 
 from aimdo.loading.modes import LocalDispatchMode
-from aimdo.models.internals import schema_of
+from aimdo.models.internals import schema_of, without_torch_dispatch
 
 _CONSTRUCTORS = {"Tensor", "FloatTensor", "DoubleTensor", "HalfTensor", "BFloat16Tensor", "from_numpy"}
 _DTYPES = {"get_default_dtype", "dtype", "float", "float32", "float64", "double", "float16", "half", "bfloat16"}
@@ -48,6 +48,9 @@ class _Calls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, default = kwargs or {}, torch.get_default_dtype()
+        if func is torch.empty and kwargs.get("dtype") is None and kwargs.get("out") is None:
+            with without_torch_dispatch():  # a short cut for the call that makes nearly every parameter
+                return func(*args, **kwargs | {"dtype": self._dtype()})
         if func in (torch.tensor, torch.as_tensor, torch.asarray) and kwargs.get("dtype") is None:
             if _is_python_floats(args[0] if args else kwargs.get("data")):
                 kwargs = kwargs | {"dtype": self._dtype()}

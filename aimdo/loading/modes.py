@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors  # no public name lists what a default device applies to
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from aimdo.models.internals import schema_of
+from aimdo.models.internals import schema_of, without_function_modes, without_torch_dispatch
 from aimdo.models.tensor import become
 
 _FILLS: dict[object, Any] = {torch.ops.aten.rand_like: Tensor.uniform_, torch.ops.aten.randn_like: Tensor.normal_}
@@ -92,7 +92,8 @@ class MetaParameters(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func == _GET_GRAD_FN and type(args[0]) is nn.Parameter and not args[0].is_meta:
-            become(args[0], nn.Parameter(torch.empty_like(args[0], device="meta"), requires_grad=False))
+            with without_function_modes(), without_torch_dispatch():  # they would double the time of a build
+                become(args[0], nn.Parameter(torch.empty_like(args[0], device="meta"), requires_grad=False))
         elif getattr(func, "__module__", None) == "torch.nn.init" and kwargs and kwargs["tensor"].is_meta:
             return kwargs["tensor"]  # it would write nothing, and take a third of the time of a build
         return func(*args, **kwargs)

@@ -40,6 +40,7 @@ make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass  # typ
 make_subclass: Callable[..., Any] = Tensor._make_subclass
 without_torch_dispatch = _DisableTorchDispatch
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+without_function_modes = torch._C.DisableTorchFunction
 no_torch_function = _disabled_torch_function_impl
 is_autocast_on = _is_any_autocast_enabled
 is_dynamo_active = get_eval_frame_callback  # in the eager code between two graphs, too
