@@ -214,8 +214,10 @@ class Budget:
         if not (self._in_step and is_looping):
             self.trim()
 
-    def trim_for_weights(self) -> None:
-        if self.torch.held > self._expected:
+    def trim_for_weights(self, *, once: bool) -> None:
+        """`once` is for each call. In a first one, torch takes back in each block what the block before gave up."""
+        is_repeat = once and self.callers and self._trimmed_in == self.step
+        if self.torch.held > self._expected and not is_repeat:
             self.trim_unless_looping()
 
     def next_step(self, owner: object, weights_want_room: bool) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from aimdo.models.view import WeightView, users_attributes
+from aimdo.models.view import WeightView, has_users_attributes, users_attributes
 
 _DEEPEST = 5  # containers and helper objects within each other
 _MODULES_OWN = frozenset(vars(nn.Module()))
@@ -109,6 +109,8 @@ class _Search:
             if role is not Role.PARAMETER and _belongs_elsewhere(value):
                 return
             self._found.append(Slot(self._module, name, role, holder, key, value))
+            if not has_users_attributes(value):
+                return
             role = Role.SIDE
         if depth < _DEEPEST and (isinstance(value, tuple) or id(value) not in self._seen):
             self._seen.add(id(value))

@@ -154,3 +154,7 @@ def views_of(weight: TensorWeight) -> list[WeightView]:
 
 def users_attributes(tensor: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
+
+
+def has_users_attributes(tensor: Tensor) -> bool:
+    return not _OWN_ATTRIBUTES.issuperset(vars(tensor))

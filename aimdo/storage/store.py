@@ -241,12 +241,10 @@ class Store:
             return None
 
         def lock() -> None:
-            if memory.ends_in_ram():  # then there is no disk to wait for, and a wrong guess costs little
-                if copy.cache.callers and not copy.was_read:
-                    self._hasher.start_after(copy, self.host_cache.room - nbytes)
-                memory.populate(0, nbytes)
-            else:
+            if not memory.ends_in_ram():  # a wrong guess costs little: locking reads what is missing
                 self.threads.spread(memory.populate, nbytes)
+            elif copy.cache.callers and not copy.was_read:
+                self._hasher.start_after(copy, self.host_cache.room - nbytes)
             file.check(key, offset)
             with self._changing():
                 self.host_cache.put(copy, memory)
