@@ -215,7 +215,7 @@ class Budget:
             self.trim()
 
     def trim_for_weights(self, *, once: bool) -> None:
-        """`once` is for each call. In a first one, torch takes back in each block what the block before gave up."""
+        """Trim, perhaps only `once` in a call: torch would take its cache back in each block of a first call."""
         is_repeat = once and self.callers and self._trimmed_in == self.step
         if self.torch.held > self._expected and not is_repeat:
             self.trim_unless_looping()

@@ -12,19 +12,18 @@ from time import perf_counter
 
 import numpy
 
-from aimdo.backends.mappings import Mapping, can_map_more_files
+from aimdo.backends.mappings import Mapping
 from aimdo.backends.platforms.interrupts import Uninterrupted
 from aimdo.device import Device
-from aimdo.errors import DriverError
 from aimdo.storage.copies import HostCopy, InMemory, ModelCache
-from aimdo.storage.hasher import Hasher
+from aimdo.storage.file_pages import FilePages
 from aimdo.storage.host_access import HostAccess
 from aimdo.storage.host_cache import HostCache
+from aimdo.storage.lookahead import Lookahead
 from aimdo.storage.packer import Packer
-from aimdo.storage.reader import CHUNK, THREADS, Piece, Readable, ReadRing, Threads
+from aimdo.storage.reader import Piece, Readable, ReadRing, Threads
 from aimdo.storage.spill import Spiller
-from aimdo.storage.stored import Extent
-from aimdo.util.sizes import KiB, MiB, round_up
+from aimdo.util.sizes import KiB, MiB
 
 _SMALLEST_RING, _LARGEST_RING = 64 * KiB, 256 * MiB
 _COMPARED_AT_ONCE = 16 * MiB
@@ -37,7 +36,8 @@ class Store:
         self._changing = device.lock.changing
         self.host_cache = HostCache(device)
         self.threads, self._warmers = Threads(), Threads(_WARMING_THREADS)
-        self._hasher = Hasher(self.threads)
+        self._lookahead = Lookahead()
+        self._file_pages = FilePages(device, self.host_cache, self.threads, self._lookahead)
         self.packer = Packer(device, self.threads)
         self.spiller = Spiller(device, self.host_cache, self.threads)
         self.access = HostAccess(device, self.host_cache, self.threads, self.spiller)
@@ -56,8 +56,8 @@ class Store:
         with self._changing():
             self.host_cache.add(copy)
             self.spiller.add(copy)
+        self._lookahead.add(copy)
         if copy.stored:
-            self._hasher.add(copy)
             copy.cache.progress.total += copy.nbytes
 
     def remove(self, copy: HostCopy) -> bool:
@@ -67,7 +67,6 @@ class Store:
         return bool(copy.backing or copy.is_staged)
 
     def end_call(self, cache: ModelCache) -> None:
-        self._hasher.stop()
         cache.progress.stop()
 
     def begin_call(self, cache: ModelCache) -> None:
@@ -103,7 +102,6 @@ class Store:
 
     def close(self) -> None:
         self._close_ring()
-        self._hasher.stop()
         self.threads.close()
         self._warmers.close()
         with self._changing():
@@ -166,6 +164,18 @@ class Store:
                     copy.locked = False
                 else:
                     self.host_cache.lock(copy)
+                    self._lock_ahead(copy)
+
+    def _lock_ahead(self, copy: HostCopy) -> None:
+        """Lock the weights in RAM that will probably be used next, unless locks have to be spared."""
+
+        def can_join(later: HostCopy) -> bool:
+            is_unlocked = later.locked is None and not later.backing and later in self.host_cache.copies
+            return is_unlocked and not (later.was_moved or self.spiller.must_stage(later))
+
+        if copy.locked and not (copy.backing or self.host_cache.has_budget or self._backend.lock_quota):
+            for later in self._lookahead.after(copy, can_join):
+                self.host_cache.lock(later)
 
     def _upload_from_ram(self, copy: HostCopy, start: int, nbytes: int, address: int, stream: int) -> None:
         self._lock(copy)
@@ -220,49 +230,13 @@ class Store:
                 copy.cache.progress.advance(copy.nbytes)
 
     def _load_into_cache(self, copy: HostCopy, backing: Readable) -> None:
-        extent = copy.stored.verbatim if copy.stored else None
-        locks_files = self._backend.locks_files and not self._backend.shares_ram
-        if extent and extent.file.can_be_locked and locks_files and can_map_more_files():
-            self._cache_mapped(copy, extent)
+        self._file_pages.cache(copy)
         if copy.memory is None:
             memory = Mapping(copy.nbytes)
             self.threads.read(Piece(backing, 0, copy.nbytes), memory.address)
             with self._changing():
                 self.host_cache.put(copy, memory)
         self._counters.read_bytes += copy.file_bytes(copy.nbytes)
-
-    def _cache_mapped(self, copy: HostCopy, extent: Extent) -> None:
-        """Cache the file's own pages. The threads hash them while the driver locks them, which takes longer."""
-        file, key, offset, nbytes = extent
-        try:
-            memory = file.map(key, offset, nbytes, writable=False)
-        except DriverError:  # FUSE with direct_io, as in a mounted bucket, has no shared mappings
-            file.can_be_locked = False
-            return None
-
-        def lock() -> None:
-            if not memory.ends_in_ram():  # a wrong guess costs little: locking reads what is missing
-                self.threads.spread(memory.populate, nbytes)
-            elif copy.cache.callers and not copy.was_read:
-                self._hasher.start_after(copy, self.host_cache.room - nbytes)
-            file.check(key, offset)
-            with self._changing():
-                self.host_cache.put(copy, memory)
-                self.host_cache.lock(copy)
-                if not copy.locked:
-                    self.host_cache.put(copy, None)
-                    file.can_be_locked = False
-
-        self._hasher.wait_for(copy)
-        if file.was_used(key, offset, nbytes):
-            return lock()
-        chunk = min(CHUNK, round_up(nbytes // THREADS + 1, 4 * MiB))
-        try:
-            self.threads.spread(lambda at, count: file.note_use(key, offset + at, count), nbytes, chunk, lock)
-        except BaseException:
-            with self._changing():
-                self.host_cache.put(copy, None)
-            raise
 
     def _ring_size(self) -> int:
         """Return the largest useful size if that is at most a quarter of the limit, and otherwise an eighth."""

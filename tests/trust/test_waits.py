@@ -26,9 +26,9 @@ from aimdo.lab.replay import Replay
 from aimdo.models import access
 from aimdo.pager import fault
 from aimdo.settings import Settings
-from aimdo.storage import aio, hasher, reader
+from aimdo.storage import aio, reader
 from aimdo.storage.checkpoint import Checkpoint
-from aimdo.storage.copies import HostCopy, InMemory, ModelCache
+from aimdo.storage.copies import InMemory
 from aimdo.streaming.weight import Use
 from tests.backends.fake_cuda import Refused, Status
 from tests.backends.fake_kernels import give_gather_kernel
@@ -326,21 +326,6 @@ def one_of_several_reads_fails(rig):
     threads = LateThreads(rig)
     with suppress(ZeroDivisionError):
         reader.Threads.spread(threads, lambda start, count: 1 / start, 3, chunk=1)
-    assert not threads.at_work
-
-
-@needs("hasher.Hasher.wait_for: wait", "hasher.Hasher.stop: wait")
-def weights_are_hashed_ahead(rig):
-    threads, cache = LateThreads(rig, hasher), ModelCache("chain", set())
-    tensors = Checkpoint(saved(Chain(3), rig.folder / "three.safetensors")).tensors
-    copies = [HostCopy(cache, each.nbytes, each) for key, each in sorted(tensors.items()) if "weight" in key]
-    ahead = hasher.Hasher(threads)
-    for copy in copies:
-        ahead.add(copy)
-    ahead.start_after(copies[0], room=8 * MiB)
-    ahead.wait_for(copies[1])
-    assert len(threads.at_work) == 1
-    ahead.stop()
     assert not threads.at_work
 
 
