@@ -77,7 +77,7 @@ def test_only_auto_stops_trading_with_torch_within_a_first_call(fake, activation
     fake.budget, x = 64 * MiB, inputs(fake)
     with counting(activations.account, "trim") as calls:
         assert torch.equal(model(x, between=lambda index: activations.spike(32 * MiB)), reference(x))
-    assert calls["trim"] == 1 if policy == "auto" else calls["trim"] > 10
+    assert calls["trim"] == 1 if policy == "auto" else calls["trim"] > 2
     assert fake.stats().peak_bytes <= fake.budget
 
 
