@@ -2,6 +2,7 @@ import ctypes
 import gc
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -81,6 +82,14 @@ def sound_books():
     with torch.no_grad():
         yield
     close_pagers()
+
+
+@pytest.fixture(autouse=True)
+def untuned_inductor():
+    """torchao switches this on for the whole process as it quantizes, and a GPU's graphs then differ."""
+    yield
+    if config := sys.modules.get("torch._inductor.config"):
+        config.coordinate_descent_tuning = False
 
 
 def close_pagers():
