@@ -214,10 +214,8 @@ class Budget:
         if not (self._in_step and is_looping):
             self.trim()
 
-    def trim_for_weights(self, *, once: bool) -> None:
-        """Trim, perhaps only `once` in a call: torch would take its cache back in each block of a first call."""
-        is_repeat = once and self.callers and self._trimmed_in == self.step
-        if self.torch.held > self._expected and not is_repeat:
+    def trim_for_weights(self) -> None:
+        if self.torch.held > self._expected:
             self.trim_unless_looping()
 
     def next_step(self, owner: object, weights_want_room: bool) -> None:

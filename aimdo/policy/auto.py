@@ -1,6 +1,6 @@
 """The default policy. Unlike the named ones, it may change between releases.
 
-It is "spread" with seven changes.
+It is "spread" with six changes.
 
 1. Streamed bytes are spread evenly over time (`layout.py`). Unused weights go on top, where they claim no room.
 2. A model whose steps use different weights keeps those used most of late, wherever they lie (`heat.py`).
@@ -10,7 +10,6 @@ It is "spread" with seven changes.
 4. The few weights that are far larger than the rest, or small, are the last to go (`layout.py`).
 5. A model that waits for the link is compressed (`compression.py`).
 6. Among models that are *served*, in short turns, a call displaces only those that are called less often.
-7. Its weights take torch's idle cache at most once in a call (`Budget.trim_for_weights`).
 """
 
 from __future__ import annotations

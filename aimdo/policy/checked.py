@@ -75,7 +75,6 @@ class CheckedPolicy:
         self._shortcut = SHORTCUTS.get(victims.__func__) if isinstance(victims, MethodType) else None
         self.observes = not self._methods["on_use"].is_default
         self.wants_small_pages = bool(getattr(policy, "small_pages", False))
-        self.trims_once = isinstance(policy, AutoPolicy)  # it changes decisions, and other policies keep theirs
         is_auto = isinstance(policy, AutoPolicy)
         self.hears_every = 8 if is_auto and not self.observes else 1  # steps. Heat is in no hurry
         self._puts_off = getattr(self._methods["admit"].bound, "__func__", None) is AutoPolicy.admit

@@ -6,7 +6,6 @@ import functools
 import pytest
 import torch
 
-import aimdo
 from aimdo.errors import NoRoom
 from tests.support import LAYER, Activations, Chain, MiB, counting, inputs, offloaded, paged, touch, uploads
 
@@ -68,17 +67,6 @@ def test_what_torch_did_before_the_first_step_causes_no_trim_later(fake, activat
         for _ in range(8):
             model(inputs(fake), between=lambda index: activations.spike(32 * MiB))
     assert not calls
-
-
-@pytest.mark.parametrize("policy", ["auto", "spread", "watermark"])
-def test_only_auto_stops_trading_with_torch_within_a_first_call(fake, activations, policy):
-    aimdo.init(fake.device, policy=policy)
-    model, reference = offloaded(fake, Chain(24))
-    fake.budget, x = 64 * MiB, inputs(fake)
-    with counting(activations.account, "trim") as calls:
-        assert torch.equal(model(x, between=lambda index: activations.spike(32 * MiB)), reference(x))
-    assert calls["trim"] == 1 if policy == "auto" else calls["trim"] > 2
-    assert fake.stats().peak_bytes <= fake.budget
 
 
 def test_a_trim_between_steps_does_not_stop_the_next_step_from_trimming(fake, activations):
