@@ -1,6 +1,6 @@
 """Guess which weights a call will use next for the first time, so that they are page-locked in one batch.
 
-Python runs far more slowly right after page-locking, and beside threads that hash. With batches, it runs
+Python runs more slowly right after page-locking, and beside threads that hash. With batches, it runs
 undisturbed between them. The guess is that weights are used in about the order in which they were added.
 """
 
