@@ -92,7 +92,7 @@ class MetaParameters(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func == _GET_GRAD_FN and type(args[0]) is nn.Parameter and not args[0].is_meta:
-            with without_function_modes(), without_torch_dispatch():  # they would double the time of a build
+            with without_function_modes(), without_torch_dispatch():  # they would make a build a third slower
                 become(args[0], nn.Parameter(torch.empty_like(args[0], device="meta"), requires_grad=False))
         elif getattr(func, "__module__", None) == "torch.nn.init" and kwargs and kwargs["tensor"].is_meta:
             return kwargs["tensor"]  # it would write nothing, and take a third of the time of a build

@@ -18,7 +18,7 @@ from aimdo.models.pageable import Choice, Group, may_change_on_arrival
 from aimdo.models.slots import Role, Slot, slots_of
 from aimdo.models.subclasses import inner_tensors, map_leaves, weights_in
 from aimdo.models.tensor import WeightTensor
-from aimdo.models.view import users_attributes
+from aimdo.models.view import has_users_attributes
 from aimdo.models.weight import Locate, adopt_group
 from aimdo.streaming.model import PagedModel
 
@@ -98,7 +98,7 @@ def _page_inner_tensors(model: PagedModel, group: Group, locate: Locate | None) 
 
 
 def _keeps_identity(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or bool(kind_of(tensor) or users_attributes(tensor))
+    return isinstance(tensor, nn.Parameter) or bool(kind_of(tensor)) or has_users_attributes(tensor)
 
 
 def put(slots: Sequence[Slot], values: Mapping[int, Tensor]) -> None:

@@ -46,8 +46,8 @@ def extent(tensor: torch.Tensor) -> int:
 
 def span(tensors: Iterable[torch.Tensor]) -> range:
     """Return the addresses from the first byte of any of the tensors to the last."""
-    spans = [(start := each.data_ptr(), start + extent(each)) for each in tensors]
-    return range(*spans[0]) if len(spans) == 1 else range(min(spans)[0], max(stop for _, stop in spans))
+    starts, stops = zip(*((each.data_ptr(), each.data_ptr() + extent(each)) for each in tensors), strict=True)
+    return range(min(starts), max(stops))
 
 
 def skew_of(tensors: Sequence[torch.Tensor]) -> int:

@@ -10,7 +10,6 @@ from aimdo.backends.platforms.interrupts import is_from_handler
 from aimdo.device import Device
 from aimdo.errors import DriverError
 from aimdo.storage.copies import HostCopy
-from aimdo.storage.files import File
 from aimdo.storage.host_cache import HostCache
 from aimdo.storage.lookahead import Lookahead
 from aimdo.storage.reader import THREADS, Threads
@@ -53,7 +52,10 @@ class FilePages:
             self._lock(batch)
 
         try:
-            self._threads.spread(hash_part, len(parts), 1, lock) if parts else lock()
+            if parts:
+                self._threads.spread(hash_part, len(parts), chunk=1, meanwhile=lock)
+            else:
+                lock()
         finally:
             with self._device.lock.changing():
                 for each, extent, _ in batch:
@@ -67,7 +69,7 @@ class FilePages:
 
         def can_join(later: HostCopy) -> bool:
             is_absent = later.memory is None and later in self._host_cache.copies
-            return is_absent and _file_of(later) is first.extent.file
+            return is_absent and (extent := _extent_of(later)) is not None and extent.file is first.extent.file
 
         guesses = self._lookahead.after(first.copy, can_join, self._host_cache.room - first.copy.nbytes)
         return [each for each in map(_map, guesses) if each and each.memory.ends_in_ram()]
@@ -85,12 +87,12 @@ class FilePages:
                     break
 
 
-def _file_of(copy: HostCopy) -> File | None:
-    return extent.file if copy.stored and (extent := copy.stored.verbatim) else None
+def _extent_of(copy: HostCopy) -> Extent | None:
+    return copy.stored.verbatim if copy.stored else None
 
 
 def _map(copy: HostCopy) -> _Mapped | None:
-    extent = copy.stored.verbatim if copy.stored else None
+    extent = _extent_of(copy)
     if not (extent and extent.file.can_be_locked and can_map_more_files()):
         return None
     file, key, offset, nbytes = extent
