@@ -128,7 +128,7 @@ def _map(device: Device, region: RegionState, admitted: bool) -> bool:
     if not (table.addresses.is_virtual or table.is_managed):  # the region would move, and its user cannot follow
         return False
     if budget.room_for_weights < region.absent_bytes() + table.addresses.absent_bytes(range(region.pages.stop)):
-        budget.trim_for_weights()
+        budget.trim_for_weights(sparingly=policy.trims_sparingly)
     if not (admitted or policy.admit(region)):
         return False
 

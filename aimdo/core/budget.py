@@ -16,6 +16,7 @@ LAG_SECONDS = 0.5
 """For this long, a reading of free memory that ignores our own maps and unmaps is taken to be late."""
 
 _WORTH_A_TRIM, _MOST_SLACK = 4 * MiB, 64 * MiB
+_SHRUNK = 0.8  # of the largest cache that a call has trimmed
 _STEPS_PER_READING = 8  # while nothing will be trimmed. A reading takes a twentieth of a token in a CUDA graph
 
 
@@ -86,6 +87,7 @@ class Budget:
         self._traffic_of_growth = 0  # the most traffic in any step that made torch's cache grow
         self._at_last_step: TorchUsage | None = None
         self._trimmed_in = -RECENT_STEPS - 1
+        self._most_at_a_trim = 0  # the most that torch held before any trim in this step
 
     @property
     def used(self) -> int:
@@ -202,7 +204,7 @@ class Budget:
         if self.tenant and self.torch.idle and self.backend.can_wait():
             self.tenant.trim()
             if self._in_step:
-                self._trimmed_in = self.step
+                self._trimmed_in, self._most_at_a_trim = self.step, max(self._most_at_a_trim, self.torch.held)
             self._held_in_step = self._traffic_of_growth = 0
             self.measure()
             if self._at_last_step:  # what is left was in use, so this step counts as the one that made it
@@ -214,8 +216,14 @@ class Budget:
         if not (self._in_step and is_looping):
             self.trim()
 
-    def trim_for_weights(self) -> None:
-        if self.torch.held > self._expected:
+    def trim_for_weights(self, *, sparingly: bool) -> None:
+        """Trim for a weight that lacks room. If `sparingly`, a call leaves a cache that has grown back smaller.
+
+        A trim waits for the device, and torch takes its memory back in the next block. What a trim gains for
+        good is a cache that is cut from the larger blocks that were in use.
+        """
+        has_shrunk = sparingly and self.callers and self.torch.held <= _SHRUNK * self._most_at_a_trim
+        if self.torch.held > self._expected and not has_shrunk:
             self.trim_unless_looping()
 
     def next_step(self, owner: object, weights_want_room: bool) -> None:
@@ -231,7 +239,7 @@ class Budget:
             self._recurring = _Recurring()  # other models have taken over
         recurring = self._recurring.held if self._keeps_cache else 0
         self._expected = max(recurring, *(held for _, held in self._held_in_steps))
-        self._owner, self._held_in_step = owner, 0
+        self._owner, self._held_in_step, self._most_at_a_trim = owner, 0, 0
         self.step += 1
         if not weights_want_room or (self._keeps_cache and self.step % _STEPS_PER_READING):
             return

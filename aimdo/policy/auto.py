@@ -1,6 +1,6 @@
 """The default policy. Unlike the named ones, it may change between releases.
 
-It is "spread" with six changes.
+It is "spread" with seven changes.
 
 1. Streamed bytes are spread evenly over time (`layout.py`). Unused weights go on top, where they claim no room.
 2. A model whose steps use different weights keeps those used most of late, wherever they lie (`heat.py`).
@@ -10,6 +10,7 @@ It is "spread" with six changes.
 4. The few weights that are far larger than the rest, or small, are the last to go (`layout.py`).
 5. A model that waits for the link is compressed (`compression.py`).
 6. Among models that are *served*, in short turns, a call displaces only those that are called less often.
+7. Within a call, its weights stop trimming torch's cache once that stays smaller (`Budget.trim_for_weights`).
 """
 
 from __future__ import annotations

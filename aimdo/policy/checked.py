@@ -76,6 +76,7 @@ class CheckedPolicy:
         self.observes = not self._methods["on_use"].is_default
         self.wants_small_pages = bool(getattr(policy, "small_pages", False))
         is_auto = isinstance(policy, AutoPolicy)
+        self.trims_sparingly = is_auto  # it changes decisions, and other policies keep theirs
         self.hears_every = 8 if is_auto and not self.observes else 1  # steps. Heat is in no hurry
         self._puts_off = getattr(self._methods["admit"].bound, "__func__", None) is AutoPolicy.admit
         self.prefetches = not (self._methods["prefetch"].is_default and self._methods["on_hint"].is_default)

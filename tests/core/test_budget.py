@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 
+import aimdo
 from aimdo.errors import NoRoom
 from tests.support import LAYER, Activations, Chain, MiB, counting, inputs, offloaded, paged, touch, uploads
 
@@ -67,6 +68,19 @@ def test_what_torch_did_before_the_first_step_causes_no_trim_later(fake, activat
         for _ in range(8):
             model(inputs(fake), between=lambda index: activations.spike(32 * MiB))
     assert not calls
+
+
+@pytest.mark.parametrize("policy", ["auto", "spread", "watermark"])
+@pytest.mark.parametrize("later", [16 * MiB, 32 * MiB])
+def test_only_auto_leaves_torch_a_cache_that_has_grown_back_smaller(fake, activations, policy, later):
+    aimdo.init(fake.device, policy=policy)
+    model, reference = offloaded(fake, Chain(24))
+    fake.budget, x = 64 * MiB, inputs(fake)
+    with counting(activations.account, "trim") as calls:
+        output = model(x, between=lambda index: activations.spike(later if calls["trim"] else 32 * MiB))
+    assert torch.equal(output, reference(x))
+    assert calls["trim"] == 1 if (policy, later) == ("auto", 16 * MiB) else calls["trim"] > 2
+    assert fake.stats().peak_bytes <= fake.budget
 
 
 def test_a_trim_between_steps_does_not_stop_the_next_step_from_trimming(fake, activations):
