@@ -28,7 +28,7 @@ _TRANSIENT = {errno.EIO, errno.EAGAIN, errno.EINTR, errno.ETIMEDOUT, errno.ENOME
 _PAUSES = (0.01, 0.05, 0.25)  # seconds before each new attempt at a read
 _TICK, _COARSE_TICK = 0.02, 2.0  # seconds within which two writes may get the same time
 _SAMPLE = 1 * KiB
-_HASHED_AT_ONCE = 8 * MiB  # each part waits for the GIL twice, which costs more than a miss in the cache
+_HASHED_AT_ONCE = 4 * MiB  # each part waits for the GIL twice, which costs more than a miss in the cache
 _CHANGED = "it was changed after it was opened"
 
 
