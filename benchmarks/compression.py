@@ -33,21 +33,17 @@ def worst_total(ours, without):
     return max(medians(map(truediv, accumulate(one), accumulate(other)) for one, other in pairs))
 
 
-def worst_totals(ours, without):
-    """As timed, and with both first steps counted as equal."""
-    same_start = [[other[0], *one[1:]] for one, other in zip(ours, without, strict=True)]
-    return {"worst_total": worst_total(ours, without), "worst_later_total": worst_total(same_start, without)}
-
-
 def times_of(ours, without):
     """Compare the rounds with compression and without. Each is a list of the times of its steps."""
     ms, uncompressed_ms = (median(each for run in runs for each in run[-STEADY:]) for runs in (ours, without))
+    same_start = [[other[0], *one[1:]] for one, other in zip(ours, without, strict=True)]
     return {
         "ms": ms,
         "uncompressed_ms": uncompressed_ms,
         "first_ms": medians(ours)[0],
         "uncompressed_first_ms": medians(without)[0],
-        **worst_totals(ours, without),
+        "worst_total": worst_total(ours, without),
+        "worst_later_total": worst_total(same_start, without),
         "steady_from": next(at for at, each in enumerate(medians(ours), 1) if each < 1.03 * ms),
         "steps_ms": ours,
         "uncompressed_steps_ms": without,

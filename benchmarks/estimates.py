@@ -35,7 +35,9 @@ def row(model, against, fits, theirs, trace, **options):
 
 
 def measured(name):
-    return json.loads((result_files.FOLDER / f"{name}.json").read_bytes())["figures"]["rows"]
+    """The card of a benchmark's run, such as "H100", and its rows."""
+    content = json.loads((result_files.FOLDER / f"{name}.json").read_bytes())
+    return content["machine"]["gpu"].split()[1], content["figures"]["rows"]
 
 
 def budget(trace, share, nbytes):
@@ -44,13 +46,14 @@ def budget(trace, share, nbytes):
 
 
 def rows(routing):
-    traces = {"flux": flux("H100"), "llama": aimdo.estimate_trace(config_of("large"))}
-    for name, trace in ("diffusion", traces["flux"]), ("llm", aimdo.estimate_trace(config_of("dense"))):
+    for name, trace in ("diffusion", flux("H100")), ("llm", aimdo.estimate_trace(config_of("dense"))):
         recorded = aimdo.Trace.load(name)
         for share in SHARES:
             theirs = aimdo.simulate(recorded, budget=share).step_seconds * 1e3
             yield row(name, "its recording, simulated", share, theirs, trace, budget=share, compress=False)
-    for each in measured("compression"):
+    card, runs = measured("compression")
+    traces = {"flux": flux(card), "llama": aimdo.estimate_trace(config_of("large"), card)}
+    for each in runs:
         trace, table = traces[each["model"]], (each["model"] == "llama") * 128256 * 4096 * 2
         nbytes = budget(trace, each["share"], sum(weight.nbytes for weight in trace.weights) + table)
         for against, key, compress in ("a run", "uncompressed_ms", False), ("a run, compressed", "ms", None):
@@ -59,8 +62,9 @@ def rows(routing):
             )
     if routing:
         picks = routes.read(routing)[:, :12, :PICKS]
-        trace = aimdo.estimate_trace(config_of("mixture"), "H200", routing=picks, context=512)
-        for each in measured("language"):
+        card, runs = measured("language")
+        trace = aimdo.estimate_trace(config_of("mixture"), card, routing=picks, context=512)
+        for each in runs:
             if (each["model"], each["cache"], each["routing"]) == ("mixture", "dynamic", "real"):
                 nbytes = budget(trace, each["share"], sum(w.nbytes for w in trace.weights) + 151936 * 2048 * 2)
                 options = {"budget": nbytes, "compress": False, "skip": len(picks) // 2}

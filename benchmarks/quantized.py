@@ -69,8 +69,8 @@ def main():
     parser.add_argument("--save", nargs="*", choices=CASES, default=["FLUX-fp8"], help="the cases to save too")
     options, failures = parser.parse_args(), []
     earlier = json.loads((result_files.FOLDER / "quantized.json").read_text("utf-8"))
-    rows = [{"commit": earlier["versions"]["commit"]} | row for row in earlier["figures"]["rows"]]
-    rows = [row for row in rows if row["case"] not in options.only]
+    setup = {"commit": earlier["versions"]["commit"], "gpu": earlier["machine"]["gpu"]}
+    rows = [setup | row for row in earlier["figures"]["rows"] if row["case"] not in options.only]
     with tempfile.TemporaryDirectory() as folder:
         contenders = [Contender("from_quantized.py", name, folder) for name in ("plain", "aimdo", *options.peers)]
         for contender in contenders:

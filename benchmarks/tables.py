@@ -149,14 +149,6 @@ def compression_start(figures):
     return f"{listing(rows, columns)}\nOver all rows, the first steps differ {spread}.\n"
 
 
-@table("start")
-def short_runs(figures):
-    columns = {"Model": "{model}", "Fits": "{share:.0%}"}
-    columns |= {"First step": "{first_ratios[1]:.3f} ({first_ratios[0]:.3f} to {first_ratios[2]:.3f})"}
-    columns |= {"Worst total": "{worst_total:.3f}", "With equal first steps": "{worst_later_total:.3f}"}
-    return listing(figures["rows"], columns | {"Setup, if not that below": "{gpu}, commit {commit}"})
-
-
 @table("ratios")
 def ratios(figures):
     columns = {name: f"{{{name}:.3f}}" for name in ("bfloat16", "float16", "float32")}
@@ -230,6 +222,8 @@ def quantized(figures):
     columns |= {"aimdo": "{ms:.0f} ms ({ratio:.2f})", "The library": "{library:,.0f} ms"}
     columns |= {"comfy-aimdo": "{comfy-aimdo:.0f} ms", "Resident in torch": "{torch_ms:.0f} ms"}
     columns |= {"Streamed": "{streamed_gb:.1f} GB at {link_gbs:.0f} GB/s"}
+    if any("commit" in row for row in figures["rows"]):
+        columns["Setup, if not that below"] = "{gpu}, commit {commit}"
     return listing(sorted(figures["rows"], key=lambda row: row["case"]), columns)
 
 
